@@ -1,0 +1,3 @@
+from stepline.operators.cli import main
+
+main()

@@ -1,0 +1,112 @@
+"""Test an agent with no servers: a scripted model, fake tools, and crashes where you choose."""
+
+import asyncio
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stepline.agents.models.turns import Prompt, Turn
+from stepline.operators.simulation import Result, Simulation
+from stepline.operators.stand_ins import StandIn
+from stepline.schemas import exact_json
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import StepFailed, SteplineError
+from stepline.schemas.loading import load_app
+from stepline.tools.calls import ReadyTool
+
+__all__ = ["FakeTool", "Result", "ScriptedModel", "call", "simulate", "simulate_async"]
+
+
+@dataclass(frozen=True)
+class _Call:
+    tool: str
+    arguments: dict[str, Any]
+
+
+def call(tool: str, /, **arguments: Any) -> _Call:
+    """A turn of a ScriptedModel that calls a tool. A list of these calls several at once."""
+    return _Call(tool, arguments)
+
+
+class ScriptedModel:
+    """Gives its turns in order: text, `call(...)`, a list of calls, or data to answer as JSON."""
+
+    def __init__(self, *turns: Any) -> None:
+        self._turns = turns
+        #: For each turn asked for, the newest thing that the model was shown, as text.
+        self.seen: list[str] = []
+
+    async def __call__(self, prompt: Prompt) -> Turn:
+        latest = prompt.messages[-1]
+        self.seen.append(
+            "\n".join(r.text for r in latest) if isinstance(latest, list) else str(latest)
+        )
+        if len(self.seen) > len(self._turns):
+            reason = f"The script has {len(self._turns)} turns, but another was asked for."
+            raise StepFailed(reason, cause="script_ended")
+        turn = self._turns[len(self.seen) - 1]
+        calls = turn if isinstance(turn, list) else [turn]
+        if not calls or not all(isinstance(item, _Call) for item in calls):
+            return Turn(turn if isinstance(turn, str) else exact_json.dumps(turn).decode())
+        return Turn(
+            calls=[
+                {
+                    "id": f"call{n}",
+                    "name": c.tool,
+                    "arguments": exact_json.dumps(c.arguments).decode(),
+                }
+                for n, c in enumerate(calls)
+            ]
+        )
+
+
+class FakeTool:
+    """Gives its replies in order, then repeats the last. One that is an exception is raised."""
+
+    def __init__(self, reply: Any, /, *more: Any) -> None:
+        self._replies = (reply, *more)
+        #: The arguments of each call.
+        self.calls: list[dict[str, Any]] = []
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        self.calls.append(arguments)
+        reply = self._replies[min(len(self.calls), len(self._replies)) - 1]
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+
+async def simulate_async(
+    app: App | str | os.PathLike[str],
+    event: Any,
+    *,
+    agent: str | None = None,
+    key: str | None = None,
+    model: ScriptedModel | None = None,
+    tools: Mapping[str, Callable[..., Any]] | None = None,
+    approve: bool | Callable[[Mapping[str, Any]], bool | None] | None = None,
+    crash_after: int | Collection[int] = (),
+) -> Result:
+    """Run one event to its end. A model or tool that is not replaced is really called."""
+
+    def replace_tools(real: dict[str, ReadyTool]) -> None:
+        for name, fake in (tools or {}).items():
+            if name not in real:
+                raise SteplineError(f"The app has no tool '{name}'. It has: {', '.join(real)}.")
+            real[name].invoker = StandIn(real[name], fake)
+
+    simulation = Simulation(
+        app if isinstance(app, App) else load_app(app),
+        agent,
+        model,
+        replace_tools,
+        approve if callable(approve) else lambda _: approve,
+        [crash_after] if isinstance(crash_after, int) else crash_after,
+    )
+    return await simulation.run(event, key)
+
+
+def simulate(app: App | str | os.PathLike[str], event: Any, **options: Any) -> Result:
+    """`simulate_async` for tests that have no event loop."""
+    return asyncio.run(simulate_async(app, event, **options))
