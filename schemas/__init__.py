@@ -1,0 +1,1 @@
+"""The shapes that every layer shares: definitions, events, records, settings and errors."""

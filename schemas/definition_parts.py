@@ -1,0 +1,100 @@
+"""Field types that the definitions of apps and tools share."""
+
+import pkgutil
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jsonpointer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SecretStr,
+    StringConstraints,
+)
+
+from stepline.schemas import exact_json, expressions, secrets, shapes
+from stepline.schemas.settings import NAME_PATTERN
+
+DAY = 86_400
+MAX_SECONDS = 3650 * DAY
+
+
+class Definition(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True
+    )
+
+
+def import_object(reference: str) -> Any:
+    if ":" not in reference:
+        raise ValueError(f"expected module:name, got '{reference}'")
+    try:
+        return pkgutil.resolve_name(reference)
+    except Exception as error:
+        raise ValueError(f"cannot import '{reference}': {secrets.describe(error)}") from None
+
+
+def _function(value: Any) -> Any:
+    function = import_object(value) if isinstance(value, str) else value
+    if not callable(function):
+        raise ValueError("expected a function, or module:function")
+    return function
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, dict):
+        schema = exact_json.loads(exact_json.dumps(value))
+        shapes.check_schema(schema)
+        return schema
+    model = import_object(value) if isinstance(value, str) else value
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        raise ValueError("expected a JSON Schema, a pydantic model, or module:Model")
+    return model
+
+
+def _pointer(value: str) -> str:
+    if value and not value.startswith("/"):
+        raise ValueError(f"expected a JSON Pointer, such as /{value}")
+    try:
+        jsonpointer.JsonPointer(value)
+    except jsonpointer.JsonPointerException:
+        raise ValueError("in a JSON Pointer, write '~' as '~0'") from None
+    return value
+
+
+def _secret(value: SecretStr) -> SecretStr:
+    text = value.get_secret_value().strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("only printable ASCII can be sent in a header")
+    secrets.remember(text)
+    return SecretStr(text)
+
+
+def _signing_secret(value: SecretStr) -> SecretStr:
+    encoded = value.get_secret_value().removeprefix("whsec_")
+    if not re.fullmatch(r"[A-Za-z0-9+/]{22,}={0,2}", encoded) or len(encoded.rstrip("=")) % 4 == 1:
+        raise ValueError("expected 16 or more bytes in base64, as from `openssl rand -base64 32`")
+    return value
+
+
+def rule(*variables: str) -> PlainValidator:
+    def validate(value: Any) -> Any:
+        if not isinstance(value, str) and not callable(value):
+            raise ValueError("expected a CEL expression as text, or a function")
+        expressions.check(value, variables)
+        return value
+
+    return PlainValidator(validate)
+
+
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Pointer = Annotated[str, AfterValidator(_pointer)]
+Secret = Annotated[SecretStr, AfterValidator(_secret)]
+SigningSecret = Annotated[Secret, AfterValidator(_signing_secret)]
+Function = Annotated[Callable[..., Any] | str, PlainValidator(_function)]
+ShapeSource = Annotated[dict[str, Any] | type[BaseModel] | str, PlainValidator(_shape)]

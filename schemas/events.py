@@ -1,0 +1,106 @@
+"""Decides what a record is to an agent: a task, something to skip, or a dead letter."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from jsonpointer import JsonPointer
+
+from stepline.schemas import envelopes, exact_json, expressions, task_ids
+from stepline.schemas.app_definition import Agent
+from stepline.schemas.errors import BadEvent
+from stepline.schemas.records import Record
+from stepline.schemas.secrets import brief, describe
+from stepline.schemas.shapes import Shape, ShapeError
+
+MAX_KEY_BYTES = 4096
+MAX_EVENT_ID_CHARS = 1024
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+@dataclass(slots=True)
+class Event:
+    task_id: str
+    id: str
+    record: Record
+    data: Any
+    attributes: dict[str, Any]
+
+    @property
+    def trace_id(self) -> str:
+        """The producer's trace, or else one that stays the same across takeovers."""
+        carried = [value for name, value in self.record.headers if name.lower() == "traceparent"]
+        for value in (*carried, str(self.attributes.get("traceparent", "")).encode()):
+            if value and (match := _TRACEPARENT.match(value)):
+                return match[1].decode()
+        return task_ids.split(self.task_id)[2]
+
+
+class Intake:
+    def __init__(self, agent_id: str, agent: Agent) -> None:
+        self._agent_id = agent_id
+        self._agent = agent
+        self._shape = Shape(agent.event_schema) if agent.event_schema else None
+        self._id_fields = [JsonPointer(pointer) for pointer in agent.event_id]
+
+    def read(self, record: Record) -> Event | None:
+        """The event, or None if the filter passes it over. Raises BadEvent."""
+        self._check_size(record)
+        data, attributes = envelopes.unwrap(record)
+        # The filter comes first: a shared topic carries events that this agent's schema rejects.
+        if not self._wanted(record, data, attributes):
+            return None
+        self.typed(data)
+        event_id = attributes.get("id") or self._named_id(data) or _positional_id(record)
+        if len(event_id) > MAX_EVENT_ID_CHARS:
+            raise BadEvent("bad_event_id", f"The ID is over {MAX_EVENT_ID_CHARS} characters long.")
+        task_id = task_ids.make(self._agent_id, record.key, attributes.get("source", ""), event_id)
+        return Event(task_id, event_id, record, data, attributes)
+
+    def typed(self, data: Any) -> Any:
+        try:
+            return self._shape.parse(data) if self._shape else data
+        except Exception as error:  # A model's own validators can raise anything.
+            problem = brief(str(error)) if isinstance(error, ShapeError) else describe(error)
+            raise BadEvent("invalid_event", f"The event breaks event_schema: {problem}") from None
+
+    def _check_size(self, record: Record) -> None:
+        if record.size > self._agent.max_event_bytes:
+            raise BadEvent(
+                "too_large",
+                f"The record has {record.size} bytes. Send a reference instead of the content, "
+                f"or raise max_event_bytes from {self._agent.max_event_bytes}.",
+            )
+        if len(record.key or b"") > MAX_KEY_BYTES:
+            raise BadEvent("too_large", f"The key has more than {MAX_KEY_BYTES} bytes.")
+
+    def _wanted(self, record: Record, data: Any, attributes: dict[str, Any]) -> bool:
+        if self._agent.filter is None:
+            return True
+        variables = {"event": data, "key": record.key_text, "attributes": attributes}
+        try:
+            return expressions.holds(self._agent.filter, variables)
+        except expressions.ExpressionError as error:
+            raise BadEvent(
+                "filter_error",
+                f"The filter failed: {error}. Guard optional fields with has(event.name).",
+            ) from None
+
+    def _named_id(self, data: Any) -> str | None:
+        parts = []
+        for field in self._id_fields:
+            value = field.resolve(data, None) if isinstance(data, dict | list) else None
+            if value == "" or isinstance(value, bool) or not isinstance(value, str | int | float):
+                raise BadEvent(
+                    "bad_event_id",
+                    f"event_id names {field.path}, but the event has no text or number there.",
+                )
+            parts.append(str(value))
+        return exact_json.dumps(parts).decode() if len(parts) > 1 else next(iter(parts), None)
+
+
+def _positional_id(record: Record) -> str:
+    # The fingerprint keeps a recreated topic's records apart from those at the same offsets.
+    fingerprint = hashlib.sha256(b"%d:%b" % (record.timestamp, record.value or b"")).hexdigest()
+    return f"{record.topic}:{record.partition}:{record.offset}:{fingerprint[:12]}"
