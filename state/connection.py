@@ -1,0 +1,55 @@
+"""Opens Redis, single or Cluster, and says whether it would keep what it is given."""
+
+from typing import Any
+
+from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisClusterException, RedisError
+
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.secrets import describe, redact
+
+Client = Redis | RedisCluster
+# RedisClusterException is not a RedisError.
+FAULTS = (RedisError, RedisClusterException, OSError)
+
+
+async def connect(url: str) -> Client:
+    # Retries are ours, so that they are reported and keep to one rule.
+    options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "protocol": 2}
+    try:
+        single = Redis.from_pool(BlockingConnectionPool.from_url(url, **options))
+        try:
+            if not (await single.info("cluster")).get("cluster_enabled"):
+                return single
+        except BaseException:
+            await single.aclose()
+            raise
+        await single.aclose()
+        return await RedisCluster.from_url(url, **options).initialize()
+    except (*FAULTS, ValueError) as error:
+        raise SteplineError(
+            f"Cannot use Redis at {redact(url)}: {describe(error)} "
+            "Check STEPLINE_REDIS, or start local servers with `stepline dev`."
+        ) from None
+
+
+async def durability_risks(client: Client) -> list[str]:
+    try:
+        config = {}
+        for name in ("appendonly", "appendfsync", "maxmemory-policy"):
+            config.update(await client.config_get(name))
+    except RedisError:
+        return [
+            "Redis does not allow CONFIG GET, so its durability is unknown. Make sure that it "
+            "has appendonly yes, appendfsync always and maxmemory-policy noeviction."
+        ]
+    risks = []
+    if config.get("appendonly") != "yes":
+        risks.append("A restart of Redis would lose journals. Set appendonly yes.")
+    elif config.get("appendfsync") != "always":
+        risks.append("A crash of Redis's host would lose recent steps. Set appendfsync always.")
+    if config.get("maxmemory-policy") != "noeviction":
+        risks.append("Redis may evict journals when it is full. Set maxmemory-policy noeviction.")
+    return risks

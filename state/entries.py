@@ -1,0 +1,59 @@
+"""A journal entry, in format version 1."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stepline.schemas import exact_json
+from stepline.state.store import FORMAT_VERSION
+
+# Entries of these kinds are finished steps. The others note what happened on the way to one.
+STEP_KINDS = frozenset({"step", "model", "tool", "page", "failure", "answer", "outcome"})
+
+
+class UnusableJournal(Exception):
+    """The task cannot go on with this journal and this code. It is kept as it is."""
+
+
+@dataclass(slots=True)
+class Entry:
+    path: str
+    kind: str
+    value: Any
+    at: int
+    duration_ms: int = 0
+    usage: dict[str, int] | None = None
+
+    @property
+    def root(self) -> str:
+        return root_of(self.path)
+
+    def encode(self) -> bytes:
+        stored = {"v": FORMAT_VERSION, "path": self.path, "kind": self.kind, "at": self.at}
+        if self.duration_ms:
+            stored["ms"] = self.duration_ms
+        if self.usage:
+            stored["usage"] = self.usage
+        stored["value"] = self.value
+        return exact_json.dumps(stored)
+
+    @classmethod
+    def decode(cls, raw: bytes, index: int) -> "Entry":
+        try:
+            stored = exact_json.loads(raw, max_depth=exact_json.ENVELOPE_DEPTH)
+        except exact_json.JsonError:
+            stored = None
+        match stored:
+            case {"v": int(version)} if version > FORMAT_VERSION:
+                raise UnusableJournal(
+                    f"Journal entry {index} has format {version}. Run a newer Stepline."
+                )
+            case {"v": 1, "path": str(path), "kind": str(kind), "at": int(at), "value": value}:
+                return cls(path, kind, value, at, stored.get("ms", 0), stored.get("usage"))
+        raise UnusableJournal(
+            f"Journal entry {index} cannot be read. Restore it in Redis, or cancel the task."
+        )
+
+
+def root_of(path: str) -> str:
+    """`turn3` for `turn3/call1`. Entries about the whole task have the empty root."""
+    return path.partition("/")[0]

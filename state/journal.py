@@ -1,0 +1,107 @@
+"""One task's journal, as its owner sees it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from stepline.schemas import clock, exact_json
+from stepline.state.entries import STEP_KINDS, Entry, root_of
+from stepline.state.store import CANCEL, OwnershipLost, Store, StoredTask, Ticket
+
+
+class Journal:
+    def __init__(self, store: Store, ticket: Ticket, stored: StoredTask) -> None:
+        self.store = store
+        self.ticket = ticket
+        self.generation = stored.snapshot.generation
+        self.signals = stored.signals
+        self.cancel_requested = CANCEL in stored.signals
+        self.usage: Counter[str] = Counter()
+        self.touched_at = self.now_ms()
+        self._unread = stored.entries
+        self._length = len(stored.entries)
+        self._entries: dict[str, Entry] = {}
+        self._appending = asyncio.Lock()
+
+    def load(self, *, skip_unreadable: bool = False) -> None:
+        """Read the stored entries. Raises UnusableJournal."""
+        for index, raw in enumerate(self._unread):
+            try:
+                self._add(Entry.decode(raw, index))
+            except Exception:
+                if not skip_unreadable:
+                    raise
+        self._unread = []
+
+    def _add(self, entry: Entry) -> None:
+        if entry.kind == "retry":
+            self._forget_failure(entry.value["step"])
+        if entry.usage:
+            self.usage.update(entry.usage)
+        self._entries[entry.path] = entry
+
+    def _forget_failure(self, failed_step: str) -> None:
+        """A new generation keeps what succeeded, and tries again what ended the last one."""
+        self.usage.clear()
+        roots = ("", root_of(failed_step))
+        self._entries = {
+            path: entry
+            for path, entry in self._entries.items()
+            if entry.kind not in ("attempt", "failure", "outcome") or entry.root not in roots
+        }
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._entries.values())
+
+    def get(self, path: str) -> Entry | None:
+        return self._entries.get(path)
+
+    def count(self, prefix: str) -> int:
+        """How many of `prefix1`, `prefix2` and so on there are."""
+        count = 0
+        while f"{prefix}{count + 1}" in self._entries:
+            count += 1
+        return count
+
+    def now_ms(self) -> int:
+        return clock.now_ms()
+
+    async def append(
+        self,
+        path: str,
+        kind: str,
+        value: Any,
+        *,
+        duration_ms: int = 0,
+        usage: dict[str, int] | None = None,
+        replicas: int = 0,
+    ) -> Entry:
+        """Store an entry, and return it as a resumed task would read it."""
+        raw = Entry(path, kind, value, self.now_ms(), duration_ms, usage).encode()
+        try:
+            entry = Entry.decode(raw, self._length)
+        except Exception:
+            raise exact_json.JsonError("it nests too deeply") from None
+        async with self._appending:
+            index = self._length
+            self._length += 1
+            self._add(entry)
+            self.touched_at = entry.at
+            totals = exact_json.dumps(self.usage).decode() if self.usage else ""
+            step = path if kind in STEP_KINDS else ""
+            if await self.store.append(self.ticket, index, raw, step, totals, replicas):
+                self.cancel_requested = True
+        return entry
+
+    async def explain(self, reason: str, *, alone: bool = False, requests: bytes = b"") -> None:
+        if await self.store.explain(self.ticket, reason, alone=alone, requests=requests):
+            self.cancel_requested = True
+
+    async def answer(self, name: str, payload: Any) -> Any:
+        """Signal this task from within. If someone else was first, theirs is returned."""
+        first = await self.store.signal(self.ticket.task_id, name, exact_json.dumps(payload))
+        if first is None:
+            raise OwnershipLost
+        self.signals[name] = first
+        return exact_json.loads(first)

@@ -1,0 +1,54 @@
+local id, worker, token, lease_ms, stalls_after, format = unpack(ARGV, 1, 6)
+local fingerprint, new_gate, event_id, key, first_entry, max_queue = unpack(ARGV, 7, 12)
+local task = task_key(id)
+
+local function take()
+  redis.call('HSET', task, 'status', 'running', 'owner', worker, 'token', token,
+    'updated', now, 'stalls_after', stalls_after)
+  redis.call('HSET', held_key(worker), id, token)
+  redis.call('ZADD', LEASES, now + lease_ms, worker)
+end
+
+local stored_format, status, holder, stored_fingerprint, gate, stepped_out = unpack(
+  redis.call('HMGET', task, 'format', 'status', 'token', 'fingerprint', 'gate', 'stepped_out'))
+
+if not stored_format then
+  if not fingerprint then
+    redis.call('ZREM', DUE, id)
+    return 'gone'
+  end
+  if new_gate ~= '' and redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then
+    return 'full'
+  end
+  redis.call('HSET', task, 'format', format, 'fingerprint', fingerprint, 'gate', new_gate,
+    'event_id', event_id, 'key', key, 'generation', 1, 'created', now)
+  redis.call('RPUSH', journal_key(id), first_entry)
+  redis.call('ZADD', OPEN, now, id)
+  if not join_queue(id, new_gate) then return 'parked' end
+  take()
+  return now
+end
+
+if tonumber(stored_format) > tonumber(format) then return 'newer' end
+if fingerprint and fingerprint ~= stored_fingerprint then return 'conflict' end
+if not UNFINISHED[status] then return 'finished' end
+if status == 'queued' then return 'parked' end
+if status == 'running' and holder ~= token then return 'busy' end
+if status == 'waiting' then
+  local wakes_at = redis.call('ZSCORE', DUE, id)
+  if not wakes_at or tonumber(wakes_at) > now then return 'parked' end
+end
+-- A task that is to be cancelled does no more work, so it need not wait for its key.
+if stepped_out and cancel_requested(id) == 0 then
+  local at_head = join_queue(id, gate)
+  redis.call('HDEL', task, 'stepped_out')
+  if not at_head then return 'parked' end
+end
+take()
+redis.call('HDEL', task, 'reason')
+redis.call('ZREM', DUE, id)
+return {
+  redis.call('HGETALL', task),
+  redis.call('LRANGE', journal_key(id), 0, -1),
+  redis.call('HGETALL', signals_key(id)),
+}

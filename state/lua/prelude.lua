@@ -1,0 +1,52 @@
+-- Precedes every script that works on a bucket. KEYS[1] is the prefix of the bucket's keys.
+-- It never exists, so while Cluster moves the slot, scripts are told to try again instead of
+-- seeing half of the bucket. Redis has no rollback: check first, write last.
+local bucket = KEYS[1]
+local OPEN, DUE, DONE = bucket .. 'open', bucket .. 'due', bucket .. 'done'
+local LEASES, ASKING = bucket .. 'leases', bucket .. 'asking'
+local UNFINISHED = {queued = true, ready = true, running = true, waiting = true}
+
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local function task_key(id) return bucket .. 't:' .. id end
+local function journal_key(id) return bucket .. 'j:' .. id end
+local function signals_key(id) return bucket .. 's:' .. id end
+local function queue_key(gate) return bucket .. 'q:' .. gate end
+local function held_key(worker) return bucket .. 'w:' .. worker end
+
+local function owns(id, token)
+  return redis.call('HGET', task_key(id), 'token') == token
+end
+
+local function cancel_requested(id)
+  return redis.call('HEXISTS', signals_key(id), 'cancel')
+end
+
+local function make_ready(id)
+  redis.call('HSET', task_key(id), 'status', 'ready', 'updated', now)
+  redis.call('ZADD', DUE, now, id)
+end
+
+local function disown(id, worker)
+  redis.call('HDEL', task_key(id), 'owner', 'token', 'alone')
+  redis.call('HDEL', held_key(worker), id)
+end
+
+-- The head of a key's queue is the only task of that key that may run.
+local function join_queue(id, gate)
+  if gate == '' or redis.call('RPUSH', queue_key(gate), id) == 1 then return true end
+  redis.call('HSET', task_key(id), 'status', 'queued', 'updated', now)
+  redis.call('ZREM', DUE, id)
+  return false
+end
+
+-- Returns the task that became the head, or false.
+local function leave_queue(id, gate)
+  if gate == '' then return false end
+  local was_head = redis.call('LINDEX', queue_key(gate), 0) == id
+  redis.call('LREM', queue_key(gate), 1, id)
+  local successor = was_head and redis.call('LINDEX', queue_key(gate), 0)
+  if successor then make_ready(successor) end
+  return successor
+end

@@ -1,0 +1,30 @@
+local worker, lease_ms, lapsed_before, limit = unpack(ARGV)
+
+-- A lease is renewed only once a tenth of it has passed, so an idle worker writes nothing.
+local held = {}
+local lease_ends = tonumber(redis.call('ZSCORE', LEASES, worker))
+if lease_ends and lease_ends - now < 0.9 * lease_ms then
+  held = redis.call('HGETALL', held_key(worker))
+  if #held > 0 then
+    redis.call('ZADD', LEASES, now + lease_ms, worker)
+  else
+    redis.call('ZREM', LEASES, worker)
+  end
+end
+
+for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', LEASES, 0, lapsed_before)) do
+  for _, id in ipairs(redis.call('HKEYS', held_key(lapsed))) do
+    local task = task_key(id)
+    if redis.call('HGET', task, 'owner') == lapsed then
+      redis.call('HINCRBY', task, 'takeovers', 1)
+      redis.call('HINCRBY', task, 'crashes', 1)
+      if redis.call('HGET', task, 'alone') == '1' then redis.call('HINCRBY', task, 'strikes', 1) end
+      disown(id, lapsed)
+      make_ready(id)
+    end
+  end
+  redis.call('DEL', held_key(lapsed))
+  redis.call('ZREM', LEASES, lapsed)
+end
+
+return {now, redis.call('ZRANGEBYSCORE', DUE, 0, now, 'LIMIT', 0, limit), held}

@@ -1,0 +1,157 @@
+"""What Stepline asks of a store. Every operation is atomic and safe to repeat."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Protocol
+
+FORMAT_VERSION = 1
+# The name of the signal that asks a task to end.
+CANCEL = "cancel"
+UNFINISHED = ("queued", "ready", "running", "waiting")
+
+
+class OwnershipLost(Exception):
+    """Another worker has taken the task over, so nothing more may be stored for it."""
+
+
+class Denied(StrEnum):
+    """Why a claim did not succeed."""
+
+    PARKED = "parked"  # It is queued behind its key, or waiting. Any worker will wake it.
+    BUSY = "busy"  # It has an owner.
+    FINISHED = "finished"
+    CONFLICT = "conflict"  # The same ID was seen with other content.
+    FULL = "full"  # The key's queue is at its bound; the event was not stored.
+    NEWER = "newer"  # It was stored in a format that this release does not know.
+    GONE = "gone"
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """One attempt by one worker to own a task. The token is never used again."""
+
+    task_id: str
+    worker: str
+    token: str
+    lease_ms: int
+
+
+@dataclass(slots=True)
+class NewTask:
+    event_id: str
+    key: bytes | None
+    fingerprint: str
+    first_entry: bytes
+    max_queue: int
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """Where a task stands. Times are the store's, in milliseconds."""
+
+    task_id: str
+    format: int = FORMAT_VERSION
+    status: str = "running"
+    event_id: str = ""
+    key: str = ""
+    generation: int = 1
+    created: int = 0
+    updated: int = 0
+    step: str = ""
+    usage: str = ""
+    owner: str = ""
+    reason: str = ""
+    requests: str = ""
+    takeovers: int = 0
+    # Since the last finished step: crashes seen, and those seen while it ran alone.
+    crashes: int = 0
+    strikes: int = 0
+    stalls_after: int = 0
+
+
+@dataclass(slots=True)
+class StoredTask:
+    snapshot: Snapshot
+    entries: list[bytes]
+    signals: dict[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Whereabouts:
+    """What a task's neighbours say about why it is not moving."""
+
+    now: int
+    lease_ends: int | None
+    wakes_at: int | None
+    key_queue: list[str]
+
+
+@dataclass(slots=True)
+class Wake:
+    """When a released task is to run again. A signal that it has not seen wakes it at once."""
+
+    after_ms: int | None
+    reason: str
+    signals_seen: int
+    hold_key: bool = True
+
+
+@dataclass(slots=True)
+class Ending:
+    status: str
+    reason: str
+    keep_journal_ms: int
+    deduplicate_ms: int
+
+
+@dataclass(slots=True)
+class Sweep:
+    now: int
+    due: list[str]
+    held: list[Ticket]
+
+
+class Store(Protocol):
+    async def claim(
+        self, ticket: Ticket, stalls_after_ms: int, new: NewTask | None = None
+    ) -> StoredTask | Denied:
+        """Own a task if it is free to run. With `new`, store it first if it is unknown."""
+
+    async def append(
+        self, ticket: Ticket, index: int, entry: bytes, step: str, usage: str, replicas: int = 0
+    ) -> bool:
+        """Add a journal entry; `step` names it if it is progress. True if asked to cancel."""
+
+    async def explain(
+        self, ticket: Ticket, reason: str, *, alone: bool = False, requests: bytes = b""
+    ) -> bool:
+        """Say what holds a running task up. True if asked to cancel."""
+
+    async def release(self, ticket: Ticket, wake: Wake) -> str | None:
+        """Give an unfinished task up. Returns the task that may now take its key."""
+
+    async def close(self, ticket: Ticket, ending: Ending) -> str | None:
+        """End a task whose outcome is delivered. Returns the task that may now take its key."""
+
+    async def sweep(
+        self, agent_id: str, worker: str, lease_ms: int, *, lapsed_before: int, limit: int
+    ) -> Sweep:
+        """Renew a worker's lease, free the tasks of lapsed leases, and find those that are due."""
+
+    async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:
+        """Wake a task with a message. Returns the first of that name, or None if it has ended."""
+
+    async def retry(self, task_id: str, generation: int, entry: bytes) -> bool:
+        """Start the generation after this one, at the end of the key's queue."""
+
+    async def read(self, task_id: str) -> StoredTask | None: ...
+
+    async def locate(self, task_id: str) -> Whereabouts: ...
+
+    async def get(self, name: str) -> bytes | None:
+        """Read a value that tasks share, such as a business key."""
+
+    async def swap(
+        self, name: str, old: bytes | None, new: bytes | None, keep_ms: int = 0, replicas: int = 0
+    ) -> bytes | None:
+        """Replace a shared value if it is still `old`. Returns what it is afterwards."""
