@@ -1,0 +1,1 @@
+"""The gateway that every tool call passes through."""

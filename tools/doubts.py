@@ -1,0 +1,92 @@
+"""Finds out whether a write with an unknown result happened: by its lookup, or from a person."""
+
+from typing import Any
+
+from stepline.schemas import clock, expressions
+from stepline.schemas.errors import Refused, StepFailed
+from stepline.schemas.secrets import brief
+from stepline.schemas.shapes import Shape
+from stepline.schemas.tool_definition import Lookup
+from stepline.state.run import Wait
+from stepline.tools.calls import Call, ReadyTool
+from stepline.tools.faults import BrokenContract, RefusedByServer, Uncertain
+from stepline.tools.intents import Intents
+
+_LOOKUP_FAULTS = (
+    expressions.ExpressionError,
+    StepFailed,
+    Refused,
+    Uncertain,
+    BrokenContract,
+    ValueError,
+)
+
+
+async def settle(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[str, Any] | None:
+    """The write's result if it happened. If it did not, the journal now says so."""
+    run = call.run
+    doubt = intents.get("doubt") or await intents.mark("doubt", "its worker stopped mid-call")
+    # Until then, a frozen worker may still send it, or a slow server may still apply it.
+    last_chance = max(doubt.at, intents.doubtful[-1].value["send_by"])
+    settled_at = last_chance + int(call.execution.settle_seconds * 1000)
+    reason = f"The result is unknown: {doubt.value['reason']}."
+
+    if tool and tool.definition.lookup and not intents.get("unknown"):
+        had_settled = run.journal.now_ms() >= settled_at
+        try:
+            found = await _look_up(call, tool, tool.definition.lookup, intents.path("lookup"))
+        except _LOOKUP_FAULTS as error:
+            reason += f" The lookup failed: {brief(str(error))}"
+        else:
+            if found:
+                return found
+            if not had_settled:
+                await run.park(Wait(f"{call.name} will be looked up again", settled_at))
+            await intents.mark("absent", "the lookup did not find it")
+            return None
+
+    answer = await _ask_person(call, tool, intents.path("unknown"), reason, settled_at)
+    if answer["happened"]:
+        return {"data": answer["result"], "confirmed_by": answer["by"]}
+    await run.sleep_until(settled_at, f"{call.name} will be sent again once it has settled")
+    await intents.mark("absent", f"{answer['by']} said that it did not happen")
+    return None
+
+
+async def _look_up(call: Call, tool: ReadyTool, lookup: Lookup, path: str) -> dict[str, Any] | None:
+    try:
+        reply = await call.ask_helper(path, lookup.tool, lookup.arguments)
+    except RefusedByServer as refusal:
+        if refusal.status == lookup.absent_status:
+            return None
+        raise
+    variables = call.variables(result=reply)
+    if lookup.found and not expressions.holds(lookup.found, variables):
+        return None
+    result = expressions.evaluate(lookup.result, variables) if lookup.result else reply
+    return {"data": Shape(tool.invoker.result_schema).parse(result), "confirmed_by": "lookup"}
+
+
+async def _ask_person(
+    call: Call, tool: ReadyTool | None, path: str, reason: str, settled_at: int
+) -> Any:
+    run = call.run
+    approval = tool.definition.approval if tool else None
+    asked = run.journal.get(path) or await run.record(
+        path,
+        "request",
+        {
+            "id": path,
+            "kind": "unknown_write",
+            "tool": call.name,
+            "arguments": call.arguments,
+            "reason": reason,
+            "group": approval.group if approval else None,
+            "idempotency_key": call.idempotency_key,
+            "asked_at": clock.to_text(run.journal.now_ms()),
+            "settles_at": clock.to_text(settled_at),
+            "answer_schema": tool.invoker.result_schema if tool else {},
+        },
+    )
+    reason = f"{call.name} may or may not have happened; answer with `stepline tasks resolve`"
+    return await run.receive(path, Wait(reason, request=asked.value))

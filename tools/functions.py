@@ -1,0 +1,48 @@
+"""Calls users' functions, sync or async, and reads their exceptions as faults."""
+
+import asyncio
+import contextvars
+import inspect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+
+from stepline.schemas.errors import Refused, Unavailable
+from stepline.schemas.logs import log, stack
+from stepline.schemas.secrets import describe
+from stepline.tools.faults import TooLateToSend, Uncertain
+
+# Threads start on demand. asyncio's default of a few would queue calls while their time runs.
+_threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="stepline")
+_SERVER_DOWN = (ConnectionError, httpx.ConnectError, httpx.ConnectTimeout)
+
+
+async def call_function(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    last_check: Callable[[], None] | None = None,
+) -> Any:
+    """Raises only Unavailable, Refused, TooLateToSend or Uncertain."""
+
+    def begin() -> Any:
+        if last_check:
+            last_check()
+        return function(*args, **kwargs)
+
+    try:
+        if inspect.iscoroutinefunction(function):
+            result = begin()
+        else:
+            loop = asyncio.get_running_loop()
+            result = await loop.run_in_executor(_threads, contextvars.copy_context().run, begin)
+        return await result if inspect.isawaitable(result) else result
+    except (Unavailable, Refused, TooLateToSend):
+        raise
+    except (Exception, SystemExit) as error:
+        down = isinstance(error, _SERVER_DOWN)
+        if not down:
+            log.warning("exception", stack=stack(error))
+        raise Uncertain(describe(error), outage=down) from error

@@ -1,0 +1,87 @@
+"""Waits for a long job that a tool has created, without holding anything."""
+
+from typing import Any
+
+from stepline.schemas import exact_json, expressions
+from stepline.schemas.definition_parts import DAY
+from stepline.schemas.errors import Refused, StepFailed
+from stepline.schemas.secrets import brief
+from stepline.schemas.tool_definition import Job, JobCheck
+from stepline.state.entries import Entry
+from stepline.state.run import Wait
+from stepline.state.store import Store
+from stepline.tools.calls import Call
+from stepline.tools.faults import BrokenContract, Uncertain
+
+
+class Mailbox:
+    """Where a job's callback and its tasks meet, whichever comes first.
+
+    Each side writes its half before it reads the other's, so at least one sees both.
+    """
+
+    def __init__(self, store: Store, tool: str, job: Job, job_id: Any) -> None:
+        self._store = store
+        self._name = "job:" + exact_json.digest(tool, str(job_id))[:32]
+        self._keep_ms = int((job.deadline_seconds + 30 * DAY) * 1000)
+
+    async def deliver(self, result: Any) -> None:
+        """Keep the first result, and wake whoever waits for it."""
+        await self._store.swap(self._name, None, exact_json.dumps([result]), self._keep_ms)
+        for task_id in (await self._store.get(f"{self._name}:tasks") or b"").split():
+            await self._store.signal(task_id.decode(), self._name, b"null")
+
+    async def collect(self, task_id: str) -> list[Any]:
+        """The result in a list of one, or an empty list and a signal when it comes."""
+        name = f"{self._name}:tasks"
+        waiting = await self._store.get(name)
+        while task_id.encode() not in (waiting or b"").split():
+            joined = (waiting or b"") + b" " + task_id.encode()
+            waiting = await self._store.swap(name, waiting, joined, self._keep_ms)
+        stored = await self._store.get(self._name) or b"[]"
+        return list(exact_json.loads(stored, max_depth=exact_json.ENVELOPE_DEPTH))
+
+
+async def wait_for(call: Call, job: Job, created: Entry) -> Any:
+    run, journal = call.run, call.run.journal
+    try:
+        variables = {"arguments": call.arguments, "result": created.value["data"]}
+        job_id = expressions.evaluate(job.id, variables)
+    except expressions.ExpressionError as error:
+        raise BrokenContract(f"the job was created, but its ID was not found: {error}") from None
+
+    path = f"{call.path}/deadline{journal.generation}"
+    deadline = await run.deadline(path, job.deadline_seconds)
+    if job.callback:
+        mailbox = Mailbox(journal.store, call.name, job, job_id)
+        for result in await mailbox.collect(call.event.task_id):
+            return result
+
+    reason, wake_at = f"waiting for job {brief(str(job_id))} of {call.name}", deadline
+    if job.check:
+        try:
+            for result in await _check(call, job.check, job_id):
+                return result
+        except (
+            Refused,
+            Uncertain,
+            BrokenContract,
+            StepFailed,
+            expressions.ExpressionError,
+        ) as error:
+            reason += f"; the last check failed: {brief(str(error))}"
+        wake_at = min(deadline, journal.now_ms() + int(job.check.every_seconds * 1000))
+    if journal.now_ms() >= deadline:
+        raise StepFailed(
+            f"Job {brief(str(job_id))} was created but did not finish in time. "
+            "It may still finish; do not create it again.",
+            cause="job_deadline",
+        )
+    await run.park(Wait(reason, wake_at))
+
+
+async def _check(call: Call, check: JobCheck, job_id: Any) -> list[Any]:
+    path = f"{call.path}/check"
+    result = await call.ask_helper(path, check.tool, check.arguments, job_id=job_id)
+    done = expressions.holds(check.done, call.variables(job_id=job_id, result=result))
+    return [result] if done else []

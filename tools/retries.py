@@ -1,0 +1,130 @@
+"""The one retry layer. It tells a service that is down from a request that is bad."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from stepline.schemas.app_definition import ToolExecution
+from stepline.schemas.errors import Refused, Unavailable
+from stepline.schemas.logs import log
+from stepline.schemas.secrets import brief
+from stepline.state.run import LONGEST_PAUSE_SECONDS, Run, Wait
+from stepline.tools.faults import Uncertain
+
+T = TypeVar("T")
+
+# This many different calls failing with no success between them make an outage.
+_CALLS_IN_AN_OUTAGE = 3
+_FIRST_PROBE_SECONDS = 0.5
+_LAST_PROBE_SECONDS = 5
+
+
+class Downstream:
+    """One model or tool. While it is down, a single call at a time probes it."""
+
+    def __init__(self, name: str, policy: ToolExecution, *, needs_witness: bool = False) -> None:
+        self._name = name
+        self._policy = policy
+        # If set, a call gives up only when another call's success shows that the service is up.
+        self._needs_witness = needs_witness
+        # Attempts are numbered, because only one that began after a fault shows recovery.
+        self._attempts = 0
+        self._latest_success = 0
+        self._failing: set[tuple[str, str]] = set()
+        self._reason = ""
+        self._up = asyncio.Event()
+        self._up.set()
+        self._probe_seconds = _FIRST_PROBE_SECONDS
+        self._next_probe = 0.0
+        self._asked_to_wait_until = 0.0
+
+    async def call(
+        self, run: Run, path: str, attempt: Callable[[], Awaitable[T]], *, repeatable: bool = True
+    ) -> T:
+        """Outlast outages, and retry other faults a bounded number of times.
+
+        Raises Uncertain when the retries are spent, or at once if not `repeatable`.
+        """
+        if last := run.journal.get(f"{path}/attempt{run.journal.count(f'{path}/attempt')}"):
+            await run.back_off(last)
+        last_fault = None
+        while True:
+            await self._wait_for_turn(run)
+            number = self._attempts = self._attempts + 1
+            try:
+                result = await attempt()
+            except Refused:
+                self._succeeded(number)
+                raise
+            except Unavailable as fault:
+                last_fault = None
+                await self._go_down(run, fault)
+            except Uncertain as fault:
+                witnessed = last_fault is not None and self._latest_success > last_fault
+                last_fault = self._attempts
+                await self._after_fault(run, path, fault, witnessed, repeatable)
+            else:
+                self._succeeded(number)
+                return result
+
+    async def _after_fault(
+        self, run: Run, path: str, fault: Uncertain, witnessed: bool, repeatable: bool
+    ) -> None:
+        self._failing.add((run.journal.ticket.task_id, path))
+        down = fault.outage or (len(self._failing) >= _CALLS_IN_AN_OUTAGE and not witnessed)
+        if not repeatable:
+            if down:
+                self._mark_down(fault)
+            raise fault
+        attempts = run.journal.count(f"{path}/attempt") + 1
+        spent = not fault.retry or attempts > self._policy.max_retries
+        if down or (spent and fault.retry and self._needs_witness and not witnessed):
+            return await self._go_down(run, fault)
+        if spent:
+            raise fault
+        reason = f"{self._name} failed and will be tried again: {brief(str(fault))}"
+        delay = int((fault.retry_after or 0) * 1000) or self._policy.backoff_ms(attempts)
+        details = {"reason": reason, "retry_at": run.journal.now_ms() + delay}
+        noted = await run.record(f"{path}/attempt{attempts}", "attempt", details)
+        run.log.warning("retrying", step=path, attempt=attempts, reason=reason)
+        return await run.back_off(noted)
+
+    async def _wait_for_turn(self, run: Run) -> None:
+        while True:
+            now = time.monotonic()
+            if now < self._asked_to_wait_until:
+                await run.outage(self._asked_to_wait_until - now, self._reason)
+            elif self._up.is_set():
+                return
+            elif now < self._next_probe:
+                await run.outage(self._next_probe - now, self._reason, self._up)
+            else:
+                self._next_probe = now + self._probe_seconds
+                self._probe_seconds = min(self._probe_seconds * 2, _LAST_PROBE_SECONDS)
+                return
+
+    async def _go_down(self, run: Run, fault: Unavailable | Uncertain) -> None:
+        self._mark_down(fault)
+        if fault.retry_after and fault.retry_after > LONGEST_PAUSE_SECONDS:
+            await run.park(Wait(self._reason, run.journal.now_ms() + int(fault.retry_after * 1000)))
+        await run.checkpoint()
+
+    def _mark_down(self, fault: Unavailable | Uncertain) -> None:
+        now = time.monotonic()
+        self._reason = f"{self._name} is unavailable: {brief(str(fault))}"
+        if self._up.is_set():
+            self._up.clear()
+            self._next_probe = now + _FIRST_PROBE_SECONDS
+            log.warning("paused", service=self._name, reason=brief(str(fault)))
+        if fault.retry_after:
+            until = now + min(fault.retry_after, LONGEST_PAUSE_SECONDS)
+            self._asked_to_wait_until = max(self._asked_to_wait_until, until)
+
+    def _succeeded(self, number: int) -> None:
+        self._latest_success = max(self._latest_success, number)
+        self._failing.clear()
+        if not self._up.is_set():
+            self._up.set()
+            self._probe_seconds = _FIRST_PROBE_SECONDS
+            log.info("resumed", service=self._name)

@@ -1,0 +1,146 @@
+"""Sends a write at most once, unless its server is known to recognise a repeat."""
+
+import time
+from typing import Any
+
+from stepline.schemas.errors import Refused, StepFailed, Unavailable
+from stepline.schemas.secrets import brief
+from stepline.tools import approvals, business_keys, doubts
+from stepline.tools.business_keys import BusinessKey
+from stepline.tools.calls import Call, ReadyTool
+from stepline.tools.faults import BrokenContract, RefusedByServer, TooLateToSend, Uncertain
+from stepline.tools.intents import Intents
+
+_STILL_IN_PROGRESS = 409
+
+
+class _CannotResend(Exception):
+    pass
+
+
+class Write:
+    def __init__(self, call: Call, tool: ReadyTool) -> None:
+        self._call = call
+        self._tool = tool
+        self._definition = tool.definition
+        self._intents = Intents(call.run.journal, call.path)
+        self._business_key: BusinessKey | None = None
+        self._held = False
+
+    async def perform(self) -> dict[str, Any]:
+        """The write's result. StepFailed and Refused mean that it certainly did not happen."""
+        call = self._call
+        proposed = call.arguments
+        if intent := self._intents.get("intent"):
+            call.arguments, call.idempotency_key = intent.value["arguments"], intent.value["key"]
+            if intent.value.get("business_key"):
+                self._business_key = BusinessKey(call, call.idempotency_key)
+        else:
+            self._tool.check(call.arguments)
+            # Nobody is asked to approve what has already been done.
+            if (key := self._derive_key()) and (earlier := await key.earlier_result()):
+                return earlier
+            call.arguments = await approvals.approved_arguments(call, self._tool)
+            self._tool.check(call.arguments)
+            self._business_key = self._derive_key()
+
+        if self._business_key:
+            if earlier := await self._business_key.reserve(self._intents):
+                return earlier
+            self._held = True
+        result = await self._until_known()
+        if self._business_key:
+            await self._business_key.keep(result["data"], self._definition.business_key_seconds)
+        return result | ({} if call.arguments == proposed else {"edited_to": call.arguments})
+
+    async def abandon(self) -> None:
+        """Call once the failure is journaled. Sooner, a new owner might still be sending."""
+        if self._business_key and self._held:
+            await self._business_key.free()
+
+    def _derive_key(self) -> BusinessKey | None:
+        if self._definition.business_key is None:
+            return None
+        key = business_keys.key_of(self._call, self._definition.business_key)
+        self._call.idempotency_key = key
+        return BusinessKey(self._call, key)
+
+    async def _until_known(self) -> dict[str, Any]:
+        call, intents = self._call, self._intents
+        while True:
+            if intents.doubtful and not self._may_resend():
+                if result := await doubts.settle(call, self._tool, intents):
+                    return result
+                self._give_up_if_never_applied()
+            try:
+                data = await self._tool.downstream.call(
+                    call.run, call.path, self._send, repeatable=self._definition.idempotent
+                )
+            except (Uncertain, BrokenContract, Refused, StepFailed, _CannotResend) as fault:
+                if not intents.doubtful:
+                    raise
+                await intents.mark("doubt", brief(str(fault)))
+            else:
+                return {"data": data}
+
+    def _may_resend(self) -> bool:
+        if not self._definition.idempotent or self._intents.get("doubt"):
+            return False
+        send_within = self._call.execution.send_within_seconds
+        latest = self._call.run.journal.now_ms() + send_within * 1000
+        return all(
+            latest < intent.value.get("key_kept_until", 0) for intent in self._intents.doubtful
+        )
+
+    def _give_up_if_never_applied(self) -> None:
+        intents = self._intents
+        absences = sum(bool(intents.get("absent", n)) for n in range(1, intents.count + 1))
+        allowed = (self._call.execution.max_retries + 1) * self._call.run.journal.generation
+        if absences >= allowed:
+            raise StepFailed(
+                f"The call was sent {absences} times and never took effect.", cause="tool_failed"
+            )
+
+    async def _send(self) -> Any:
+        while True:
+            await self._call.run.checkpoint()
+            resending = bool(self._intents.doubtful)
+            if resending and not self._may_resend():
+                raise _CannotResend("the server no longer keeps its idempotency key")
+            self._tool.check(self._call.arguments)
+            try:
+                return await self._attempt()
+            except TooLateToSend:
+                await self._intents.mark("unsent", "its send-by time had passed")
+            except (Unavailable, Refused) as fault:
+                await self._intents.mark("unsent", brief(str(fault)))
+                if (
+                    resending
+                    and isinstance(fault, RefusedByServer)
+                    and (fault.status == _STILL_IN_PROGRESS)
+                ):
+                    raise Uncertain("the server is still working on the first attempt") from None
+                raise
+            except BrokenContract as fault:
+                # A reply can be garbled on its way; a function's result cannot.
+                retry = self._definition.http is not None
+                raise Uncertain(f"the reply broke its contract: {fault}", retry=retry) from None
+
+    async def _attempt(self) -> Any:
+        call, journal = self._call, self._call.run.journal
+        send_within = call.execution.send_within_seconds
+        now, deadline = journal.now_ms(), time.monotonic() + send_within
+        send_by = now + int(send_within * 1000)
+        details = {"arguments": call.arguments, "key": call.idempotency_key, "send_by": send_by}
+        if self._definition.idempotent:
+            details["key_kept_until"] = now + int(self._definition.idempotent_for_seconds * 1000)
+        if self._business_key:
+            details["business_key"] = True
+        await self._intents.add(details, call.execution.wait_for_replicas)
+
+        def last_check() -> None:
+            # The wall clock can be set back, and the monotonic one stops while a host sleeps.
+            if time.monotonic() > deadline or journal.now_ms() > send_by:
+                raise TooLateToSend
+
+        return await self._tool.invoker.invoke(call.arguments, call.context(), last_check)
