@@ -1,0 +1,1 @@
+"""What runs for one task: the model loop or a handler function."""

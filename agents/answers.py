@@ -1,0 +1,66 @@
+"""Holds a model's final answer to its schema, and sends a wrong one back."""
+
+import re
+from typing import Any
+
+from stepline.agents.models.turns import Prompt, Turn
+from stepline.schemas import exact_json
+from stepline.schemas.errors import StepFailed
+from stepline.schemas.shapes import Shape
+from stepline.state.run import Run
+
+_FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL)
+
+
+class WrongAnswer(Exception):
+    """The model was told what is wrong, and gets another turn."""
+
+
+def begin(instructions: str, message: str, shape: Shape | None) -> Prompt:
+    if shape is None:
+        return Prompt(instructions, [message])
+    schema = shape.schema
+    demand = "Your final answer must be JSON alone, valid against this schema:\n"
+    demand += exact_json.dumps(schema).decode()
+    return Prompt(f"{instructions}\n\n{demand}".strip(), [message], output_schema=schema)
+
+
+class Answers:
+    def __init__(self, run: Run, prompt: Prompt, shape: Shape | None, max_retries: int) -> None:
+        self._run = run
+        self._prompt = prompt
+        self._shape = shape
+        # An operator's retry grants the allowance again.
+        self._retries_left = (max_retries + 1) * run.journal.generation - 1
+
+    async def accept(self, path: str, turn: Turn) -> Any:
+        """The answer as text, or as JSON if there is a schema. Raises WrongAnswer."""
+        correction_path = f"{path}/correction"
+        problem = ""
+        # A journaled correction stands even if today's schema would accept the answer.
+        if not self._run.journal.get(correction_path):
+            try:
+                return self._parse(turn.text)
+            except exact_json.JsonError as error:
+                problem = f"it is not JSON ({error})"
+            except ValueError as error:
+                problem = str(error)
+            if self._retries_left <= 0:
+                reason = f"The model's answer is still not valid: {problem}"
+                raise StepFailed(reason, cause="invalid_output", step=path)
+        self._retries_left -= 1
+        text = f"That answer is not valid: {problem}. Answer again."
+        self._prompt.messages.append(
+            await self._run.step(
+                correction_path, "note", lambda: self._run.record(correction_path, "note", text)
+            )
+        )
+        raise WrongAnswer
+
+    def _parse(self, text: str) -> Any:
+        if self._shape is None:
+            return text
+        fenced = _FENCED.fullmatch(text)
+        answer = exact_json.loads(fenced[1] if fenced else text)
+        self._shape.parse(answer)
+        return answer

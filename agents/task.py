@@ -1,0 +1,132 @@
+"""What a handler function is given."""
+
+import contextlib
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+from stepline.agents import answers
+from stepline.agents.program import Program
+from stepline.schemas import exact_json
+from stepline.schemas.definition_parts import MAX_SECONDS
+from stepline.schemas.errors import DefinitionError, Refused
+from stepline.schemas.events import Event
+from stepline.schemas.secrets import brief
+from stepline.schemas.shapes import Shape
+from stepline.state.entries import Entry
+from stepline.state.run import Run
+from stepline.tools.faults import Uncertain
+from stepline.tools.functions import call_function
+from stepline.tools.gateway import Toolbox
+
+_inside_step: ContextVar[bool] = ContextVar("inside_step", default=False)
+
+
+class Task:
+    """One event and the durable operations on it.
+
+    After a crash or a wait the handler runs again from the top, and each operation that has
+    finished returns its journaled result. So keep clocks, randomness and I/O inside them.
+    """
+
+    def __init__(self, program: Program, run: Run, event: Event, version: str) -> None:
+        self.id = event.task_id
+        self.event: Any = program.intake.typed(event.data)
+        self.event_id = event.id
+        self.key = event.record.key_text
+        self.attributes = event.attributes
+        self.version = version
+        self._program = program
+        self._run = run
+        self._toolbox = Toolbox(program.gateway, program.agent.tools, run, event)
+        self._uses: Counter[str] = Counter()
+        self._rounds = itertools.count(1)
+
+    def _use(self, name: str) -> int:
+        if _inside_step.get():
+            raise DefinitionError("A step cannot use the task. Move this call into the handler.")
+        self._uses[name] += 1
+        return self._uses[name]
+
+    async def step(
+        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run a function until its result is journaled, and return that result as JSON data.
+
+        A crash during the function runs it again. Make a write a tool, and use `call`.
+        """
+        path = name.replace("%", "%25").replace("/", "%2F").replace("@", "%40")
+        if not name or self._use(path) > 1:
+            raise DefinitionError(
+                f"Each step needs a name of its own, but '{name}' is empty or was used before. "
+                'In a loop, add the item to it: f"fetch {item_id}".'
+            )
+
+        async def attempt() -> Any:
+            inside = _inside_step.set(True)
+            try:
+                return await call_function(function, args, kwargs)
+            finally:
+                _inside_step.reset(inside)
+
+        downstream = self._program.downstream(getattr(function, "__qualname__", "function"))
+
+        async def record() -> Entry:
+            run, started = self._run, time.monotonic()
+            try:
+                result = await downstream.call(run, path, attempt)
+                ms = int((time.monotonic() - started) * 1000)
+                entry = await run.record(path, "step", result, duration_ms=ms)
+            except (Uncertain, Refused) as error:
+                entry = await run.fail(path, "step_failed", f"'{name}' failed: {brief(str(error))}")
+            except exact_json.JsonError as error:
+                reason = f"'{name}' ran, but its result cannot be stored as JSON: {error}"
+                entry = await run.fail(path, "unstorable_result", reason)
+            run.log.info("step", step=path, result="ok" if entry.kind == "step" else "failed")
+            return entry
+
+        return await self._run.step(path, "step", record)
+
+    async def call(self, tool: str, /, **arguments: Any) -> Any:
+        """Call one of the agent's tools, and return its checked result as JSON data."""
+        self._use("@call")
+        given = exact_json.loads(exact_json.dumps(arguments))
+        key = self._toolbox.identify(tool, given)
+        # The arguments are in the path, so parallel branches may reach their calls in any order.
+        path = f"{tool}@{key[:12]}"
+        return (await self._toolbox.call(path, next(self._rounds), tool, given, key))["data"]
+
+    async def ask(self, prompt: str, *, schema: Any = None) -> Any:
+        """Ask the agent's model. With a JSON Schema or a type, the answer is checked and parsed."""
+        program = self._program
+        if program.model is None:
+            raise DefinitionError(f"task.ask needs a model. Give the agent '{program.name}' one.")
+        name = f"ask@{exact_json.digest(prompt)[:12]}"
+        root, round = f"{name}.{self._use(name)}", next(self._rounds)
+        shape = None if schema is None else Shape(schema)
+        conversation = answers.begin(program.agent.instructions, prompt, shape)
+        final = answers.Answers(self._run, conversation, shape, program.agent.max_output_retries)
+        for number in itertools.count(1):
+            path = f"{root}/turn{number}"
+            turn = await program.model.turn(self._run, path, round, conversation)
+            conversation.messages.append(turn)
+            with contextlib.suppress(answers.WrongAnswer):
+                answer = await final.accept(path, turn)
+                return shape.parse(answer) if shape else answer
+
+    async def sleep(self, duration: float | timedelta) -> None:
+        """Wait for some seconds, or weeks. The task is parked and holds nothing meanwhile."""
+        seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+        if not seconds <= MAX_SECONDS:
+            raise DefinitionError("task.sleep takes seconds or a timedelta, up to ten years.")
+        run, path = self._run, f"sleep@{self._use('@sleep')}"
+
+        async def record() -> Entry:
+            await run.sleep_until(await run.deadline(f"{path}/timer", seconds), "sleeping")
+            return await run.record(path, "step", None)
+
+        await run.step(path, "step", record)
