@@ -1,0 +1,1 @@
+"""The worker: group membership, dispatch by key, offsets and wake-ups."""

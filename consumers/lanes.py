@@ -1,0 +1,70 @@
+"""Decides which fetched record may start: in order within a key, side by side across keys.
+
+Redis is the authority on key order, and keeps tasks in the order in which they reach it. So a
+record is never offered before its predecessor has its place there. Usually it also waits here
+until that one has ended, which leaves it on Kafka, uncommitted, where it is safest.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class _Lane(Generic[T]):
+    waiting: deque[T] = field(default_factory=deque)
+    started: int = 0
+    placing: bool = False
+
+
+class Lanes(Generic[T]):
+    def __init__(self) -> None:
+        self._lanes: dict[Hashable, _Lane[T]] = {}
+        self._idle: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
+        self._occupied: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
+
+    def add(self, key: Hashable, item: T) -> None:
+        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
+        lane.waiting.append(item)
+        self._file(key, lane)
+
+    def take(self, *, overflow: bool) -> T | None:
+        """With `overflow`, also take from behind a running task, to be queued in Redis."""
+        source = self._idle or (self._occupied if overflow else None)
+        if not source:
+            return None
+        _, lane = source.popitem(last=False)
+        lane.started += 1
+        lane.placing = True
+        return lane.waiting.popleft()
+
+    def placed(self, key: Hashable) -> None:
+        """The item last taken from this lane has its place in Redis, or needs none."""
+        lane = self._lanes[key]
+        lane.placing = False
+        self._file(key, lane)
+
+    def ended(self, key: Hashable) -> None:
+        lane = self._lanes[key]
+        lane.started -= 1
+        self._file(key, lane)
+
+    def drop_waiting(self) -> None:
+        for key, lane in list(self._lanes.items()):
+            lane.waiting.clear()
+            self._file(key, lane)
+
+    def _file(self, key: Hashable, lane: _Lane[T]) -> None:
+        if not lane.waiting or lane.placing:
+            self._idle.pop(key, None)
+            self._occupied.pop(key, None)
+            if not lane.started:
+                del self._lanes[key]
+        elif lane.started:
+            self._occupied[key] = lane
+        else:
+            self._occupied.pop(key, None)
+            self._idle[key] = lane

@@ -1,0 +1,1 @@
+"""Everything that writes to Kafka or brings outside input in."""

@@ -1,0 +1,127 @@
+"""Reads events from JSON Lines, JSON, CSV and TSV files, as people really save them."""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from stepline.schemas import exact_json
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.logs import log
+
+MAX_LINE_CHARS = 1024 * 1024
+MAX_DOCUMENT_CHARS = 64 * 1024 * 1024
+_DELIMITERS = ",;\t|"
+_LINES_SAMPLED = 50
+
+Numbered = Iterator[tuple[int, Any]]
+
+
+def read_events(path: Path) -> Numbered:
+    """Each event with its line, or with its place in a JSON array."""
+    suffix = path.suffix.lower()
+    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+        raise SteplineError(
+            f"Cannot tell the format of {path}. End its name in .jsonl, .json, .csv or .tsv."
+        )
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            if suffix in (".csv", ".tsv"):
+                yield from _table(path, file)
+            else:
+                yield from _document(path, file) if suffix == ".json" else _json_lines(path, file)
+    except OSError as error:
+        raise SteplineError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SteplineError(f"{path} is not UTF-8. Save it as UTF-8 and try again.") from None
+
+
+def field(event: Any, name: str) -> Any:
+    """A top-level field by its name in any case, or None."""
+    if not isinstance(event, dict):
+        return None
+    return event[name] if name in event else event.get(name.lower())
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+        if len(line) > MAX_LINE_CHARS:
+            raise SteplineError(f"{path}:{number}: the line is over {MAX_LINE_CHARS} characters.")
+        yield line
+
+
+def _json_lines(path: Path, file: TextIO) -> Numbered:
+    for number, line in enumerate(_lines(path, file), 1):
+        if line.strip():
+            try:
+                yield number, exact_json.loads(line.strip())
+            except exact_json.JsonError as error:
+                raise SteplineError(f"{path}:{number}: expected one JSON value: {error}") from None
+
+
+def _document(path: Path, file: TextIO) -> Numbered:
+    text = file.read(MAX_DOCUMENT_CHARS + 1)
+    if len(text) > MAX_DOCUMENT_CHARS:
+        raise SteplineError(f"{path} is over {MAX_DOCUMENT_CHARS} characters. Use JSON Lines.")
+    try:
+        document = exact_json.loads(text)
+    except exact_json.JsonError as error:
+        hint = " If each line is an event, end its name in .jsonl." * ("Extra data" in str(error))
+        raise SteplineError(f"{path} is not JSON: {error}.{hint}") from None
+    yield from enumerate(document if isinstance(document, list) else [document], 1)
+
+
+def _table(path: Path, file: TextIO) -> Numbered:
+    csv.field_size_limit(MAX_LINE_CHARS)
+    lines = _lines(path, file)
+    sample = list(itertools.islice(lines, _LINES_SAMPLED))
+    delimiter, width = _layout(sample)
+    reader = csv.reader(
+        itertools.chain(sample, lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    header: list[str] = []
+    number = 1
+    try:
+        for row in reader:
+            cells = [cell.replace("\r\n", "\n") for cell in row]
+            filled = _filled_width(cells)
+            if filled and not header:
+                if filled == 1 < width or cells[0].startswith("#"):
+                    log.warning("passed over a title above the header", file=str(path), line=number)
+                else:
+                    header = _header(path, number, cells[:filled])
+            elif filled:
+                if filled > len(header) or len(cells) < len(header):
+                    raise SteplineError(
+                        f"{path}:{number}: the row has {len(cells)} cells, but the header has "
+                        f"{len(header)}. Quote any cell that holds {delimiter!r}, and remove notes."
+                    )
+                yield number, dict(zip(header, cells, strict=False))
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise SteplineError(f"{path}:{number}: {error}. Check this row's quotes.") from None
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _layout(sample: list[str]) -> tuple[str, int]:
+    """The delimiter that splits the most rows into the same number of cells, and that number."""
+    best = (0, ",", 1)
+    for delimiter in _DELIMITERS:
+        rows = [row for row in csv.reader(sample, delimiter=delimiter) if _filled_width(row)]
+        for width, count in Counter(map(len, rows)).most_common(1):
+            if width > 1 and count > best[0]:
+                best = (count, delimiter, max(_filled_width(r) for r in rows if len(r) == width))
+    return best[1:]
+
+
+def _header(path: Path, number: int, cells: list[str]) -> list[str]:
+    names = [cell.strip().lower() or f"column{place}" for place, cell in enumerate(cells, 1)]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise SteplineError(f"{path}:{number}: two columns are named '{name}'. Rename one.")
+    return names

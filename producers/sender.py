@@ -1,0 +1,91 @@
+"""Sends records to Kafka and returns only once every in-sync replica has them."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.errors import KafkaError, MessageSizeTooLargeError, RecordListTooLargeError
+
+from stepline.schemas.errors import SteplineError, Unavailable
+from stepline.schemas.secrets import describe
+
+_SEND_SECONDS = 30
+_STOP_SECONDS = 2
+_TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+
+class TooLarge(SteplineError):
+    """Kafka will not take a record of this size."""
+
+
+class Sender:
+    def __init__(self, servers: str) -> None:
+        self._servers = servers
+        self._producer: AIOKafkaProducer | None = None
+        self._starting = asyncio.Lock()
+        self._stopping: set[asyncio.Task[None]] = set()
+
+    async def send(
+        self, topic: str, key: bytes | None, value: bytes, headers: Headers = ()
+    ) -> None:
+        """Raises TooLarge, or Unavailable, after which the record may still arrive."""
+        try:
+            await self._send(topic, key, value, headers)
+        except TooLarge:
+            # The broker refuses a whole batch, so only a record sent alone is known to be at fault.
+            async with contextlib.aclosing(Sender(self._servers)) as alone:
+                await alone._send(topic, key, value, headers)
+
+    async def _send(self, topic: str, key: bytes | None, value: bytes, headers: Headers) -> None:
+        producer = None
+        try:
+            async with asyncio.timeout(_SEND_SECONDS):
+                producer = self._producer or await self._start()
+                delivery = await producer.send(topic, value, key, headers=list(headers))
+                await asyncio.shield(delivery)
+        except TimeoutError:
+            raise Unavailable(f"Kafka did not acknowledge a record for {topic} in time") from None
+        except KafkaError as error:
+            # A failed batch leaves a gap in the sequence numbers that the producer never closes.
+            if producer is self._producer:
+                self._retire()
+            if isinstance(error, _TOO_LARGE):
+                raise TooLarge(
+                    f"Kafka refuses a record of {len(value)} bytes for {topic}"
+                ) from None
+            raise Unavailable(f"Kafka refused a record for {topic}: {describe(error)}") from None
+
+    async def _start(self) -> AIOKafkaProducer:
+        async with self._starting:
+            if self._producer is None:
+                producer = AIOKafkaProducer(
+                    bootstrap_servers=self._servers, client_id="stepline", enable_idempotence=True
+                )
+                try:
+                    await producer.start()
+                except BaseException:
+                    await stop_producer(producer)
+                    raise
+                self._producer = producer
+            return self._producer
+
+    def _retire(self) -> None:
+        if self._producer:
+            stopping = asyncio.create_task(stop_producer(self._producer))
+            self._stopping.add(stopping)
+            stopping.add_done_callback(self._stopping.discard)
+            self._producer = None
+
+    async def aclose(self) -> None:
+        self._retire()
+        await asyncio.gather(*self._stopping)
+
+
+async def stop_producer(producer: AIOKafkaProducer) -> None:
+    try:
+        await asyncio.wait_for(producer.stop(), _STOP_SECONDS)
+    except (TimeoutError, KafkaError):
+        await producer.client.close()
