@@ -1,0 +1,42 @@
+"""The `stepline` command. Commands import what they need as they run, so that help is quick."""
+
+import sys
+
+import click
+
+from stepline.operators.cli import authoring, decisions, serving, tasks
+from stepline.schemas.errors import SteplineError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="stepline")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    envvar="STEPLINE_LOG_LEVEL",
+    help="The least severe log line to write to standard error.",
+)
+def stepline(log_level: str) -> None:
+    """Run LLM agents on Kafka events, and never lose a step.
+
+    STEPLINE_KAFKA and STEPLINE_REDIS say where the servers are. APP is a YAML file or
+    module:attribute.
+    """
+    from stepline.schemas import logs
+
+    logs.configure(log_level)
+
+
+for command in (*authoring.COMMANDS, *serving.COMMANDS, tasks.tasks, decisions.approvals):
+    stepline.add_command(command)
+for command in decisions.TASK_COMMANDS:
+    tasks.tasks.add_command(command)
+
+
+def main() -> None:
+    try:
+        stepline(prog_name="stepline")
+    except SteplineError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(1)

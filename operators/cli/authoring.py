@@ -1,0 +1,103 @@
+"""Commands for someone who is writing an agent."""
+
+import dataclasses
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stepline.operators.cli.output import describe_entry, json_option, parse_json, shown, to_json
+from stepline.schemas.errors import SteplineError
+
+if TYPE_CHECKING:
+    from stepline.state.entries import Entry
+    from stepline.tools.calls import ReadyTool
+
+_STARTER = Path(__file__).parents[1] / "starter"
+_NOT_SENT = {"not_sent": "This is a trial run. Go on as if the write had succeeded."}
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
+def init(folder: Path) -> None:
+    """Write a small project that runs as it stands."""
+    files = [file for file in _STARTER.iterdir() if file.is_file()]
+    if taken := sorted(file.name for file in files if (folder / file.name).exists()):
+        raise SteplineError(f"{folder} already has {', '.join(taken)}. Name a new folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            shutil.copyfile(file, folder / file.name)
+    except OSError as error:
+        raise SteplineError(f"Cannot write to {folder}: {error.strerror}.") from None
+    click.echo(f"Wrote {', '.join(sorted(file.name for file in files))} to {folder}.")
+    click.echo("In that folder, start with: stepline try app.yaml tickets.jsonl")
+
+
+@click.command("try")
+@click.argument("app")
+@click.argument("event")
+@click.option("--agent", help="Which agent, if the app has several.")
+@click.option("--key", help="The event's Kafka key.")
+@click.option("--send-writes", is_flag=True, help="Really send writes, asking for approvals here.")
+@json_option
+def try_event(
+    app: str, event: str, agent: str | None, key: str | None, send_writes: bool, as_json: bool
+) -> None:
+    """Run one event with no servers, and print each step.
+
+    EVENT is JSON, or a file whose first event is taken. The model and read tools are really
+    called. Sleeps are skipped.
+    """
+    import asyncio
+
+    from stepline.operators.simulation import Simulation
+    from stepline.schemas.loading import load_app
+
+    def print_entry(entry: "Entry") -> None:
+        if entry.kind not in ("outcome", "answer") and (send_writes or entry.kind != "intent"):
+            text = describe_entry(entry.kind, entry.value, 300)
+            click.echo(f"{shown(entry.path):<20}  {text}", err=as_json)
+
+    def approve(request: Any) -> bool:
+        call = shown(f"{request['tool']}({to_json(request['arguments'])})")
+        return not send_writes or click.confirm(f"Approve {call}?", err=True)
+
+    data = _one_event(event)
+    simulation = Simulation(load_app(app), agent, approve=approve, on_entry=print_entry)
+    if not send_writes:
+        simulation.replace_tools = _withhold_writes
+    result = asyncio.run(simulation.run(data, key))
+    if as_json:
+        click.echo(to_json(dataclasses.asdict(result)))
+    else:
+        click.echo(f"{result.status}: {shown(result.reason or result.output)}")
+    sys.exit(result.status not in ("completed", "filtered"))
+
+
+def _one_event(given: str) -> Any:
+    from stepline.producers.files import read_events
+
+    if given.lstrip()[:1] in ("{", "[", '"'):
+        return parse_json(given, "EVENT")
+    for _, event in read_events(Path(given)):
+        return event
+    raise SteplineError(f"{given} holds no event.")
+
+
+def _withhold_writes(tools: "dict[str, ReadyTool]") -> None:
+    from stepline.operators.stand_ins import StandIn
+
+    for tool in tools.values():
+        if tool.definition.effect == "write":
+            # A handler gets the fields that it expects, each saying what it is.
+            fields = dict.fromkeys(tool.invoker.result_schema.get("required", ()), "not sent")
+            tool.invoker = StandIn(
+                tool, lambda _reply=fields | _NOT_SENT, /, **_: _reply, checked=False
+            )
+            tool.definition = tool.definition.model_copy(update={"job": None})
+
+
+COMMANDS = (init, try_event)

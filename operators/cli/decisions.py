@@ -1,0 +1,142 @@
+"""Commands with which a person decides for a task."""
+
+import getpass
+import shlex
+from typing import Any
+
+import click
+
+from stepline.operators.cli.output import (
+    json_option,
+    parse_json,
+    print_table,
+    shown,
+    to_json,
+    with_client,
+)
+
+task_argument = click.argument("task_id")
+by_option = click.option(
+    "--by", default=getpass.getuser, show_default="your login name", help="Who decides."
+)
+group_option = click.option("--group", help="The group that you speak for, if one is named.")
+request_option = click.option("--request", help="Which request, if the task has made several.")
+
+
+def print_request(request: dict[str, Any]) -> None:
+    target = [request["task_id"], "--request", request["id"]]
+    target += ["--group", request["group"]] if request["group"] else []
+    if request["kind"] == "approval":
+        command = f"stepline approvals approve|reject {shlex.join(target)}"
+    else:
+        command = f"stepline tasks resolve {shlex.join(target)} --happened RESULT|--did-not-happen"
+    earlier = request["queued_count"] - len(request["queued_events"])
+    rows = [
+        [request["kind"].replace("_", " "), request["tool"]],
+        ["  arguments", request["arguments"]],
+        ["  why", request["reason"]],
+        ["  event", shown(request["event"], 2000)],
+        ["  queued behind", f"{earlier} events, then:" if earlier else None],
+        *(["  queued behind", shown(event, 2000)] for event in request["queued_events"]),
+        ["  idempotency key", request["idempotency_key"]],
+        ["  asked", request["asked_at"]],
+        ["  expires", request["expires_at"]],
+        ["  settles", request["settles_at"]],
+        ["  decide with", command],
+    ]
+    click.echo()
+    print_table([[label, shown(value)] for label, value in rows if value is not None])
+
+
+def _confirm(decision: dict[str, Any], verdict: str, as_json: bool) -> None:
+    call = f"{decision['tool']}({to_json(decision['arguments'])})"
+    click.echo(to_json(decision) if as_json else shown(f"{verdict}: {call}"))
+
+
+@click.group()
+def approvals() -> None:
+    """Decide on writes that wait for a person."""
+
+
+@approvals.command("list")
+@click.option("--agent", help="Only this agent's requests.")
+@json_option
+def list_requests(agent: str | None, as_json: bool) -> None:
+    """List approvals and unknown writes, oldest first."""
+    found = with_client(lambda client: client.requests(agent=agent))
+    if as_json:
+        return click.echo(to_json(found))
+    for request in found:
+        print_request(request)
+    return None if found else click.echo("Nothing waits for a person.")
+
+
+@approvals.command()
+@task_argument
+@click.option("--arguments", "edits", metavar="JSON", help="Arguments to change first.")
+@by_option
+@group_option
+@request_option
+@json_option
+def approve(task_id: str, edits: str | None, as_json: bool, **who: Any) -> None:
+    """Let a write go."""
+    arguments = parse_json(edits, "--arguments") if edits else {}
+    if not isinstance(arguments, dict):
+        raise click.UsageError("""--arguments takes an object, such as '{"amount": 20}'.""")
+    decision = with_client(lambda client: client.approve(task_id, arguments=arguments, **who))
+    _confirm(decision, "Approved", as_json)
+
+
+@approvals.command()
+@task_argument
+@click.option("--reason", default="", help="What the model is told.")
+@by_option
+@group_option
+@request_option
+@json_option
+def reject(task_id: str, as_json: bool, **options: Any) -> None:
+    """Refuse a write."""
+    _confirm(with_client(lambda client: client.reject(task_id, **options)), "Rejected", as_json)
+
+
+@click.command()
+@task_argument
+@click.option("--happened", metavar="RESULT", help="It happened, with this result in JSON.")
+@click.option("--did-not-happen", is_flag=True, help="It did not happen; send it again.")
+@by_option
+@group_option
+@request_option
+@json_option
+def resolve(
+    task_id: str, happened: str | None, did_not_happen: bool, as_json: bool, **who: Any
+) -> None:
+    """Say whether a write with an unknown result happened."""
+    if (happened is not None) == did_not_happen:
+        raise click.UsageError("Give either --happened RESULT or --did-not-happen.")
+    result = None if happened is None else parse_json(happened, "--happened")
+    decision = with_client(
+        lambda client: client.resolve(task_id, happened=not did_not_happen, result=result, **who)
+    )
+    _confirm(decision, "Will be sent again" if did_not_happen else "Recorded as done", as_json)
+
+
+@click.command()
+@task_argument
+@click.option("--reason", default="", help="Recorded in the outcome.")
+@by_option
+def cancel(task_id: str, reason: str, by: str) -> None:
+    """End a task, once its calls in flight have been journaled."""
+    with_client(lambda client: client.cancel(task_id, by=by, reason=reason))
+    click.echo("A worker will end the task as cancelled, unless its last step is under way.")
+
+
+@click.command()
+@task_argument
+@by_option
+def retry(task_id: str, by: str) -> None:
+    """Go on from the step that ended a task. Finished steps do not run again."""
+    generation = with_client(lambda client: client.retry(task_id, by=by))
+    click.echo(f"Generation {generation} has joined the end of its key's queue.")
+
+
+TASK_COMMANDS = (resolve, cancel, retry)

@@ -1,0 +1,173 @@
+"""Commands that start something: a worker, local servers, the callback receiver, the demo."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stepline.operators.cli.output import json_option, to_json
+from stepline.schemas.errors import SteplineError
+
+if TYPE_CHECKING:
+    import asyncio
+
+_PORT = click.IntRange(1, 65535)
+
+
+def _stop_on_signal() -> "asyncio.Event":
+    """The first SIGTERM or SIGINT sets the event. A second one ends the process at once."""
+    import asyncio
+
+    stop = asyncio.Event()
+
+    def on_signal() -> None:
+        if stop.is_set():
+            os._exit(1)
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    return stop
+
+
+def _interrupt_on_signal() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.default_int_handler)
+
+
+@click.command()
+@click.argument("app")
+@click.option("--agent", "only", multiple=True, help="Run only this agent. May be repeated.")
+def run(app: str, only: tuple[str, ...]) -> None:
+    """Run a worker. SIGTERM drains it."""
+    import gc
+
+    import uvloop
+
+    from stepline.consumers.worker import run_worker
+    from stepline.schemas.loading import load_app
+
+    loaded = load_app(app)
+    for name in set(only) - loaded.agents.keys():
+        raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(loaded.agents)}.")
+
+    async def work() -> None:
+        await run_worker(loaded, only or list(loaded.agents), _stop_on_signal())
+        # A tool's thread that outlived drain_seconds would otherwise keep the process alive.
+        sys.stdout.flush()
+        os._exit(0)
+
+    # Modules never become garbage, so collections need not walk them.
+    gc.freeze()
+    uvloop.run(work())
+
+
+@click.command()
+@click.option(
+    "--data",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Keep topics and journals in this folder. By default nothing is kept.",
+)
+@click.option("--kafka-port", type=_PORT, help="By default, a free one.")
+@click.option("--redis-port", type=_PORT, help="By default, a free one.")
+@json_option
+def dev(data: Path | None, kafka_port: int | None, redis_port: int | None, as_json: bool) -> None:
+    """Run real Kafka and Redis on loopback until interrupted."""
+    from stepline.operators.local.servers import local_servers
+
+    _interrupt_on_signal()
+    click.echo("Starting Kafka and Redis ...", err=True)
+    with contextlib.suppress(KeyboardInterrupt), local_servers(data, kafka_port, redis_port) as up:
+        if as_json:
+            click.echo(to_json({"kafka": up.kafka.address, "redis": up.redis.url}))
+        else:
+            click.echo(
+                "\n".join(f"export {name}={value}" for name, value in up.environment.items())
+            )
+        click.echo("Ready. Ctrl-C stops both.", err=True)
+        while True:
+            up.kafka.child.check_alive()
+            up.redis.child.check_alive()
+            time.sleep(0.5)
+
+
+@click.command()
+@click.argument("topic")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--key", metavar="FIELD", help="The field whose events must stay in order.")
+@click.option("--create", is_flag=True, help="Create the topic if it does not exist.")
+@click.option("--partitions", type=click.IntRange(min=1), default=4, help="For --create.")
+@json_option
+def publish(
+    topic: str, file: Path, key: str | None, create: bool, partitions: int, as_json: bool
+) -> None:
+    """Publish the events of a .jsonl, .json, .csv or .tsv file."""
+    import asyncio
+
+    from stepline.producers import publishing, topics
+    from stepline.schemas import settings
+
+    servers = settings.kafka_servers()
+    try:
+        count = sum(1 for _ in publishing.keyed_events(file, key))
+    except SteplineError as error:
+        raise SteplineError(f"{error} Nothing was sent.") from None
+
+    async def send() -> int:
+        async with topics.admin_client(servers) as admin:
+            if create:
+                await topics.create_missing(admin, [topic], partitions)
+            elif topic not in await topics.partition_counts(admin):
+                raise SteplineError(f"The topic '{topic}' does not exist. Add --create to make it.")
+        with click.progressbar(length=count, file=sys.stderr, update_min_steps=500) as bar:
+            events = publishing.keyed_events(file, key)
+            return await publishing.publish_all(servers, topic, events, lambda: bar.update(1))
+
+    sent = asyncio.run(send())
+    click.echo(to_json({"published": sent}) if as_json else f"Published {sent} events to {topic}.")
+
+
+@click.command()
+@click.argument("app")
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=_PORT, default=8080, show_default=True)
+def ingest(app: str, host: str, port: int) -> None:
+    """Receive the callbacks of long jobs, at POST /jobs/TOOL."""
+    import asyncio
+
+    from stepline.producers.callbacks import serve_callbacks
+    from stepline.schemas.loading import load_app
+
+    loaded = load_app(app)
+
+    async def serve() -> None:
+        await serve_callbacks(loaded, host, port, _stop_on_signal())
+
+    asyncio.run(serve())
+
+
+@click.command()
+@click.option(
+    "--events",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Your own tickets: a .csv, .tsv, .jsonl or .json file with a `text` field.",
+)
+@click.option("--model", help="A real model, such as openai:gpt-5-mini, in place of the stand-in.")
+@click.option("--base-url", help="The server of --model. Its key, if any, is in MODEL_KEY.")
+@json_option
+def demo(as_json: bool, **options: Any) -> None:
+    """Kill a worker mid-task on local servers, and check that nothing was lost or doubled."""
+    from stepline.operators.demo.story import run_demo
+
+    _interrupt_on_signal()
+    verdict = run_demo(lambda line: click.echo(line, err=as_json), **options)
+    click.echo(to_json(verdict) if as_json else verdict.table())
+    sys.exit(not verdict.clean)
+
+
+COMMANDS = (run, dev, publish, ingest, demo)

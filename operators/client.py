@@ -1,0 +1,177 @@
+"""What a person can do to tasks, from Python or through the command line."""
+
+import os
+from typing import Any, Self
+
+from stepline.operators import reports
+from stepline.operators.reports import Report
+from stepline.schemas import clock, exact_json, settings, task_ids
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.shapes import Shape, ShapeError
+from stepline.state.entries import Entry
+from stepline.state.redis_store import RedisStore
+from stepline.state.store import CANCEL, UNFINISHED
+
+_KIND_NAMES = {"approval": "request for approval", "unknown_write": "write with an unknown result"}
+
+
+class Client:
+    """Looks at tasks and decides for them. It needs only Redis: `async with Client() as client`."""
+
+    def __init__(self, redis: str | None = None, *, namespace: str | None = None) -> None:
+        self._url = redis or settings.redis_url()
+        self._namespace = settings.namespace() if namespace is None else namespace
+        self._store: RedisStore
+
+    async def __aenter__(self) -> Self:
+        self._store = await RedisStore.open(self._url, self._namespace)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._store.aclose()
+
+    async def tasks(
+        self, *, agent: str | None = None, status: str | None = None, limit: int = 50
+    ) -> list[Report]:
+        """Unfinished tasks, then finished ones, each newest first."""
+        return await reports.list_tasks(self._store, agent, status, limit)
+
+    async def find(self, event_id: str) -> list[str]:
+        """The IDs of an event's tasks. Raises SteplineError if there are none."""
+        return await reports.find(self._store, event_id)
+
+    async def task(self, task_id: str) -> Report:
+        """One task, with its journal, its outcome and its open requests."""
+        return await reports.details(self._store, task_id)
+
+    async def requests(self, *, agent: str | None = None) -> list[Report]:
+        """Every approval and unknown write that waits for a person, oldest first."""
+        return await reports.list_requests(self._store, agent)
+
+    async def approve(
+        self,
+        task_id: str,
+        *,
+        by: str,
+        group: str | None = None,
+        request: str | None = None,
+        arguments: dict[str, Any] | None = None,
+    ) -> Report:
+        """Let a write go. `arguments` replaces those that it names."""
+        asked = await self._open_request(task_id, "approval", request, group)
+        decision: dict[str, Any] = {"approved": True}
+        if arguments:
+            edited = asked["arguments"] | arguments
+            schema = {"unevaluatedProperties": False, **asked["answer_schema"]}
+            decision["arguments"] = _checked(schema, edited, "edited arguments")
+        return await self._answer(asked, by, decision)
+
+    async def reject(
+        self,
+        task_id: str,
+        *,
+        by: str,
+        reason: str,
+        group: str | None = None,
+        request: str | None = None,
+    ) -> Report:
+        """Refuse a write. The model is told the reason."""
+        asked = await self._open_request(task_id, "approval", request, group)
+        return await self._answer(asked, by, {"approved": False, "reason": reason})
+
+    async def resolve(
+        self,
+        task_id: str,
+        *,
+        by: str,
+        happened: bool,
+        result: Any = None,
+        group: str | None = None,
+        request: str | None = None,
+    ) -> Report:
+        """Say whether a write with an unknown result happened. If it did not, it is sent again."""
+        asked = await self._open_request(task_id, "unknown_write", request, group)
+        if happened:
+            result = _checked(asked["answer_schema"], result, "result")
+            return await self._answer(asked, by, {"happened": True, "result": result})
+        if clock.now_ms() < clock.from_text(asked["settles_at"]):
+            raise SteplineError(
+                f"The write could still arrive until {asked['settles_at']}. "
+                "Look at the server again after that, then answer."
+            )
+        return await self._answer(asked, by, {"happened": False})
+
+    async def cancel(self, task_id: str, *, by: str, reason: str = "") -> None:
+        """End a task as `cancelled`, once its calls in flight have been journaled."""
+        payload = exact_json.dumps({"by": by, "reason": reason})
+        if await self._store.signal(task_ids.check(task_id), CANCEL, payload) is None:
+            raise SteplineError(f"The task is already {(await self.task(task_id))['status']}.")
+
+    async def retry(self, task_id: str, *, by: str) -> int:
+        """Go on from the step that ended a task, as a new generation. Returns its number."""
+        task = await self.task(task_id)
+        if task["status"] in (*UNFINISHED, "stalled", "completed"):
+            raise SteplineError(
+                f"The task is {task['status']}. Only one that failed, was cancelled or had "
+                "insufficient information can be retried."
+            )
+        generation: int = task["generation"] + 1
+        if task["outcome"]:
+            value = {"by": by, "step": task["journal"][-1]["value"]["step"]}
+            entry = Entry(f"/generation{generation}", "retry", value, clock.now_ms())
+            if await self._store.retry(task_id, task["generation"], entry.encode()):
+                return generation
+        raise SteplineError(
+            "The task's journal has expired (see keep_journal_seconds), so its writes are no "
+            "longer known. Publish the event again under a new ID if it is safe to start over."
+        )
+
+    async def _open_request(
+        self, task_id: str, kind: str, request_id: str | None, group: str | None
+    ) -> Report:
+        task = await self.task(task_id)
+        ever_asked = [
+            entry["path"]
+            for entry in task["journal"]
+            if entry["kind"] == "request" and entry["value"]["kind"] == kind
+        ]
+        found = [r for r in task["requests"] if r["kind"] == kind and request_id in (None, r["id"])]
+        if not found:
+            raise SteplineError(
+                f"The task has no such open {_KIND_NAMES[kind]}: it is {task['status']}, and "
+                "someone may have decided already. See `stepline approvals list`."
+            )
+        # Or a decision meant for an earlier request could land on one that nobody has read.
+        if request_id is None and len(ever_asked) > 1:
+            choices = ", ".join(f"{r['id']} ({r['tool']})" for r in found)
+            raise SteplineError(f"The task has made several requests. Name one: {choices}.")
+        asked: Report = found[0]
+        if asked["group"] and group != asked["group"]:
+            raise SteplineError(
+                f"Only the group '{asked['group']}' may decide this. Name it if you speak for it."
+            )
+        if asked["expires_at"] and clock.now_ms() >= clock.from_text(asked["expires_at"]):
+            raise SteplineError(f"The request expired at {asked['expires_at']}.")
+        return asked
+
+    async def _answer(self, asked: Report, by: str, decision: dict[str, Any]) -> Report:
+        if not by.strip():
+            raise SteplineError("Say who decides; the name is recorded.")
+        decision |= {"by": by, "group": asked["group"], "at": clock.to_text(clock.now_ms())}
+        # The nonce tells this decision from an identical one made at the same moment.
+        payload = exact_json.dumps(decision | {"nonce": os.urandom(6).hex()})
+        first = await self._store.signal(asked["task_id"], asked["id"], payload)
+        if first != payload:
+            winner = exact_json.loads(first or b"null")
+            came_first = f"{winner['by']} decided first" if winner else "the request is over"
+            raise SteplineError(f"Your decision was not recorded: {came_first}.")
+        shown = {name: asked[name] for name in ("task_id", "id", "tool", "arguments")}
+        return shown | decision
+
+
+def _checked(schema: dict[str, Any], value: Any, what: str) -> Any:
+    try:
+        return Shape(schema).parse(exact_json.loads(exact_json.dumps(value)))
+    except (ShapeError, exact_json.JsonError) as error:
+        expected = exact_json.dumps(schema).decode()
+        raise SteplineError(f"Cannot take the {what}: {error}. Expected: {expected}") from None

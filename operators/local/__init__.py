@@ -1,0 +1,1 @@
+"""Real Kafka and Redis on loopback, without Docker or root."""

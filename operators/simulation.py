@@ -1,0 +1,167 @@
+"""Runs one event through the real agent and gateway, with no Kafka, no Redis and no waiting."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+
+from stepline.agents import runner
+from stepline.agents.models.client import Complete
+from stepline.agents.program import Program
+from stepline.consumers.announcer import full_request
+from stepline.schemas import clock, exact_json
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.events import Event
+from stepline.schemas.records import Record
+from stepline.state.entries import STEP_KINDS, Entry, UnusableJournal
+from stepline.state.journal import Journal
+from stepline.state.memory_store import MemoryStore
+from stepline.state.run import Run, Suspended, Wait
+from stepline.state.store import OwnershipLost, StoredTask, Ticket, Wake
+from stepline.tools.calls import ReadyTool
+from stepline.tools.gateway import Gateway
+from stepline.tools.transport import Transport
+
+_MOST_WAKES = 10_000
+
+
+@dataclass
+class Result:
+    """How a simulated task ended. Beside the outcomes, `status` can be waiting or filtered."""
+
+    status: str
+    output: Any = None
+    reason: str | None = None
+    steps: list[str] = field(default_factory=list)
+    requests: list[dict[str, Any]] = field(default_factory=list)
+    crashes: int = 0
+
+
+@dataclass
+class Simulation:
+    app: App
+    agent: str | None = None
+    model: Complete | None = None
+    replace_tools: Callable[[dict[str, ReadyTool]], None] = lambda _: None
+    approve: Callable[[Mapping[str, Any]], bool | None] = lambda _: None
+    crash_after: Collection[int] = ()
+    on_entry: Callable[[Entry], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self._skipped_ms = 0
+        self.store = MemoryStore(self.now_ms)
+        self._result = Result("waiting")
+
+    def now_ms(self) -> int:
+        return clock.now_ms() + self._skipped_ms
+
+    async def run(self, data: Any, key: str | None) -> Result:
+        async with contextlib.aclosing(Transport()) as transport:
+            gateway = Gateway(self.app, transport)
+            self.replace_tools(gateway.tools)
+            program = Program(self.app, self._agent_name(), gateway, transport, self.model)
+            value = exact_json.dumps(data)
+            record = Record(
+                program.agent.topics[0], 0, 0, clock.now_ms(), key.encode() if key else None, value
+            )
+            event = program.intake.read(record)
+            if event is None:
+                return Result("filtered")
+            for number in range(_MOST_WAKES):
+                if not await self._run_once(program, event, number):
+                    return self._result
+            raise SteplineError(f"The task has not ended after waking {_MOST_WAKES} times.")
+
+    def _agent_name(self) -> str:
+        names = list(self.app.agents)
+        if self.agent in names or (self.agent is None and len(names) == 1):
+            return self.agent or names[0]
+        raise SteplineError(f"Name one of the app's agents: {', '.join(names)}.")
+
+    async def _run_once(self, program: Program, event: Event, number: int) -> bool:
+        """True if the task should run again."""
+        ticket = Ticket(event.task_id, "simulation", str(number), lease_ms=1)
+        stored = await self.store.claim(ticket, 0, runner.new_task(program, event))
+        assert isinstance(stored, StoredTask), "nothing else can hold a simulated task"
+        journal = _SimulatedJournal(self, ticket, stored)
+        journal.load()
+        run = _SimulatedRun(journal, structlog.wrap_logger(structlog.ReturnLogger()))
+        try:
+            outcome = await runner.Runner(program, run, event).to_outcome()
+        except UnusableJournal as error:
+            raise SteplineError(f"The handler is not repeatable. {error}") from None
+        except OwnershipLost:
+            self._result.crashes += 1
+        except Suspended:
+            if not await self._end_waits(program, event, run):
+                return False
+        else:
+            message = exact_json.loads(
+                outcome.value["message"], max_depth=exact_json.ENVELOPE_DEPTH
+            )
+            self._result.status, self._result.reason = message["status"], message["reason"]
+            self._result.output = message["output"]
+            return False
+        await self.store.release(ticket, Wake(0, "", 0))
+        return True
+
+    async def _end_waits(self, program: Program, event: Event, run: Run) -> bool:
+        """Answer what can be answered, or else skip to the next timer."""
+        answered = False
+        for wait in run.waits:
+            if wait.request:
+                request = dict(full_request(program.name, event, wait.request))
+                if all(request["id"] != known["id"] for known in self._result.requests):
+                    self._result.requests.append(request)
+                verdict = self.approve(request) if request["kind"] == "approval" else None
+                if verdict is not None:
+                    await run.journal.answer(
+                        request["id"], {"approved": verdict, "by": "simulation"}
+                    )
+                    answered = True
+        times = [wait.until for wait in run.waits if wait.until and not wait.request]
+        if times and not answered:
+            self.skip(min(times) - self.now_ms())
+        self._result.reason = run.waits[0].reason
+        return answered or bool(times)
+
+    def skip(self, ms: int) -> None:
+        self._skipped_ms += max(ms, 0)
+
+    def note(self, entry: Entry) -> bool:
+        """True if the worker is to crash now."""
+        self.on_entry(entry)
+        if entry.kind not in STEP_KINDS or entry.kind == "outcome":
+            return False
+        self._result.steps.append(entry.path)
+        return len(self._result.steps) in self.crash_after
+
+
+class _SimulatedJournal(Journal):
+    def __init__(self, simulation: Simulation, ticket: Ticket, stored: StoredTask) -> None:
+        self.simulation = simulation
+        self._crashed = False
+        super().__init__(simulation.store, ticket, stored)
+
+    def now_ms(self) -> int:
+        return self.simulation.now_ms()
+
+    async def append(self, path: str, kind: str, value: Any, **details: Any) -> Entry:
+        if not self._crashed:
+            entry = await super().append(path, kind, value, **details)
+            self._crashed = self.simulation.note(entry)
+            if not self._crashed:
+                return entry
+        raise OwnershipLost
+
+
+class _SimulatedRun(Run):
+    async def pause(self, seconds: float, reason: str, until: asyncio.Event | None = None) -> None:
+        await self.checkpoint()
+
+    async def outage(self, seconds: float, reason: str, over: asyncio.Event | None = None) -> None:
+        await self.park(Wait(f"a worker would pause here: {reason}"))
