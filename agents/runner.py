@@ -136,6 +136,7 @@ class Runner:
                 **details,
             }
         )
+        message = exact_json.dumps(outcome.model_dump()).decode()
         # Kept as text, so that every delivery has the same bytes whichever release sends it.
-        value = {"status": status, "step": step, "message": exact_json.dumps(outcome).decode()}
+        value = {"status": status, "step": step, "message": message}
         return await self._run.record(OUTCOME, "outcome", value)

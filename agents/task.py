@@ -86,7 +86,7 @@ class Task:
             except exact_json.JsonError as error:
                 reason = f"'{name}' ran, but its result cannot be stored as JSON: {error}"
                 entry = await run.fail(path, "unstorable_result", reason)
-            run.log.info("step", step=path, result="ok" if entry.kind == "step" else "failed")
+            run.log.debug("step", step=path, result="ok" if entry.kind == "step" else "failed")
             return entry
 
         return await self._run.step(path, "step", record)

@@ -62,7 +62,10 @@ class Sender:
         async with self._starting:
             if self._producer is None:
                 producer = AIOKafkaProducer(
-                    bootstrap_servers=self._servers, client_id="stepline", enable_idempotence=True
+                    bootstrap_servers=self._servers,
+                    client_id="stepline",
+                    enable_idempotence=True,
+                    linger_ms=2,
                 )
                 try:
                     await producer.start()

@@ -12,8 +12,9 @@ import orjson
 from pydantic import BaseModel
 
 MAX_DEPTH = 64
-# Room for the envelopes that we put around a value of MAX_DEPTH; orjson writes 254 levels at most.
-ENVELOPE_DEPTH = 200
+# For reading what we wrote ourselves: orjson writes 254 levels at most.
+ENVELOPE_DEPTH = 256
+_PLAIN_SCALARS = frozenset({str, int, bool, type(None)})
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -98,14 +99,33 @@ def has_spelled_floats(value: Any) -> bool:
 
 
 def dumps(value: Any) -> bytes:
+    return _dump_directly(value) or _dump_exactly(value, canonical=False)
+
+
+def round_trip(value: Any) -> tuple[bytes, Any]:
+    """The value's JSON, and the plain copy that reading it gives."""
+    if encoded := _dump_directly(value):
+        return encoded, orjson.loads(encoded)
+    encoded = _dump_exactly(value, canonical=False)
+    return encoded, loads(encoded, max_depth=ENVELOPE_DEPTH)
+
+
+def _dump_directly(value: Any) -> bytes | None:
+    """None if the value holds anything that orjson would refuse or change."""
     try:
         encoded = orjson.dumps(value)
-        # orjson writes NaN and infinity as null, so only output without one is known to be true.
-        if b"null" not in encoded:
-            return encoded
     except TypeError:
-        pass
-    return _dump_exactly(value, canonical=False)
+        return None
+    # orjson writes NaN and infinity as null.
+    return encoded if b"null" not in encoded or _is_plain(value) else None
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    if kind is dict or kind is list:
+        items = value.values() if kind is dict else value
+        return all(type(item) in _PLAIN_SCALARS or _is_plain(item) for item in items)
+    return kind in _PLAIN_SCALARS or (kind is float and math.isfinite(value))
 
 
 def digest(*values: Any) -> str:

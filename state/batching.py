@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import hashlib
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import hiredis
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
+from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoScriptError, ResponseError
 
 from stepline.schemas.errors import Unavailable
@@ -17,8 +20,9 @@ from stepline.schemas.secrets import describe
 from stepline.state.connection import FAULTS, Client
 
 # A few small batches in flight let the worker compute while Redis writes.
-_MAX_BATCH = 64
+_MAX_BATCH = 32
 _MAX_BATCHES_IN_FLIGHT = 4
+_REPLY_SECONDS = 5
 _RETRY_SECONDS = 0.25
 _REPLICA_WAIT_MS = 1000
 
@@ -55,6 +59,7 @@ class Batcher:
         self._waiting: deque[_Call] = deque()
         self._senders: set[asyncio.Task[None]] = set()
         self._sender_starting = False
+        self._turn = asyncio.Lock()
         self._outage: str | None = None
 
     def run(
@@ -116,12 +121,17 @@ class Batcher:
 
     async def _send(self, batch: list[_Call]) -> None:
         try:
-            pipeline = self._client.pipeline(transaction=False)
-            for call in batch:
-                pipeline.execute_command(*call.command)
-            replies = await pipeline.execute(raise_on_error=False)
+            replies = await self._exchange([call.command for call in batch])
         except Exception as error:
             replies = [error] * len(batch)
+        # Batches often return together. Taking turns lets one batch's tasks send their next step
+        # while the other's still compute, so that Redis and the worker are busy at the same time.
+        async with self._turn:
+            fault = self._hand_out(batch, replies)
+            await asyncio.sleep(0)
+        await self._note(fault)
+
+    def _hand_out(self, batch: list[_Call], replies: list[Any]) -> Exception | None:
         fault = None
         for call, reply in zip(batch, replies, strict=True):
             if isinstance(reply, NoScriptError):
@@ -132,6 +142,9 @@ class Batcher:
                 self._waiting.append(call)
             elif not call.reply.done():
                 _settle(call.reply, reply)
+        return fault
+
+    async def _note(self, fault: Exception | None) -> None:
         if fault is not None:
             if self._outage != type(fault).__name__:
                 self._outage = type(fault).__name__
@@ -141,12 +154,39 @@ class Batcher:
             self._outage = None
             log.info("resumed", service="redis")
 
+    async def _exchange(self, commands: list[tuple[Argument, ...]]) -> list[Any]:
+        """One reply or error for each command."""
+        if isinstance(self._client, RedisCluster):
+            pipeline = self._client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return await pipeline.execute(raise_on_error=False)
+        # Going round redis-py's pipeline saves a tenth of a worker's time.
+        pool = self._client.connection_pool
+        connection = await pool.get_connection()
+        try:
+            await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
+            async with asyncio.timeout(_REPLY_SECONDS):
+                return [await _read_reply(connection) for _ in commands]
+        except BaseException:
+            await connection.disconnect(nowait=True)  # Unread replies must not reach a later batch.
+            raise
+        finally:
+            await pool.release(connection)
+
     async def aclose(self) -> None:
         self._waiting.clear()
         for sender in self._senders:
             sender.cancel()
         await asyncio.gather(*self._senders, return_exceptions=True)
         await self._client.aclose()
+
+
+async def _read_reply(connection: AbstractConnection) -> Any:
+    try:
+        return await connection.read_response(timeout=math.inf)
+    except ResponseError as error:
+        return error
 
 
 def _is_outage(reply: Any) -> bool:

@@ -28,13 +28,16 @@ class Entry:
         return root_of(self.path)
 
     def encode(self) -> bytes:
+        """Also replaces the value with what a resumed task would read, so that both agree."""
         stored = {"v": FORMAT_VERSION, "path": self.path, "kind": self.kind, "at": self.at}
         if self.duration_ms:
             stored["ms"] = self.duration_ms
         if self.usage:
             stored["usage"] = self.usage
         stored["value"] = self.value
-        return exact_json.dumps(stored)
+        raw, copy = exact_json.round_trip(stored)
+        self.value = copy["value"]
+        return raw
 
     @classmethod
     def decode(cls, raw: bytes, index: int) -> "Entry":

@@ -78,17 +78,14 @@ class Journal:
         replicas: int = 0,
     ) -> Entry:
         """Store an entry, and return it as a resumed task would read it."""
-        raw = Entry(path, kind, value, self.now_ms(), duration_ms, usage).encode()
-        try:
-            entry = Entry.decode(raw, self._length)
-        except Exception:
-            raise exact_json.JsonError("it nests too deeply") from None
+        entry = Entry(path, kind, value, self.now_ms(), duration_ms, usage)
+        raw = entry.encode()
         async with self._appending:
             index = self._length
             self._length += 1
             self._add(entry)
             self.touched_at = entry.at
-            totals = exact_json.dumps(self.usage).decode() if self.usage else ""
+            totals = exact_json.dumps(dict(self.usage)).decode() if self.usage else ""
             step = path if kind in STEP_KINDS else ""
             if await self.store.append(self.ticket, index, raw, step, totals, replicas):
                 self.cancel_requested = True

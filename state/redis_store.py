@@ -35,7 +35,7 @@ _SNAPSHOT_FIELDS = {field.name: field.type for field in dataclasses.fields(Snaps
 @cache
 def _script(name: str) -> Script:
     folder = files("stepline.state") / "lua"
-    parts = [name] if name == "swap" else ["prelude", name]
+    parts = [name] if name in ("append", "swap") else ["prelude", name]
     # Leases must be renewed while Redis is full, or every task would change hands afterwards.
     flags = "#!lua flags=allow-oom\n" if name == "sweep" else ""
     return Script(flags + "\n".join((folder / f"{part}.lua").read_text() for part in parts))
@@ -68,11 +68,11 @@ class RedisStore:
             return self._batcher.run_replicated(script, keys, arguments, replicas)
         return self._batcher.run(script, keys, arguments)
 
-    def _on_task(self, name: str, task_id: str, *arguments: Argument, replicas: int = 0) -> Any:
+    def _on_task(self, name: str, task_id: str, *arguments: Argument) -> Any:
         agent_id, bucket, local_id = task_ids.split(task_id)
         prefix = self._bucket(agent_id, bucket)
         keys = (prefix, f"{prefix}t:{local_id}")
-        return self._send(_script(name), keys, (local_id, *arguments), replicas)
+        return self._send(_script(name), keys, (local_id, *arguments))
 
     async def claim(
         self, ticket: Ticket, stalls_after_ms: int, new: NewTask | None = None
@@ -97,8 +97,11 @@ class RedisStore:
     async def append(
         self, ticket: Ticket, index: int, entry: bytes, step: str, usage: str, replicas: int = 0
     ) -> bool:
+        agent_id, bucket, local_id = task_ids.split(ticket.task_id)
+        prefix = self._bucket(agent_id, bucket)
+        keys = (f"{prefix}t:{local_id}", f"{prefix}j:{local_id}", f"{prefix}s:{local_id}")
         arguments = (ticket.token, index, entry, step, usage)
-        return _fenced(await self._on_task("append", ticket.task_id, *arguments, replicas=replicas))
+        return _fenced(await self._send(_script("append"), keys, arguments, replicas))
 
     async def explain(
         self, ticket: Ticket, reason: str, *, alone: bool = False, requests: bytes = b""

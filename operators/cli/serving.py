@@ -64,6 +64,8 @@ def run(app: str, only: tuple[str, ...]) -> None:
 
     # Modules never become garbage, so collections need not walk them.
     gc.freeze()
+    # The default collects every few steps, for little gain.
+    gc.set_threshold(20_000)
     uvloop.run(work())
 
 

@@ -1,17 +1,20 @@
-local id, token, index, entry, step, usage = unpack(ARGV)
-local task = task_key(id)
+-- Runs for every step, so it does without the prelude. KEYS are the task's own.
+local task, journal, signals = KEYS[1], KEYS[2], KEYS[3]
+local token, index, entry, step, usage = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
 local holder, crashes, reason = unpack(redis.call('HMGET', task, 'token', 'crashes', 'reason'))
 if holder ~= token then return -1 end
 
-local length = redis.call('LLEN', journal_key(id))
+local length = redis.call('LLEN', journal)
 -- A shorter journal than its owner knows was rolled back; the owner must read it again.
-if length < tonumber(index) then return -1 end
-if length == tonumber(index) then redis.call('RPUSH', journal_key(id), entry) end
+if length < index then return -1 end
+if length == index then redis.call('RPUSH', journal, entry) end
 
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 if step == '' then
   redis.call('HSET', task, 'updated', now, 'usage', usage)
 else
   redis.call('HSET', task, 'updated', now, 'usage', usage, 'step', step)
   if crashes or reason then redis.call('HDEL', task, 'crashes', 'strikes', 'alone', 'reason') end
 end
-return cancel_requested(id)
+return redis.call('HEXISTS', signals, 'cancel')
