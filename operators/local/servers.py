@@ -122,7 +122,9 @@ class KafkaServer:
         try:
             socket.create_connection(("127.0.0.1", self.port)).close()
             async with topics.admin_client(self.address) as admin:
-                return bool((await admin.describe_cluster())["brokers"])
+                # The first such question makes the broker set up its consumer groups.
+                await admin.list_consumer_group_offsets("stepline-ready")
+                return True
         except (SteplineError, OSError):
             return False
 

@@ -1,0 +1,244 @@
+"""One test's own topic and namespace on real servers, with workers in or out of process."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import sys
+from pathlib import Path
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.errors import GroupCoordinatorNotAvailableError
+from redis.asyncio import Redis
+
+from stepline import App, Client, SteplineError
+from stepline.consumers.worker import run_worker
+from stepline.operators.local.processes import Child
+from stepline.producers import topics
+from stepline.producers.sender import stop_producer
+from tests.support.waiting import until
+
+ROOT = Path(__file__).parents[2]
+
+
+class WorkerProcess(Child):
+    def lines(self, event):
+        found = (json.loads(x) for x in self.log.read_text().split("\n")[:-1] if x.startswith("{"))
+        return [line for line in found if line.get("event") == event]
+
+    async def logs(self, event, count=1):
+        def enough():
+            self.check_alive()
+            return len(self.lines(event)) >= count and self.lines(event)
+
+        return await until(enough)
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    async def terminate(self):
+        return await asyncio.to_thread(self.stop, 40)
+
+
+class InProcessWorker:
+    def __init__(self, app):
+        self._stop = asyncio.Event()
+        self.task = asyncio.create_task(run_worker(app, list(app.agents), self._stop))
+
+    async def stop(self):
+        self._stop.set()
+        await self.task
+
+
+class Stage:
+    def __init__(self, folder):
+        self.folder = folder
+        self.kafka = os.environ["STEPLINE_KAFKA"]
+        self.namespace = os.environ["STEPLINE_NAMESPACE"]
+        self.topic = f"{self.namespace}.in"
+        self._numbers = itertools.count()
+        self._readers = {}
+        self._created = False
+
+    @contextlib.asynccontextmanager
+    async def opened(self):
+        async with contextlib.AsyncExitStack() as stack:
+            self._stack = stack
+            self.admin = await stack.enter_async_context(topics.admin_client(self.kafka))
+            self.client = await stack.enter_async_context(Client())
+            self.redis = await stack.enter_async_context(
+                Redis.from_url(os.environ["STEPLINE_REDIS"])
+            )
+            self.producer = await self.new_producer()
+            yield self
+
+    async def new_producer(self, **options):
+        producer = AIOKafkaProducer(
+            bootstrap_servers=self.kafka, **{"enable_idempotence": True} | options
+        )
+        await producer.start()
+        self._stack.push_async_callback(stop_producer, producer)
+        return producer
+
+    async def create_topic(self, partitions=1):
+        if not self._created:
+            self._created = True
+            await topics.create_missing(self.admin, [self.topic], partitions)
+
+    async def publish(self, *events, key=None, producer=None, **options):
+        """Events are bytes, None or data. `key` is bytes, text, or a function of the event."""
+        await self.create_topic()
+        pending = []
+        for event in events:
+            value = (
+                event if event is None or isinstance(event, bytes) else json.dumps(event).encode()
+            )
+            chosen = key(event) if callable(key) else key
+            chosen = chosen.encode() if isinstance(chosen, str) else chosen
+            pending.append(
+                await (producer or self.producer).send(self.topic, value, chosen, **options)
+            )
+        await asyncio.gather(*pending)
+
+    def _bound(self, app):
+        agents = {name: agent | {"topics": [self.topic]} for name, agent in app["agents"].items()}
+        return app | {"agents": agents}
+
+    def app_file(self, app):
+        path = self.folder / f"app{next(self._numbers)}.json"
+        path.write_text(json.dumps(self._bound(app)))
+        return path
+
+    async def run(self, app):
+        """Start a worker in this process."""
+        await self.create_topic()
+        worker = InProcessWorker(App.model_validate(self._bound(app)))
+
+        async def stop():
+            if not worker.task.done():
+                worker.task.cancel()
+                await asyncio.gather(worker.task, return_exceptions=True)
+
+        self._stack.push_async_callback(stop)
+        return worker
+
+    def command(self, *arguments, module="stepline", **environment):
+        process = WorkerProcess(
+            "The command",
+            [sys.executable, "-m", module, *map(str, arguments)],
+            self.folder / f"process{next(self._numbers)}.log",
+            {"PYTHONPATH": str(ROOT), "STEPLINE_LOG_LEVEL": "info"} | environment,
+        )
+        # pytest shows what was printed only if the test fails.
+        self._stack.callback(lambda: print(process.log, process.log.read_text()[-3000:]))
+        self._stack.callback(process.stop, 0)
+        return process
+
+    async def spawn(self, app, *, holding=False, **environment):
+        """Start a worker process, and wait until it is in the group."""
+        await self.create_topic()
+        module = "tests.support.holding_worker" if holding else "stepline"
+        worker = self.command("run", self.app_file(app), module=module, **environment)
+        await worker.logs("assigned", len(app["agents"]))
+        return worker
+
+    async def records(self, kind, agent="a"):
+        """Every record that one of the agent's topics holds now."""
+        topic = f"{self.namespace}.{agent}.{kind}"
+        if topic not in self._readers:
+            count = (await topics.partition_counts(self.admin)).get(topic)
+            if not count:
+                return []
+            consumer = AIOKafkaConsumer(
+                bootstrap_servers=self.kafka, auto_offset_reset="earliest", fetch_max_wait_ms=20
+            )
+            await self._stack.enter_async_context(consumer)
+            consumer.assign([TopicPartition(topic, number) for number in range(count)])
+            self._readers[topic] = (consumer, [])
+        consumer, seen = self._readers[topic]
+        for partition, end in (await consumer.end_offsets(list(consumer.assignment()))).items():
+            while await consumer.position(partition) < end:
+                for batch in (await consumer.getmany(timeout_ms=100)).values():
+                    seen += batch
+        return seen
+
+    async def messages(self, kind, count=0, agent="a"):
+        async def enough():
+            return len(await self.records(kind, agent)) >= count
+
+        await until(enough)
+        return [json.loads(record.value) for record in await self.records(kind, agent)]
+
+    async def outcomes(self, count=0, agent="a", seconds=60):
+        """By event ID, once that many events have one."""
+        found = {}
+
+        async def enough():
+            found.update({m["event_id"]: m for m in await self.messages("outcomes", agent=agent)})
+            return len(found) >= count
+
+        await until(enough, seconds)
+        return found
+
+    async def outcome(self):
+        (only,) = (await self.outcomes(1)).values()
+        return only
+
+    async def committed(self):
+        try:
+            offsets = await self.admin.list_consumer_group_offsets(f"{self.namespace}.a")
+        except GroupCoordinatorNotAvailableError:
+            return {}
+        return {partition.partition: found.offset for partition, found in offsets.items()}
+
+    async def lag_is_zero(self):
+        async with AIOKafkaConsumer(bootstrap_servers=self.kafka) as consumer:
+            count = (await topics.partition_counts(self.admin))[self.topic]
+            ends = await consumer.end_offsets([TopicPartition(self.topic, n) for n in range(count)])
+
+        async def caught_up():
+            return await self.committed() == {tp.partition: end for tp, end in ends.items()}
+
+        await until(caught_up)
+
+    async def task(self, event_id, condition=lambda task: True, **fields):
+        """The event's task, once it has these fields and meets the condition."""
+
+        async def matches():
+            try:
+                task = await self.client.task((await self.client.find(event_id))[0])
+            except SteplineError:
+                return None
+            return fields.items() <= task.items() and condition(task) and task
+
+        return await until(matches)
+
+    async def requests(self, count=1):
+        async def enough():
+            found = await self.client.requests()
+            return len(found) >= count and found
+
+        return await until(enough)
+
+    async def cli(self, *arguments):
+        return await run_cli(*arguments, cwd=self.folder)
+
+
+async def run_cli(*arguments, cwd, stdin=b"", **environment):
+    """The exit status, standard output and standard error of one command."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "stepline", *map(str, arguments)),
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    try:
+        output, errors = await process.communicate(stdin)
+    finally:
+        if process.returncode is None:
+            process.kill()
+    assert b"Traceback" not in errors, errors.decode()
+    return process.returncode, output.decode(), errors.decode()
