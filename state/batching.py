@@ -154,7 +154,7 @@ class Batcher:
             self._outage = None
             log.info("resumed", service="redis")
 
-    async def _exchange(self, commands: list[tuple[Argument, ...]]) -> list[Any]:
+    async def _exchange(self, commands: list[Any]) -> list[Any]:
         """One reply or error for each command."""
         if isinstance(self._client, RedisCluster):
             pipeline = self._client.pipeline(transaction=False)
@@ -162,7 +162,7 @@ class Batcher:
                 pipeline.execute_command(*command)
             return await pipeline.execute(raise_on_error=False)
         # Going round redis-py's pipeline saves a tenth of a worker's time.
-        pool = self._client.connection_pool
+        pool: Any = self._client.connection_pool
         connection = await pool.get_connection()
         try:
             await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))

@@ -1,0 +1,180 @@
+"""Runs the examples in the manual, and holds its reference to the code."""
+
+import asyncio
+import re
+import shlex
+
+import pytest
+from ruamel.yaml import YAML
+
+import stepline
+from stepline import App, load_app
+from stepline.operators.local.servers import RedisServer
+from stepline.schemas.definition_parts import Definition
+from stepline.state.redis_store import RedisStore
+from stepline.testing import FakeTool, ScriptedModel, call, simulate, simulate_async
+from tests.support.stage import ROOT, run_cli
+from tests.support.world import DROP, calls, says
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def python_of(page):
+    (source,), names = blocks(page, "python"), {}
+    exec(source, names)
+    return names
+
+
+@pytest.fixture
+def yaml_of(tmp_path, monkeypatch):
+    def load(page, **environment):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        (tmp_path / "app.yaml").write_text(*blocks(page, "yaml"))
+        return load_app(tmp_path / "app.yaml")
+
+    return load
+
+
+def test_the_readmes_agent():
+    model = ScriptedModel(call("stock", sku="A-1"), "Twelve.")
+    assert simulate(python_of("README.md")["app"], {}, model=model).output == "Twelve."
+    assert model.seen[1] == '{"status":"ok","data":12}'
+    assert len(blocks("README.md", "python")[0].splitlines()) <= 15
+
+
+async def test_getting_started(stage):
+    folder, worker = stage.folder, None
+    commands = [
+        shlex.split(x) for b in blocks("docs/getting-started.md", "sh") for x in b.splitlines()
+    ]
+    for program, *arguments in commands:
+        if program == "cd":
+            folder /= arguments[0]
+        elif arguments[0] == "run":
+            worker = stage.command("run", folder / arguments[1])
+            await stage.task("message-1", status="completed")
+        elif arguments != ["dev"]:  # The tests' own servers stand in.
+            code, output, _ = await run_cli(*arguments, cwd=folder)
+            assert code == 0
+    assert 'order_status gave "shipped"' in output
+    assert "Reply on T-1: Order A-100 is shipped." in worker.log.read_text()
+
+
+def test_the_example_test():
+    python_of("docs/getting-started.md")["test_a_crash_does_not_refund_twice"]()
+
+
+def test_the_filter(yaml_of):
+    app, event = yaml_of("docs/events.md"), {"message_id": 1, "text": "Help"}
+    results = [
+        simulate(app, e, model=ScriptedModel("Help."))
+        for e in (event, event | {"priority": "high"})
+    ]
+    assert [result.status for result in results] == ["filtered", "completed"]
+
+
+def test_the_handler():
+    result = simulate(
+        python_of("docs/agents.md")["app"], {"text": "Fire"}, model=ScriptedModel({"urgent": True})
+    )
+    assert (result.output, len(result.steps)) == (True, 4)
+
+
+def test_the_tools(yaml_of):
+    app = yaml_of("docs/tools.md", ERP_TOKEN="token")
+    agent = app.agents["triage"].model_copy(update={"tools": ["stock", "ship"]})
+    tools = app.tools | {"ship": python_of("docs/tools.md")["ship"]}
+    app = App(agents={"triage": agent}, tools=tools, allowed_hosts=app.allowed_hosts)
+    model = ScriptedModel(
+        call("stock", sku="A"), call("ship", order="A-1", speed="express"), "Done."
+    )
+    simulate(app, {}, model=model, tools={"stock": FakeTool({"availableQty": 3, "cost": 9})})
+    assert model.seen[1] == '{"status":"ok","data":{"available":3}}'
+    assert "tracking" in model.seen[2]
+
+
+async def test_the_refund_agent(stage, world, yaml_of):
+    yaml_of(
+        "docs/writes.md", SHOP_HOST="127.0.0.1", SHOP_URL=world.url, MODEL_URL=f"{world.url}/model"
+    )
+    definition = YAML(typ="safe").load(blocks("docs/writes.md", "yaml")[0])
+    definition["agents"] = {"a": definition["agents"]["refunds"] | {"start": "earliest"}}
+    world.routes["orders"] = lambda request: {"id": request.path[-1], "total": 100}
+    world.routes["refunds"] = lambda request: DROP if request.method == "POST" else {"id": "r"}
+    world.script(
+        lambda request: calls(("order", {"order": request.event["order"]})),
+        lambda request: calls(("refund", {k: request.event[k] for k in ("order", "amount")})),
+        says("done"),
+    )
+    asked = [("A", 100), ("A", 90), ("B", 150)]
+    events = [
+        {"id": n, "order": order, "amount": amount} for n, (order, amount) in enumerate(asked)
+    ]
+    await stage.publish(*events, key="customer")
+    await stage.spawn(definition)
+    assert [request["event_id"] for request in await stage.requests()] == ["2"]
+    await python_of("docs/writes.md")["approve_small_refunds"]()
+    assert {outcome["status"] for outcome in (await stage.outcomes(3)).values()} == {"completed"}
+    assert [r.json["amount"] for r in world.at("refunds") if r.method == "POST"] == [100, 150]
+
+
+def test_the_job(yaml_of):
+    app = yaml_of("docs/waiting.md", EXPORT_CALLBACK_SECRET="c3RlcGxpbmUtdGVzdC1zZWNyZXQtMDAx")
+    status = FakeTool({"state": "running"}, {"state": "done", "rows": 7})
+    model = ScriptedModel(call("export", month="March"), "Seven.")
+    simulate(app, {}, model=model, tools={"export": FakeTool({"id": "x"}), "export_status": status})
+    assert (status.calls, '"rows":7' in model.seen[1]) == ([{"id": "x"}] * 2, True)
+
+
+async def test_the_stock_example(world, monkeypatch):
+    urls = {"ERP_URL": world.url, "DESK_URL": world.url, "MODEL_URL": f"{world.url}/model"}
+    for name, value in (urls | {"MODEL_KEY": "key"}).items():
+        monkeypatch.setenv(name, value)
+    orders = {"items": [{"id": 1, "status": "open"}], "total": 1}
+    world.routes |= {"stock": {"availableQty": 12}, "orders": orders, "tickets": {"id": "r"}}
+    reads = calls(("stock", {"sku": "A"}), ("open_orders", {}))
+    world.script(reads, calls(("reply", {"ticket": "T", "text": "12"})), says("done"))
+    assert (await simulate_async(ROOT / "examples/stock.yaml", {"id": 1})).status == "completed"
+    assert [result["status"] for result in world.at("model")[-1].results] == ["ok"] * 3
+
+
+async def test_the_redis_settings_raise_no_warning(tmp_path):
+    careless = ["--appendonly", "no", "--maxmemory-policy", "allkeys-lru", "--appendfsync", "no"]
+    server = RedisServer(
+        tmp_path, options=[*careless, "--include", str(ROOT / "deploy/redis.conf")]
+    )
+    await asyncio.to_thread(server.start)
+    try:
+        store = await RedisStore.open(server.url, "")
+        assert await store.durability_risks() == []
+        await store.aclose()
+    finally:
+        server.child.stop(0)
+
+
+def test_every_key_is_in_the_reference():
+    reference = (ROOT / "docs/configuration.md").read_text()
+    for model in Definition.__subclasses__():
+        for name, field in model.model_fields.items():
+            assert f"`{field.alias or name}`" in reference
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    for name in stepline.__all__:
+        assert getattr(stepline, name).__name__ in manual
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_paths_lead_somewhere(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for path in re.findall(r"`(\w+/[\w/]+\.py)`", text):
+        assert (ROOT / path).exists()
