@@ -15,6 +15,11 @@ from stepline.schemas.events import Event
 from stepline.state.run import Run
 from stepline.tools.gateway import UNCONFIRMED, Toolbox
 
+_NOTES = {
+    "edited_to": "A person changed the arguments before approving the call.",
+    "done_by": "This had been done before and was not repeated; the data is from then.",
+}
+
 
 async def converse(program: Program, model: ModelSteps, run: Run, event: Event) -> Any:
     agent = program.agent
@@ -71,9 +76,8 @@ def _observe(call_id: str, result: Any) -> CallResult:
     if isinstance(result, BaseException):
         raise result
     shown = {"status": "ok", "data": result["data"]}
+    if notes := [note for name, note in _NOTES.items() if name in result]:
+        shown["note"] = " ".join(notes)
     if "edited_to" in result:
-        shown["note"] = "A person changed the arguments before approving the call."
         shown["arguments"] = result["edited_to"]
-    if "done_by" in result:
-        shown["note"] = "This had been done before and was not repeated; the data is from then."
     return CallResult(call_id, exact_json.dumps(shown).decode(), is_error=False)

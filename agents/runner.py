@@ -11,7 +11,7 @@ from stepline.schemas.events import Event
 from stepline.schemas.logs import stack
 from stepline.schemas.messages import Outcome, Status
 from stepline.schemas.records import Record, bytes_to_json
-from stepline.schemas.secrets import describe
+from stepline.schemas.secrets import describe_in_code
 from stepline.schemas.shapes import ShapeError
 from stepline.state.entries import Entry, UnusableJournal
 from stepline.state.run import Run, Suspended, Wait
@@ -108,7 +108,7 @@ class Runner:
         self._run.log.warning("exception", stack=stack(error))
         execution = self._program.app.tool_execution
         attempts = self._journal.count("/attempt") + 1
-        reason = f"Attempt {attempts} raised {describe(error)}"
+        reason = f"Attempt {attempts} raised {describe_in_code(error)}"
         if attempts > execution.max_retries:
             return StepFailed(reason, cause="handler_error")
         retry_at = self._journal.now_ms() + execution.backoff_ms(attempts)

@@ -66,8 +66,9 @@ async def find(store: RedisStore, reference: str) -> list[str]:
                 found.add(task_id)
     if not found:
         raise SteplineError(
-            f"No task has the ID or event ID {reference!r}. Its event may be unread, filtered, "
-            "a dead letter, or older than deduplicate_seconds."
+            f"No task has the ID or event ID {reference!r}. An event gets its task when it "
+            "starts, so it may still be on Kafka behind its key or behind busy slots; or it was "
+            "filtered, is a dead letter, or is older than deduplicate_seconds."
         )
     return sorted(found)
 

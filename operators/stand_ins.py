@@ -5,6 +5,7 @@ from typing import Any
 
 from stepline.schemas import exact_json
 from stepline.tools.calls import ReadyTool
+from stepline.tools.faults import Uncertain
 from stepline.tools.functions import call_function
 from stepline.tools.invoker import CallContext
 
@@ -13,8 +14,14 @@ class StandIn:
     """Calls `function` with the arguments, and treats its result as the tool's reply."""
 
     def __init__(
-        self, tool: ReadyTool, function: Callable[..., Any], *, checked: bool = True
+        self,
+        tool: ReadyTool,
+        function: Callable[..., Any],
+        *,
+        checked: bool = True,
+        on_assertion: Callable[[AssertionError], None] = lambda _: None,
     ) -> None:
+        self._on_assertion = on_assertion
         self._real = tool.invoker
         self._function = function
         self._checked = checked
@@ -33,5 +40,10 @@ class StandIn:
         context: CallContext,
         last_check: Callable[[], None] | None = None,
     ) -> Any:
-        reply = await call_function(self._function, (), arguments, last_check)
+        try:
+            reply = await call_function(self._function, (), arguments, last_check)
+        except Uncertain as fault:
+            if isinstance(fault.__cause__, AssertionError):
+                self._on_assertion(fault.__cause__)
+            raise
         return self.read_reply(reply) if self._checked else reply

@@ -42,6 +42,7 @@ def field(event: Any, name: str) -> Any:
     """A top-level field by its name in any case, or None."""
     if not isinstance(event, dict):
         return None
+    name = name if name in event else name.removeprefix("/")  # As in the pointer /ticket.
     return event[name] if name in event else event.get(name.lower())
 
 

@@ -145,6 +145,13 @@ class Agent(Definition):
     def _one_or_many(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _names_only(cls, given: Any) -> Any:
+        if isinstance(given, list) and any(isinstance(item, Tool) for item in given):
+            raise ValueError("list tools by name here, and give the tools themselves to the App")
+        return given
+
     @model_validator(mode="after")
     def _has_something_to_run(self) -> Self:
         if self.handler is None and not (self.model and self.instructions):
@@ -184,6 +191,8 @@ class App(Definition):
         if len({self.agent_id(name) for name in self.agents}) < len(self.agents):
             raise ValueError("two agents have the same 'id'; give each its own")
         allowed = {host.lower() for host in self.allowed_hosts}
+        if any("/" in host for host in allowed):
+            raise ValueError("allowed_hosts takes HOST or HOST:PORT, without a scheme or path")
         for name, item in self.tools.items():
             for helper in item.helpers:
                 if helper not in self.tools or self.tools[helper].effect != "read":

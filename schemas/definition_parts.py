@@ -35,7 +35,8 @@ def import_object(reference: str) -> Any:
     try:
         return pkgutil.resolve_name(reference)
     except Exception as error:
-        raise ValueError(f"cannot import '{reference}': {secrets.describe(error)}") from None
+        problem = secrets.describe_in_code(error)
+        raise ValueError(f"cannot import '{reference}': {problem}") from None
 
 
 def _function(value: Any) -> Any:

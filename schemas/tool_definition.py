@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Never, Self
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -21,6 +21,7 @@ from stepline.schemas.definition_parts import (
     import_object,
     rule,
 )
+from stepline.schemas.errors import DefinitionError
 from stepline.schemas.expressions import Expression
 
 PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
@@ -202,9 +203,11 @@ class Tool(Definition):
 
 
 def tool(
-    *, effect: Literal["read", "write"], **options: Any
+    *misplaced: Never, effect: Literal["read", "write"] | None = None, **options: Any
 ) -> Callable[[Callable[..., Any]], Tool]:
     """Make a typed function a tool. The options are the keys that a tool has in YAML."""
+    if misplaced or effect is None:
+        raise DefinitionError('Declare the effect: @tool(effect="read") or @tool(effect="write").')
 
     def define(function: Callable[..., Any]) -> Tool:
         return Tool(**{"name": function.__name__, **options}, effect=effect, python=function)

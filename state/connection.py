@@ -30,7 +30,7 @@ async def connect(url: str) -> Client:
         return await RedisCluster.from_url(url, **options).initialize()
     except (*FAULTS, ValueError) as error:
         raise SteplineError(
-            f"Cannot use Redis at {redact(url)}: {describe(error)} "
+            f"Cannot use Redis at {redact(url)}: {describe(error)}\n"
             "Check STEPLINE_REDIS, or start local servers with `stepline dev`."
         ) from None
 

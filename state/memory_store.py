@@ -204,8 +204,10 @@ class MemoryStore:
             self._set_status(task, "ready")
         return True
 
-    async def read(self, task_id: str) -> StoredTask | None:
-        return deepcopy(self._find(task_id))
+    async def read(self, task_id: str, *, last_entry: int = -1) -> StoredTask | None:
+        if task := deepcopy(self._find(task_id)):
+            task.entries = task.entries[: last_entry + 1 or None]
+        return task
 
     async def locate(self, task_id: str) -> Whereabouts:
         task = self._tasks[task_id]

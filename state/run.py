@@ -35,6 +35,8 @@ class Wait:
     reason: str
     until: int | None = None
     request: dict[str, Any] | None = None
+    # Whether the task waits even if its code has ended without this step.
+    delays_outcome: bool = False
 
 
 class Suspended(Exception):
@@ -53,6 +55,7 @@ class Run:
         self._main: asyncio.Task[Any] | None = None
         self._busy = 0
         self._stopped: list[asyncio.Future[NoReturn]] = []
+        self._seen_through: list[asyncio.Task[Any]] = []
         self._fault: Exception | None = None
         self._closed = False
         self._changed = asyncio.Event()
@@ -67,15 +70,16 @@ class Run:
             await self._until_idle(main)
             if self._fault:
                 raise self._fault
-            if not main.done():
+            if not main.done() or any(wait.delays_outcome for wait in self.waits):
                 raise Suspended
             if main.cancelled():
                 raise StepFailed("The handler cancelled itself.", cause="handler_error")
             return main.result()
         finally:
             self._closed = True
-            main.cancel()
-            main.add_done_callback(lambda _: main.cancelled() or main.exception())
+            for task in (main, *self._seen_through):
+                task.cancel()
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
             for stopped in self._stopped:
                 stopped.cancel()
 
@@ -117,6 +121,12 @@ class Run:
         if entry.kind == "failure":
             raise StepFailed(entry.value["reason"], cause=entry.value["cause"], step=path)
         return entry.value
+
+    async def see_through(self, step: Coroutine[Any, Any, T]) -> T:
+        """Let a step go on if its caller is cancelled, as a failing sibling's group does."""
+        task = asyncio.create_task(step)
+        self._seen_through.append(task)
+        return await asyncio.shield(task)
 
     async def _check_order(self, path: str, writes: bool) -> None:
         """New work while journaled steps lie unvisited means that the code has changed."""

@@ -56,9 +56,10 @@ async def approved_arguments(call: Call, tool: ReadyTool) -> Any:
 def _reason_to_ask(call: Call, approval: Approval) -> str | None:
     if approval.unless is None:
         return "Every call of this tool needs approval."
+    rule = getattr(approval.unless, "__name__", approval.unless)
     try:
         if expressions.holds(approval.unless, call.variables()):
             return None
     except expressions.ExpressionError as error:
-        return f"The rule that could let this call pass failed: {error}."
-    return "The call is outside the rule that lets calls pass."
+        return f"The rule `{rule}` could not be evaluated: {error}."
+    return f"The call is outside the rule `{rule}`."

@@ -19,69 +19,96 @@ def key_of(call: Call, rule: Expression) -> str:
         value = expressions.evaluate(rule, call.variables())
         if value is None or value == "":
             raise expressions.ExpressionError("it is empty")
-        # Order 7 and order "7" are the same order.
-        return exact_json.digest(call.name, str(value) if isinstance(value, int) else value)[:32]
+        return exact_json.digest(call.name, _one_spelling(value))[:32]
     except (expressions.ExpressionError, exact_json.JsonError) as error:
         problem = f"The call was not sent, because its business key failed: {error}."
         raise StepFailed(problem, cause="no_business_key") from None
 
 
+def _one_spelling(value: Any) -> Any:
+    """Order 7, order 7.0 and order "7" are the same order."""
+    if isinstance(value, list):
+        return [_one_spelling(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value) if isinstance(value, int) else value
+
+
 class BusinessKey:
+    """The shared value names its holder, with the `arguments` being sent or the `data` got."""
+
     def __init__(self, call: Call, key: str) -> None:
         self._call = call
         self._store = call.run.journal.store
+        self._replicas = call.execution.wait_for_replicas
         self._name = f"write:{key}"
         self._holder = {"task_id": call.event.task_id, "step": call.path}
-        self._mine = exact_json.dumps(self._holder)
+        self._held: bytes | None = None
 
     async def earlier_result(self) -> dict[str, Any] | None:
         """The result of the write that used this key. Parks while another task holds it."""
-        return await self._inspect(await self._store.get(self._name))
+        return self._result_in((await self._read_when_free())[1])
 
     async def reserve(self, intents: Intents) -> dict[str, Any] | None:
         """Hold the key for this call, or return the result of the write that used it."""
-        replicas = self._call.execution.wait_for_replicas
-        current = await self._store.swap(self._name, None, self._mine, replicas=replicas)
-        while current != self._mine:
-            if result := await self._inspect(current):
+        while True:
+            current, state = await self._read_when_free()
+            if result := self._result_in(state):
                 return result
-            if current and not intents.doubtful:
-                await self._inherit_doubt(intents, exact_json.loads(current)["task_id"])
-            current = await self._store.swap(self._name, current, self._mine, replicas=replicas)
-        return None
+            if state and not self._is_ours(state) and not intents.doubtful:
+                await self._inherit_doubt(intents, state)
+            # Whoever inherits from us in turn must ask about what may really have been sent.
+            inherited = intents.inherited
+            arguments = inherited["arguments"] if inherited else self._call.arguments
+            wanted = exact_json.dumps(self._holder | {"arguments": arguments})
+            if await self._store.swap(self._name, current, wanted, 0, self._replicas) == wanted:
+                self._held = wanted
+                return None
 
-    async def _inspect(self, current: bytes | None) -> dict[str, Any] | None:
-        if current is None or current == self._mine:
+    async def keep(self, data: Any, seconds: float) -> None:
+        done = exact_json.dumps(self._holder | {"data": data})
+        await self._store.swap(self._name, self._held, done, int(seconds * 1000), self._replicas)
+
+    async def free(self) -> None:
+        if self._held:
+            await self._store.swap(self._name, self._held, None)
+
+    def _is_ours(self, state: dict[str, Any]) -> bool:
+        return all(state[name] == value for name, value in self._holder.items())
+
+    def _result_in(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        if "data" not in state:
             return None
-        state = exact_json.loads(current, max_depth=exact_json.ENVELOPE_DEPTH)
-        if "data" in state:
-            ours = self._holder.items() <= state.items()
-            return {"data": state["data"]} | ({} if ours else {"done_by": state["task_id"]})
-        holder = await self._store.read(state["task_id"])
+        return {"data": state["data"]} | (
+            {} if self._is_ours(state) else {"done_by": state["task_id"]}
+        )
+
+    async def _read_when_free(self) -> tuple[bytes | None, dict[str, Any]]:
+        """The stored value and its meaning, unless another unfinished task holds the key."""
+        current = await self._store.get(self._name)
+        state = exact_json.loads(current or b"{}", max_depth=exact_json.ENVELOPE_DEPTH)
+        if not state or "data" in state or self._is_ours(state):
+            return current, state
+        holder = await self._store.read(state["task_id"], last_entry=0)
         if holder and holder.snapshot.status in UNFINISHED:
             running = holder.snapshot.status == "running"
             delay = _CHECK_RUNNING_HOLDER_MS if running else _CHECK_WAITING_HOLDER_MS
             reason = f"task {state['task_id']} holds the business key of {self._call.name}"
             await self._call.run.park(Wait(reason, self._call.run.journal.now_ms() + delay))
         # The holder may have finished properly since the key was read.
-        latest = await self._store.get(self._name)
-        return None if latest == current else await self._inspect(latest)
+        if await self._store.get(self._name) != current:
+            return await self._read_when_free()
+        return current, state
 
-    async def _inherit_doubt(self, intents: Intents, task_id: str) -> None:
+    async def _inherit_doubt(self, intents: Intents, state: dict[str, Any]) -> None:
         call = self._call
         details = {
             "arguments": call.arguments,
             "key": call.idempotency_key,
-            "send_by": call.run.journal.now_ms(),
+            "send_by": call.run.journal.now_ms() + int(call.execution.send_within_seconds * 1000),
             "business_key": True,
+            "inherited": state,
         }
-        await intents.add(details, call.execution.wait_for_replicas)
-        await intents.mark("doubt", f"task {task_id} ended while it held the same business key")
-
-    async def keep(self, data: Any, seconds: float) -> None:
-        done = exact_json.dumps(self._holder | {"data": data})
-        replicas = self._call.execution.wait_for_replicas
-        await self._store.swap(self._name, self._mine, done, int(seconds * 1000), replicas)
-
-    async def free(self) -> None:
-        await self._store.swap(self._name, self._mine, None)
+        await intents.add(details, self._replicas)
+        reason = f"task {state['task_id']} ended while it held the same business key"
+        await intents.mark("doubt", reason)

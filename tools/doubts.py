@@ -1,5 +1,6 @@
 """Finds out whether a write with an unknown result happened: by its lookup, or from a person."""
 
+import dataclasses
 from typing import Any
 
 from stepline.schemas import clock, expressions
@@ -24,6 +25,13 @@ _LOOKUP_FAULTS = (
 
 async def settle(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[str, Any] | None:
     """The write's result if it happened. If it did not, the journal now says so."""
+    inherited = intents.inherited
+    sent = (inherited or intents.doubtful[-1].value)["arguments"]
+    result = await _find_out(dataclasses.replace(call, arguments=sent), tool, intents)
+    return result | {"done_by": inherited["task_id"]} if result and inherited else result
+
+
+async def _find_out(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[str, Any] | None:
     run = call.run
     doubt = intents.get("doubt") or await intents.mark("doubt", "its worker stopped mid-call")
     # Until then, a frozen worker may still send it, or a slow server may still apply it.
@@ -41,7 +49,8 @@ async def settle(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[s
             if found:
                 return found
             if not had_settled:
-                await run.park(Wait(f"{call.name} will be looked up again", settled_at))
+                again = f"{call.name} will be looked up again"
+                await run.park(Wait(again, settled_at, delays_outcome=True))
             await intents.mark("absent", "the lookup did not find it")
             return None
 
@@ -89,4 +98,4 @@ async def _ask_person(
         },
     )
     reason = f"{call.name} may or may not have happened; answer with `stepline tasks resolve`"
-    return await run.receive(path, Wait(reason, request=asked.value))
+    return await run.receive(path, Wait(reason, request=asked.value, delays_outcome=True))

@@ -18,11 +18,14 @@ class Uncertain(Exception):
         *,
         retry: bool = True,
         outage: bool = False,
+        own: bool = False,
         retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.retry = retry
+        # At most one of these is known: the server is down, or this request is at fault.
         self.outage = outage
+        self.own = own
         self.retry_after = retry_after
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,12 +12,13 @@ import httpx
 
 from stepline.schemas.errors import Refused, Unavailable
 from stepline.schemas.logs import log, stack
-from stepline.schemas.secrets import describe
+from stepline.schemas.secrets import describe_in_code
 from stepline.tools.faults import TooLateToSend, Uncertain
 
 # Threads start on demand. asyncio's default of a few would queue calls while their time runs.
 _threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="stepline")
 _SERVER_DOWN = (ConnectionError, httpx.ConnectError, httpx.ConnectTimeout)
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 async def call_function(
@@ -30,7 +32,10 @@ async def call_function(
     def begin() -> Any:
         if last_check:
             last_check()
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except StopIteration as error:  # A future cannot carry this one.
+            raise LookupError("the function raised StopIteration") from error
 
     try:
         if inspect.iscoroutinefunction(function):
@@ -45,4 +50,6 @@ async def call_function(
         down = isinstance(error, _SERVER_DOWN)
         if not down:
             log.warning("exception", stack=stack(error))
-        raise Uncertain(describe(error), outage=down) from error
+        # A JSON error usually comes from a gateway's error page.
+        own = isinstance(error, _BUGS) and not isinstance(error, json.JSONDecodeError)
+        raise Uncertain(describe_in_code(error), outage=down, own=own) from error

@@ -81,7 +81,8 @@ class Toolbox:
             self._read_with,
         )
         writes = tool is not None and tool.definition.effect == "write"
-        result = await self._run.step(path, "tool", lambda: self._record(call, tool), writes=writes)
+        step = self._run.step(path, "tool", lambda: self._record(call, tool), writes=writes)
+        result = await (self._run.see_through(step) if writes else step)
         self._results[name] = result["data"]
         return result
 
@@ -127,7 +128,11 @@ class Toolbox:
                 return result
             created = await self._run.record(job_path, "page", result)
         if job is None:
-            return dict(created.value)
+            raise StepFailed(
+                "The job was created, but the app no longer says how to follow it. It may still "
+                "finish; do not create it again.",
+                cause="job_unfollowed",
+            )
         return dict(created.value, data=await jobs.wait_for(call, job, created))
 
     async def _without_tool(self, call: Call) -> dict[str, Any]:

@@ -38,6 +38,11 @@ class Intents:
                 found.append(intent)
         return found[::-1]
 
+    @property
+    def inherited(self) -> dict[str, Any] | None:
+        """The other task and its arguments, if the doubt came with a business key."""
+        return next((intent.value.get("inherited") for intent in self.doubtful), None)
+
     async def add(self, details: dict[str, Any], replicas: int) -> None:
         path = self.path("intent", self.count + 1)
         await self._journal.append(path, "intent", details, replicas=replicas)

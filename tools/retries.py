@@ -21,7 +21,7 @@ _LAST_PROBE_SECONDS = 5
 
 
 class Downstream:
-    """One model or tool. While it is down, a single call at a time probes it."""
+    """One model or tool. While it is down, a call now and then probes it."""
 
     def __init__(self, name: str, policy: ToolExecution, *, needs_witness: bool = False) -> None:
         self._name = name
@@ -36,7 +36,8 @@ class Downstream:
         self._up = asyncio.Event()
         self._up.set()
         self._probe_seconds = _FIRST_PROBE_SECONDS
-        self._next_probe = 0.0
+        # By whether the call has failed before: calls that are bad must not keep new ones out.
+        self._next_probe = {False: 0.0, True: 0.0}
         self._asked_to_wait_until = 0.0
 
     async def call(
@@ -48,9 +49,12 @@ class Downstream:
         """
         if last := run.journal.get(f"{path}/attempt{run.journal.count(f'{path}/attempt')}"):
             await run.back_off(last)
-        last_fault = None
+        first_fault: int | None = None
+        failed = False
         while True:
-            await self._wait_for_turn(run)
+            await self._wait_for_turn(run, failed)
+            failed = True
+            witnessed = first_fault is not None and self._latest_success > first_fault
             number = self._attempts = self._attempts + 1
             try:
                 result = await attempt()
@@ -58,28 +62,28 @@ class Downstream:
                 self._succeeded(number)
                 raise
             except Unavailable as fault:
-                last_fault = None
+                first_fault = None
                 await self._go_down(run, fault)
             except Uncertain as fault:
-                witnessed = last_fault is not None and self._latest_success > last_fault
-                last_fault = self._attempts
-                await self._after_fault(run, path, fault, witnessed, repeatable)
+                first_fault = None if fault.outage else first_fault or self._attempts
+                await self._after_fault(run, path, fault, witnessed or fault.own, repeatable)
             else:
                 self._succeeded(number)
                 return result
 
     async def _after_fault(
-        self, run: Run, path: str, fault: Uncertain, witnessed: bool, repeatable: bool
+        self, run: Run, path: str, fault: Uncertain, own_fault: bool, repeatable: bool
     ) -> None:
-        self._failing.add((run.journal.ticket.task_id, path))
-        down = fault.outage or (len(self._failing) >= _CALLS_IN_AN_OUTAGE and not witnessed)
+        if not own_fault and len(self._failing) < _CALLS_IN_AN_OUTAGE:
+            self._failing.add((run.journal.ticket.task_id, path))
+        down = fault.outage or (len(self._failing) >= _CALLS_IN_AN_OUTAGE and not own_fault)
         if not repeatable:
             if down:
                 self._mark_down(fault)
             raise fault
         attempts = run.journal.count(f"{path}/attempt") + 1
         spent = not fault.retry or attempts > self._policy.max_retries
-        if down or (spent and fault.retry and self._needs_witness and not witnessed):
+        if down or (spent and fault.retry and self._needs_witness and not own_fault):
             return await self._go_down(run, fault)
         if spent:
             raise fault
@@ -90,17 +94,17 @@ class Downstream:
         run.log.warning("retrying", step=path, attempt=attempts, reason=reason)
         return await run.back_off(noted)
 
-    async def _wait_for_turn(self, run: Run) -> None:
+    async def _wait_for_turn(self, run: Run, failed: bool) -> None:
         while True:
             now = time.monotonic()
             if now < self._asked_to_wait_until:
                 await run.outage(self._asked_to_wait_until - now, self._reason)
             elif self._up.is_set():
                 return
-            elif now < self._next_probe:
-                await run.outage(self._next_probe - now, self._reason, self._up)
+            elif now < self._next_probe[failed]:
+                await run.outage(self._next_probe[failed] - now, self._reason, self._up)
             else:
-                self._next_probe = now + self._probe_seconds
+                self._next_probe[failed] = now + self._probe_seconds
                 self._probe_seconds = min(self._probe_seconds * 2, _LAST_PROBE_SECONDS)
                 return
 
@@ -115,7 +119,7 @@ class Downstream:
         self._reason = f"{self._name} is unavailable: {brief(str(fault))}"
         if self._up.is_set():
             self._up.clear()
-            self._next_probe = now + _FIRST_PROBE_SECONDS
+            self._next_probe = dict.fromkeys(self._next_probe, now + _FIRST_PROBE_SECONDS)
             log.warning("paused", service=self._name, reason=brief(str(fault)))
         if fault.retry_after:
             until = now + min(fault.retry_after, LONGEST_PAUSE_SECONDS)

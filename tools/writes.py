@@ -25,7 +25,6 @@ class Write:
         self._definition = tool.definition
         self._intents = Intents(call.run.journal, call.path)
         self._business_key: BusinessKey | None = None
-        self._held = False
 
     async def perform(self) -> dict[str, Any]:
         """The write's result. StepFailed and Refused mean that it certainly did not happen."""
@@ -44,18 +43,12 @@ class Write:
             self._tool.check(call.arguments)
             self._business_key = self._derive_key()
 
-        if self._business_key:
-            if earlier := await self._business_key.reserve(self._intents):
-                return earlier
-            self._held = True
         result = await self._until_known()
-        if self._business_key:
-            await self._business_key.keep(result["data"], self._definition.business_key_seconds)
         return result | ({} if call.arguments == proposed else {"edited_to": call.arguments})
 
     async def abandon(self) -> None:
         """Call once the failure is journaled. Sooner, a new owner might still be sending."""
-        if self._business_key and self._held:
+        if self._business_key:
             await self._business_key.free()
 
     def _derive_key(self) -> BusinessKey | None:
@@ -68,10 +61,13 @@ class Write:
     async def _until_known(self) -> dict[str, Any]:
         call, intents = self._call, self._intents
         while True:
+            if self._business_key and (earlier := await self._business_key.reserve(intents)):
+                return earlier
             if intents.doubtful and not self._may_resend():
                 if result := await doubts.settle(call, self._tool, intents):
-                    return result
+                    return await self._keep(result)
                 self._give_up_if_never_applied()
+                continue
             try:
                 data = await self._tool.downstream.call(
                     call.run, call.path, self._send, repeatable=self._definition.idempotent
@@ -81,7 +77,12 @@ class Write:
                     raise
                 await intents.mark("doubt", brief(str(fault)))
             else:
-                return {"data": data}
+                return await self._keep({"data": data})
+
+    async def _keep(self, result: dict[str, Any]) -> dict[str, Any]:
+        if self._business_key:
+            await self._business_key.keep(result["data"], self._definition.business_key_seconds)
+        return result
 
     def _may_resend(self) -> bool:
         if not self._definition.idempotent or self._intents.get("doubt"):

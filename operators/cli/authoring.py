@@ -54,6 +54,7 @@ def try_event(
     import asyncio
 
     from stepline.operators.simulation import Simulation
+    from stepline.schemas import logs
     from stepline.schemas.loading import load_app
 
     def print_entry(entry: "Entry") -> None:
@@ -65,6 +66,7 @@ def try_event(
         call = shown(f"{request['tool']}({to_json(request['arguments'])})")
         return not send_writes or click.confirm(f"Approve {call}?", err=True)
 
+    logs.configure("error")  # Each step says what the warnings would.
     data = _one_event(event)
     simulation = Simulation(load_app(app), agent, approve=approve, on_entry=print_entry)
     if not send_writes:

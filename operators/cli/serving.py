@@ -118,7 +118,7 @@ def publish(
     try:
         count = sum(1 for _ in publishing.keyed_events(file, key))
     except SteplineError as error:
-        raise SteplineError(f"{error} Nothing was sent.") from None
+        raise SteplineError(f"{error}\nNothing was sent.") from None
 
     async def send() -> int:
         async with topics.admin_client(servers) as admin:

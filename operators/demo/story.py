@@ -85,7 +85,7 @@ class _Story:
         self._workers: dict[int, Child] = {}
         self._outcomes: dict[str, dict[str, Any]] = {}
         self._orphans: dict[str, Any] = {}
-        self._counts = Counter(tasks_taken_over=0, approvals=0, unknown_writes=0)
+        self._counts = Counter(workers_killed=0, tasks_taken_over=0, approvals=0, unknown_writes=0)
 
     async def tell(self) -> verdict.Verdict:
         kafka = self._servers.kafka.address
@@ -161,6 +161,8 @@ class _Story:
             if now - moved_at > _GIVE_UP_SECONDS:
                 return
         await self._show_takeovers()
+        if not self._counts["workers_killed"]:
+            self._say("The work ended before a kill, so nothing was shown. Give it more tickets.")
 
     async def _stop_if_paused(self) -> None:
         for task in await self._client.tasks(status="running"):
@@ -186,6 +188,7 @@ class _Story:
         victim = self._workers.pop(int(owner.split(":")[-2]))
         victim.stop(0)
         services.killed.set()
+        self._counts["workers_killed"] += 1
         running = await self._client.tasks(status="running", limit=1000)
         self._orphans = {task["task_id"]: task for task in running if task["owner"] == owner}
         self._say(f"{moment}\nSIGKILL to {victim.name}, with {len(self._orphans)} tasks under way.")

@@ -20,6 +20,7 @@ class Verdict:
     writes_applied: int
     writes_resent_with_same_key: int
     calls_in_flight_repeated: int
+    workers_killed: int
     tasks_taken_over: int
     approvals: int
     unknown_writes: int
@@ -27,7 +28,8 @@ class Verdict:
 
     @property
     def clean(self) -> bool:
-        return not (self.events_lost or self.finished_steps_repeated or self.writes_applied_twice)
+        violations = self.events_lost + self.finished_steps_repeated + self.writes_applied_twice
+        return self.workers_killed > 0 and not violations
 
     def table(self) -> str:
         statuses = "".join(f", {count} {status}" for status, count in self.outcomes.items())
@@ -38,6 +40,7 @@ class Verdict:
   finished steps repeated    {self.finished_steps_repeated}
   writes applied twice       {self.writes_applied_twice}
 
+  workers killed             {self.workers_killed}
   tasks taken over           {self.tasks_taken_over}
   calls in flight repeated   {self.calls_in_flight_repeated}  (reads and turns cut off by the kill)
   writes resent, same key    {self.writes_resent_with_same_key}  (the server recognised them)

@@ -90,11 +90,13 @@ async def simulate_async(
 ) -> Result:
     """Run one event to its end. A model or tool that is not replaced is really called."""
 
+    failed_assertions: list[AssertionError] = []
+
     def replace_tools(real: dict[str, ReadyTool]) -> None:
         for name, fake in (tools or {}).items():
             if name not in real:
                 raise SteplineError(f"The app has no tool '{name}'. It has: {', '.join(real)}.")
-            real[name].invoker = StandIn(real[name], fake)
+            real[name].invoker = StandIn(real[name], fake, on_assertion=failed_assertions.append)
 
     simulation = Simulation(
         app if isinstance(app, App) else load_app(app),
@@ -104,7 +106,11 @@ async def simulate_async(
         approve if callable(approve) else lambda _: approve,
         [crash_after] if isinstance(crash_after, int) else crash_after,
     )
-    return await simulation.run(event, key)
+    result = await simulation.run(event, key)
+    # The gateway took these for faults of the tool, but they are the test's verdict.
+    for assertion in failed_assertions:
+        raise assertion
+    return result
 
 
 def simulate(app: App | str | os.PathLike[str], event: Any, **options: Any) -> Result:

@@ -145,7 +145,7 @@ def test_a_secret_in_an_exception_is_masked():
 
     app = app_of(handle, model={"name": "openai:x", "api_key": "sk-handler-12345"})
     reason = simulate(app, {}, model=ScriptedModel()).reason
-    assert reason.endswith("[secret] was refused by postgres://[secret]@db/x")
+    assert "RuntimeError: [secret] was refused by postgres://[secret]@db/x" in reason
 
 
 def test_a_fake_reply_is_held_to_the_real_contract():
@@ -153,3 +153,14 @@ def test_a_fake_reply_is_held_to_the_real_contract():
     app, model = App(agents={"a": agent}, tools=[mail]), ScriptedModel(call("mail", to="x"))
     result = simulate(app, {}, model=model, tools={"mail": FakeTool(5)}, approve=True)
     assert [request["kind"] for request in result.requests] == ["approval", "unknown_write"]
+
+
+def test_an_assertion_in_a_fake_tool_fails_the_test():
+    async def handle(task):
+        await task.call("mail", to="wrong")
+
+    def fake(to):
+        assert to == "right"
+
+    with pytest.raises(AssertionError):
+        simulate(app_of(handle), {}, tools={"mail": fake}, approve=True)

@@ -112,6 +112,7 @@ async def test_the_demos_check_sees_each_kind_of_violation(stage, world):
     }
     ledger.applied[Step(task_id, "mail", 2)] = 2
     counts = dict.fromkeys(["tasks_taken_over", "approvals", "unknown_writes", "seconds"], 0)
+    counts["workers_killed"] = 1
     verdict = await check(stage.client, ledger, ["e", "lost"], await stage.outcomes(), **counts)
     assert (verdict.events_lost, verdict.finished_steps_repeated, verdict.writes_applied_twice) == (
         1,

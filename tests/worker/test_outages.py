@@ -56,6 +56,28 @@ async def test_one_request_that_always_fails_is_not_taken_for_an_outage(stage, w
     assert (outcomes["bad"]["cause"], outcomes["good"]["status"]) == ("model_failed", "completed")
 
 
+async def test_one_success_frees_every_request_that_looked_like_an_outage(stage, world):
+    world.routes["crm"] = lambda request: {} if request.query["id"] == "good" else status(500)
+    bad, good = (
+        [{"id": n, "do": [["crm", {"id": n}]]} for n in ids] for ids in ("abcde", ["good"])
+    )
+    await stage.publish(*bad)
+    await stage.run(app({"crm": read_tool(world, "crm")}, handler=obey, event_id="/id"))
+    await stage.task("e", is_paused)
+    await stage.publish(*good)
+    await stage.outcomes(6)
+    assert len(await stage.messages("dead-letters")) == 5
+
+
+async def test_bugs_in_a_function_are_never_taken_for_an_outage(stage):
+    async def handle(task):
+        await task.step("look up", lambda: {}["missing"] if task.event else next(iter([])))
+
+    await stage.publish(*[0, 1] * 5)
+    await stage.run(app(handler=handle))
+    assert {outcome["cause"] for outcome in (await stage.outcomes(10)).values()} == {"step_failed"}
+
+
 @pytest.mark.parametrize("make_tool", [read_tool, write_tool])
 async def test_a_tool_whose_server_is_down_waits_and_asks_nobody(stage, world, make_tool):
     world.routes["crm"] = {"id": "x"}

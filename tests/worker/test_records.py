@@ -172,7 +172,9 @@ async def test_an_event_that_always_fails_is_dead_lettered_after_counted_attempt
     outcomes = await stage.outcomes(2)
     assert [outcome["status"] for outcome in outcomes.values()] == ["failed", "completed"]
     (letter,) = await stage.messages("dead-letters")
-    assert letter["reason"] == "Attempt 3 raised ZeroDivisionError: division by zero"
+    assert letter["reason"].startswith(
+        "Attempt 3 raised ZeroDivisionError: division by zero (at test_"
+    )
     assert json.loads(letter["record"]["value"]) == {"id": "bad", "n": 0}
 
 

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from stepline import CallContext, SteplineError, tool
+from stepline.schemas import clock
 from tests.support.apps import app, model_app, read_tool, write_tool
 from tests.support.handlers import obey
 from tests.support.waiting import until
@@ -158,12 +159,47 @@ async def test_a_refused_write_frees_its_business_key(stage, world):
     assert await stage.records("approvals") == []
 
 
-async def test_cancelling_a_task_does_not_free_a_business_key_that_is_in_doubt(stage, world):
-    world.routes["refund"] = DROP
-    first, second = refunds(10, 10)
+async def test_a_business_key_in_doubt_passes_on_with_the_arguments_that_were_sent(stage, world):
+    world.routes["refund"] = in_turn(DROP, {"id": "r"})
+    first, *others = refunds(10, 20, 30)
     await start(stage, world, first, business_key="arguments.order")
-    await stage.client.cancel((await stage.requests())[0]["task_id"], by="ops")
-    assert len((await stage.outcome())["unknown_writes"]) == 1
-    await stage.publish(second)
-    assert (await stage.requests())[0]["event_id"] == "1"
+    for count, event in enumerate(others, 1):
+        await stage.client.cancel((await stage.requests())[0]["task_id"], by="ops")
+        assert all(o["unknown_writes"] for o in (await stage.outcomes(count)).values())
+        await stage.publish(event)
+    (request,) = await stage.requests()
+    assert (request["event_id"], request["arguments"]["amount"]) == ("2", 10)
     assert len(world.received) == 1
+
+    await until(lambda: clock.now_ms() > clock.from_text(request["settles_at"]))
+    await stage.client.resolve(request["task_id"], by="ops", happened=False)
+    await stage.outcomes(3)
+    assert [sent.json["amount"] for sent in world.received] == [10, 30]
+
+
+async def test_a_business_key_is_the_same_however_its_number_is_spelt(stage, world):
+    world.routes["refund"] = {"id": "r"}
+    events = [{"id": n, "do": [["refund", {"order": o}]]} for n, o in enumerate([7, 7.0, "7"])]
+    await start(stage, world, *events, business_key="arguments.order")
+    await stage.outcomes(3)
+    assert len(world.received) == 1
+
+
+async def test_a_failing_sibling_neither_cuts_a_write_off_nor_hides_its_doubt(stage, world):
+    world.routes |= {"refund": lambda _: world.held(DROP), "note": status(400)}
+
+    async def handle(task):
+        async with asyncio.TaskGroup() as group:
+            for name in ("note", "refund"):
+                group.create_task(task.call(name))
+
+    await stage.publish({"id": "e"})
+    tools = {name: write_tool(world, name) for name in world.routes}
+    await stage.run(app(tools, handler=handle, event_id="/id"))
+    await stage.task("e", lambda task: task["step"] and world.at("refund"))
+    world.released.set()
+    (request,) = await stage.requests()
+    assert "connection" in request["reason"]
+    await stage.client.resolve(request["task_id"], by="ops", happened=True, result={"id": "r"})
+    outcome = await stage.outcome()
+    assert (outcome["cause"], outcome["unknown_writes"], len(world.received)) == ("refused", [], 2)
