@@ -11,7 +11,7 @@ from stepline.schemas.events import Event
 from stepline.schemas.logs import stack
 from stepline.schemas.messages import Outcome, Status
 from stepline.schemas.records import Record, bytes_to_json
-from stepline.schemas.secrets import describe_in_code
+from stepline.schemas.secrets import brief, describe_in_code
 from stepline.schemas.shapes import ShapeError
 from stepline.state.entries import Entry, UnusableJournal
 from stepline.state.run import Run, Suspended, Wait
@@ -54,8 +54,6 @@ class Runner:
 
     async def to_outcome(self) -> Entry:
         """Raises Suspended, OwnershipLost or UnusableJournal if there is none yet."""
-        if outcome := self._journal.get(OUTCOME):
-            return outcome
         try:
             if not self._journal.cancel_requested:
                 return await self._conclude("completed", output=await self._attempt())
@@ -67,11 +65,13 @@ class Runner:
         # The journal knows of a cancellation that came mid-run, but not yet who asked for it.
         request = await self._journal.answer(CANCEL, {})
         reason = f"Cancelled by {request.get('by')}. {request.get('reason') or ''}".strip()
-        return await self._conclude("cancelled", cause="cancelled", reason=reason)
+        return await self._conclude("cancelled", cause="cancelled", reason=brief(reason))
 
     async def fail(self, error: StepFailed) -> Entry:
         status: Status = "insufficient_information" if error.cause == UNCONFIRMED else "failed"
-        return await self._conclude(status, cause=error.cause, reason=str(error), step=error.step)
+        # A handler can raise this too, with any text.
+        cause, reason = brief(str(error.cause)), brief(str(error))
+        return await self._conclude(status, cause=cause, reason=reason, step=error.step)
 
     async def _attempt(self) -> Any:
         try:

@@ -135,7 +135,7 @@ class Assignment:
         for tp, progress in self._progress.items():
             for _ in range(_POLL_RECORDS):
                 try:
-                    if not await self._poll([tp], 1):
+                    if progress.full or not await self._poll([tp], 1):
                         break
                 except UnicodeDecodeError:
                     reason = "A header name in this record's batch is not UTF-8. Publish it again."

@@ -1,11 +1,11 @@
 """An agent's membership of its consumer group."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Collection
+from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
-from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError, KafkaError
+from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError
 
 from stepline.consumers.assignment import Assignment
 from stepline.schemas.errors import SteplineError
@@ -23,7 +23,22 @@ _STOP_SECONDS = 3
 NewAssignment = Callable[[AIOKafkaConsumer, Collection[TopicPartition]], Assignment]
 
 
-class Member(ConsumerRebalanceListener):  # type: ignore[misc]
+class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Passes one consumer's rebalances on, until the member has left that consumer behind."""
+
+    def __init__(self, member: "Member") -> None:
+        self.member: Member | None = member
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        if self.member:
+            self.member.begin_assignment(assigned)
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        if self.member:
+            await self.member.end_assignment()
+
+
+class Member:
     def __init__(
         self,
         servers: str,
@@ -42,11 +57,13 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._consumer: AIOKafkaConsumer = None
         self._current: tuple[Assignment, asyncio.Task[None]] | None = None
         self._changed = asyncio.Event()
+        self._stopping: set[asyncio.Future[Any]] = set()
 
     async def run(self) -> None:
         """Stay in the group until cancelled. After any fault, start over from the last commit."""
         while True:
-            self._consumer = self._new_consumer()
+            self._consumer, listener = self._new_consumer(), _Listener(self)
+            self._consumer.subscribe(self._topics, listener=listener)
             try:
                 await self._consumer.start()
                 await self._until_fault()
@@ -59,11 +76,12 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
                 cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
                 self._log.warning("paused", service="kafka", reason=describe(cause))
             finally:
+                listener.member = None
                 await self._leave()
             await asyncio.sleep(1)
 
     def _new_consumer(self) -> AIOKafkaConsumer:
-        consumer = AIOKafkaConsumer(
+        return AIOKafkaConsumer(
             bootstrap_servers=self._servers,
             client_id="stepline",
             group_id=self._group,
@@ -79,8 +97,6 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             # One fetch is in flight per broker, so this is how long a resumed partition may wait.
             fetch_max_wait_ms=100,
         )
-        consumer.subscribe(self._topics, listener=self)
-        return consumer
 
     async def _until_fault(self) -> None:
         while True:
@@ -94,14 +110,14 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             except TimeoutError:
                 raise SteplineError("the group gave this worker no assignment in time") from None
 
-    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+    def begin_assignment(self, assigned: Collection[TopicPartition]) -> None:
         assignment = self._new_assignment(self._consumer, assigned)
         task = asyncio.create_task(assignment.run())
         task.add_done_callback(lambda _: self._changed.set())
         self._current = (assignment, task)
         self._changed.set()
 
-    async def on_partitions_revoked(self, revoked: Collection[TopicPartition] = ()) -> None:
+    async def end_assignment(self) -> None:
         if self._current:
             (assignment, task), self._current = self._current, None
             task.cancel()
@@ -109,8 +125,9 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
             await assignment.revoke()
 
     async def _leave(self) -> None:
-        await self.on_partitions_revoked()
-        with contextlib.suppress(KafkaError, TimeoutError):
-            await asyncio.wait_for(self._consumer.stop(), _STOP_SECONDS)
-        # A rebalance that was under way may have ended in one more assignment.
-        await self.on_partitions_revoked()
+        await self.end_assignment()
+        # Cancelling a slow stop would leak its connections, so it goes on behind the scenes.
+        stopping = asyncio.gather(self._consumer.stop(), return_exceptions=True)
+        self._stopping.add(stopping)
+        stopping.add_done_callback(self._stopping.discard)
+        await asyncio.wait([stopping], timeout=_STOP_SECONDS)

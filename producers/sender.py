@@ -21,6 +21,10 @@ class TooLarge(SteplineError):
     """Kafka will not take a record of this size."""
 
 
+class _BatchTooLarge(TooLarge):
+    pass
+
+
 class Sender:
     def __init__(self, servers: str) -> None:
         self._servers = servers
@@ -34,13 +38,13 @@ class Sender:
         """Raises TooLarge, or Unavailable, after which the record may still arrive."""
         try:
             await self._send(topic, key, value, headers)
-        except TooLarge:
+        except _BatchTooLarge:
             # The broker refuses a whole batch, so only a record sent alone is known to be at fault.
             async with contextlib.aclosing(Sender(self._servers)) as alone:
                 await alone._send(topic, key, value, headers)
 
     async def _send(self, topic: str, key: bytes | None, value: bytes, headers: Headers) -> None:
-        producer = None
+        producer = delivery = None
         try:
             async with asyncio.timeout(_SEND_SECONDS):
                 producer = self._producer or await self._start()
@@ -49,13 +53,14 @@ class Sender:
         except TimeoutError:
             raise Unavailable(f"Kafka did not acknowledge a record for {topic} in time") from None
         except KafkaError as error:
+            too_large = f"Kafka refuses a record of {len(value)} bytes for {topic}"
+            if isinstance(error, _TOO_LARGE) and delivery is None:
+                raise TooLarge(too_large) from None
             # A failed batch leaves a gap in the sequence numbers that the producer never closes.
             if producer is self._producer:
                 self._retire()
             if isinstance(error, _TOO_LARGE):
-                raise TooLarge(
-                    f"Kafka refuses a record of {len(value)} bytes for {topic}"
-                ) from None
+                raise _BatchTooLarge(too_large) from None
             raise Unavailable(f"Kafka refused a record for {topic}: {describe(error)}") from None
 
     async def _start(self) -> AIOKafkaProducer:

@@ -52,9 +52,9 @@ class Entry:
                 )
             case {"v": 1, "path": str(path), "kind": str(kind), "at": int(at), "value": value}:
                 return cls(path, kind, value, at, stored.get("ms", 0), stored.get("usage"))
-        raise UnusableJournal(
-            f"Journal entry {index} cannot be read. Restore it in Redis, or cancel the task."
-        )
+        # Without its first entry, the event, a task cannot even be given an outcome.
+        fix = "Restore it in Redis, or cancel the task" if index else "Restore it in Redis"
+        raise UnusableJournal(f"Journal entry {index} cannot be read. {fix}.")
 
 
 def root_of(path: str) -> str:

@@ -175,8 +175,9 @@ class MemoryStore:
                 task.snapshot.crashes += 1
                 task.snapshot.strikes += task.alone
                 self._set_status(task, "ready")
-            if self._passed(task.wakes_at) and len(found.due) < limit:
+            if self._passed(task.wakes_at):
                 found.due.append(task_id)
+        found.due = sorted(found.due, key=lambda due: self._tasks[due].wakes_at or 0)[:limit]
         return found
 
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:

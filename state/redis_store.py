@@ -133,12 +133,16 @@ class RedisStore:
             *(self._send(_script("sweep"), (p, f"{p}due"), arguments) for p in prefixes)
         )
         found = Sweep(min(reply[0] for reply in replies), [], [])
+        due_times: dict[str, int] = {}
         for bucket, (_, due, held) in zip(task_ids.BUCKETS, replies, strict=True):
-            found.due += [f"{agent_id}-{bucket}-{local_id.decode()}" for local_id in due]
+            due_times |= {
+                f"{agent_id}-{bucket}-{name}": int(at) for name, at in _pairs(due).items()
+            }
             found.held += [
                 Ticket(f"{agent_id}-{bucket}-{local_id}", worker, token.decode(), lease_ms)
                 for local_id, token in _pairs(held).items()
             ]
+        found.due = sorted(due_times, key=due_times.__getitem__)
         return found
 
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:

@@ -2,7 +2,7 @@
 
 Resuming is running again: a step that is in the journal returns its stored result. A step that
 must not go on never returns. Once every step has finished or stopped like that, the run cancels
-the task's code. Calls in flight are therefore always journaled, whatever the code does with
+the task's code. A wait or a handover therefore cuts no call off, whatever the code does with
 exceptions.
 """
 
@@ -54,7 +54,8 @@ class Run:
         self._unvisited = {entry.root for entry in journal} - {""}
         self._main: asyncio.Task[Any] | None = None
         self._busy = 0
-        self._stopped: list[asyncio.Future[NoReturn]] = []
+        self._stopped: set[asyncio.Task[Any]] = set()
+        self._abandoned: set[asyncio.Task[Any]] = set()
         self._seen_through: list[asyncio.Task[Any]] = []
         self._fault: Exception | None = None
         self._closed = False
@@ -77,11 +78,9 @@ class Run:
             return main.result()
         finally:
             self._closed = True
-            for task in (main, *self._seen_through):
+            for task in {main, *self._seen_through, *self._stopped}:
                 task.cancel()
                 task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            for stopped in self._stopped:
-                stopped.cancel()
 
     async def _until_idle(self, main: asyncio.Task[Any]) -> None:
         while not isinstance(self._fault, OwnershipLost):
@@ -112,6 +111,8 @@ class Run:
                 entry = await work()
             elif entry.kind not in (kind, "failure"):
                 raise _mismatch(f"has '{path}' as a {entry.kind}, not as a {kind}")
+            elif entry.kind == "failure":
+                await self._let_branches_replay()
         except (OwnershipLost, UnusableJournal) as fault:
             await self._stop(fault)
         finally:
@@ -122,11 +123,24 @@ class Run:
             raise StepFailed(entry.value["reason"], cause=entry.value["cause"], step=path)
         return entry.value
 
+    async def _let_branches_replay(self) -> None:
+        """A failure cancels its siblings, which first got as far as the journal shows."""
+        left = None
+        while self._unvisited and len(self._unvisited) != left:
+            left = len(self._unvisited)
+            await asyncio.sleep(_IDLE_SECONDS)
+
     async def see_through(self, step: Coroutine[Any, Any, T]) -> T:
-        """Let a step go on if its caller is cancelled, as a failing sibling's group does."""
+        """If the caller is cancelled, let the step's call in flight end, but begin no other."""
         task = asyncio.create_task(step)
         self._seen_through.append(task)
-        return await asyncio.shield(task)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self._abandoned.add(task)
+            if task in self._stopped:
+                task.cancel()
+            raise
 
     async def _check_order(self, path: str, writes: bool) -> None:
         """New work while journaled steps lie unvisited means that the code has changed."""
@@ -151,26 +165,33 @@ class Run:
     async def checkpoint(self) -> None:
         """Stop here if no new work may begin."""
         ended = self._closed or (self._main is not None and self._main.done())
-        if ended or self._fault or self.handing_over or self.journal.cancel_requested:
+        abandoned = self._abandoned and asyncio.current_task() in self._abandoned
+        if ended or abandoned or self._fault or self.handing_over or self.journal.cancel_requested:
             await self._stop()
 
     async def park(self, wait: Wait) -> NoReturn:
         self.waits.append(wait)
-        await self._stop()
+        try:
+            await self._stop()
+        finally:
+            # The code gave this step up and goes on without it.
+            if not self._closed and not wait.delays_outcome:
+                self.waits.remove(wait)
 
     async def _stop(self, fault: Exception | None = None) -> NoReturn:
-        if self._closed:
-            raise asyncio.CancelledError
+        task = asyncio.current_task()
         self._fault = self._fault or fault
-        stopped: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
-        self._stopped.append(stopped)
-        self._busy -= 1
         self._changed.set()
+        if self._closed or task is None or task in self._abandoned:
+            raise asyncio.CancelledError
+        self._stopped.add(task)
+        self._busy -= 1
+        never: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
         try:
-            await stopped
+            await never
         finally:
             self._busy += 1
-            self._stopped.remove(stopped)
+            self._stopped.remove(task)
 
     async def deadline(self, path: str, seconds: float) -> int:
         """A time that is fixed when `path` is first reached."""

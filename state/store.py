@@ -107,7 +107,7 @@ class Ending:
 @dataclass(slots=True)
 class Sweep:
     now: int
-    due: list[str]
+    due: list[str]  # Those that have been due longest come first.
     held: list[Ticket]
 
 

@@ -6,7 +6,10 @@ local function take()
   redis.call('HSET', task, 'status', 'running', 'owner', worker, 'token', token,
     'updated', now, 'stalls_after', stalls_after)
   redis.call('HSET', held_key(worker), id, token)
-  redis.call('ZADD', LEASES, now + lease_ms, worker)
+  -- Renewing is left to the sweep, which also finds the tasks that a worker has forgotten.
+  if (tonumber(redis.call('ZSCORE', LEASES, worker)) or 0) < now + lease_ms / 2 then
+    redis.call('ZADD', LEASES, now + lease_ms, worker)
+  end
 end
 
 local stored_format, status, holder, stored_fingerprint, gate, stepped_out = unpack(

@@ -27,4 +27,4 @@ for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', LEASES, 0, lapsed_before)) d
   redis.call('ZREM', LEASES, lapsed)
 end
 
-return {now, redis.call('ZRANGEBYSCORE', DUE, 0, now, 'LIMIT', 0, limit), held}
+return {now, redis.call('ZRANGEBYSCORE', DUE, 0, now, 'WITHSCORES', 'LIMIT', 0, limit), held}

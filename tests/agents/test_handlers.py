@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 import random
 from datetime import timedelta
@@ -6,7 +7,7 @@ from datetime import timedelta
 import pytest
 from pydantic import BaseModel
 
-from stepline import Agent, App, StepFailed, SteplineError, tool
+from stepline import Agent, App, Refused, StepFailed, SteplineError, tool
 from stepline.testing import FakeTool, ScriptedModel, call, simulate
 
 
@@ -164,3 +165,47 @@ def test_an_assertion_in_a_fake_tool_fails_the_test():
 
     with pytest.raises(AssertionError):
         simulate(app_of(handle), {}, tools={"mail": fake}, approve=True)
+
+
+def test_a_caught_group_failure_replays_with_its_siblings_steps():
+    failed = asyncio.Event()
+
+    async def bad():
+        await failed.wait()
+        raise Refused("No.")
+
+    async def branch(task):
+        await asyncio.gather(task.step("x", int), task.step("y", int))
+        failed.set()
+
+    async def handle(task):
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(task.step("bad", bad))
+                group.create_task(branch(task))
+        except* StepFailed:
+            await task.sleep(60)
+        return await task.step("after", lambda: "reached")
+
+    assert simulate(app_of(handle), {}).output == "reached"
+
+
+def test_a_write_that_its_caller_gave_up_is_neither_asked_about_nor_sent():
+    sent = FakeTool("m")
+
+    async def handle(task):
+        with contextlib.suppress(StepFailed, ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(task.call("mail", to="x"))
+                group.create_task(task.step("bad", FakeTool(Refused("No."))))
+        await task.sleep(60)
+
+    result = simulate(app_of(handle), {}, tools={"mail": sent}, approve=True)
+    assert (result.status, result.requests, sent.calls) == ("completed", [], [])
+
+
+def test_a_handlers_own_failure_is_bounded_and_storable():
+    async def handle(task):
+        raise StepFailed("\udcff" * 2_000_000, cause=404)
+
+    assert simulate(app_of(handle), {}).reason == "?" * 1000

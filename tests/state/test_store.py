@@ -224,3 +224,28 @@ async def test_tasks_in_every_bucket_are_found(store):
         return set(await reap(store)) == {held.task_id for held, _ in admitted}
 
     assert await until(all_freed)
+
+
+async def test_those_due_longest_come_first(store):
+    released = []
+    for number in range(8):
+        held, _ = await admit(store, key=b"%d" % number)
+        await store.release(held, Wake(0, "", 0))
+        released.append(held.task_id)
+        due_at = (await store.locate(held.task_id)).wakes_at
+
+        async def a_millisecond_later(held=held, due_at=due_at):
+            return (await store.locate(held.task_id)).now > due_at
+
+        await until(a_millisecond_later)
+    assert await due(store) == released
+
+
+async def test_a_worker_that_keeps_claiming_still_hears_what_it_holds(store):
+    forgotten, _ = await admit(store, lease_ms=2000)
+
+    async def reported():
+        await store.claim(forgotten, LONG)
+        return forgotten in (await store.sweep("a", "one", 2000, lapsed_before=0, limit=1)).held
+
+    await until(reported, 10)
