@@ -1,5 +1,6 @@
 """What a handler function is given."""
 
+import asyncio
 import contextlib
 import itertools
 import time
@@ -42,6 +43,7 @@ class Task:
         self.version = version
         self._program = program
         self._run = run
+        self._main = asyncio.current_task()
         self._toolbox = Toolbox(program.gateway, program.agent.tools, run, event)
         self._uses: Counter[str] = Counter()
         self._rounds = itertools.count(1)
@@ -123,7 +125,9 @@ class Task:
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
         if not seconds <= MAX_SECONDS:
             raise DefinitionError("task.sleep takes seconds or a timedelta, up to ten years.")
-        run, path = self._run, f"sleep@{self._use('@sleep')}"
+        # Parallel branches reach their sleeps in any order, so there the length tells them apart.
+        name = "sleep@" if asyncio.current_task() is self._main else f"sleep@{seconds:g}s."
+        run, path = self._run, f"{name}{self._use(name)}"
 
         async def record() -> Entry:
             await run.sleep_until(await run.deadline(f"{path}/timer", seconds), "sleeping")

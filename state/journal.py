@@ -19,6 +19,8 @@ class Journal:
         self.cancel_requested = CANCEL in stored.signals
         self.usage: Counter[str] = Counter()
         self.touched_at = self.now_ms()
+        # Steps that followed a failure which has since been retried. The code may skip them.
+        self.optional_roots: set[str] = set()
         self._unread = stored.entries
         self._length = len(stored.entries)
         self._entries: dict[str, Entry] = {}
@@ -44,12 +46,25 @@ class Journal:
     def _forget_failure(self, failed_step: str) -> None:
         """A new generation keeps what succeeded, and tries again what ended the last one."""
         self.usage.clear()
+        entries = list(self._entries.values())
+        split = next((n for n, e in enumerate(entries, 1) if e.path == failed_step), len(entries))
+        later = entries[split:]
+        self.optional_roots |= {e.root for e in later} - {e.root for e in entries[:split]}
         roots = ("", root_of(failed_step))
-        self._entries = {
-            path: entry
-            for path, entry in self._entries.items()
-            if entry.kind not in ("attempt", "failure", "outcome") or entry.root not in roots
+        forgotten = {
+            entry.path
+            for entry in entries
+            if entry.kind in ("attempt", "failure", "outcome") and entry.root in roots
         }
+        # Writes that the failure cut short go again, unless the code has written in their place.
+        abandoned = {e.path.rpartition("/")[0] for e in later if e.kind == "abandoned"}
+        if all(e.path.rpartition("/")[0] in abandoned for e in later if e.kind == "intent"):
+            forgotten |= {f"{path}/abandoned" for path in abandoned}
+            forgotten |= {e.path for e in later if e.kind == "failure" and e.path in abandoned}
+        self._entries = {entry.path: entry for entry in entries if entry.path not in forgotten}
+
+    def is_abandoned(self, path: str) -> bool:
+        return f"{path}/abandoned" in self._entries
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self._entries.values())

@@ -35,7 +35,7 @@ class Wait:
     reason: str
     until: int | None = None
     request: dict[str, Any] | None = None
-    # Whether the task waits even if its code has ended without this step.
+    # A write in doubt keeps the task waiting even if its code has ended without that step.
     delays_outcome: bool = False
 
 
@@ -51,12 +51,13 @@ class Run:
         self.handing_over = False
         # Called whenever the task shows that it does not bring its worker down.
         self.on_harmless: Callable[[], None] | None = None
-        self._unvisited = {entry.root for entry in journal} - {""}
+        self._unvisited = {entry.root for entry in journal} - {""} - journal.optional_roots
         self._main: asyncio.Task[Any] | None = None
         self._busy = 0
         self._stopped: set[asyncio.Task[Any]] = set()
         self._abandoned: set[asyncio.Task[Any]] = set()
-        self._seen_through: list[asyncio.Task[Any]] = []
+        # Each with a way to ask whether its write is in doubt.
+        self._seen_through: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
         self._fault: Exception | None = None
         self._closed = False
         self._changed = asyncio.Event()
@@ -78,7 +79,7 @@ class Run:
             return main.result()
         finally:
             self._closed = True
-            for task in {main, *self._seen_through, *self._stopped}:
+            for task in filter(None, {main, *self._seen_through, *self._stopped}):
                 task.cancel()
                 task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
@@ -130,17 +131,36 @@ class Run:
             left = len(self._unvisited)
             await asyncio.sleep(_IDLE_SECONDS)
 
-    async def see_through(self, step: Coroutine[Any, Any, T]) -> T:
-        """If the caller is cancelled, let the step's call in flight end, but begin no other."""
+    async def see_through(
+        self, path: str, step: Coroutine[Any, Any, T], in_doubt: Callable[[], bool]
+    ) -> T:
+        """If the caller is cancelled, let the step settle what it has sent, but send no more."""
         task = asyncio.create_task(step)
-        self._seen_through.append(task)
+        self._seen_through[task] = in_doubt
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             self._abandoned.add(task)
             if task in self._stopped:
                 task.cancel()
+            # Journaled before the code goes on, or a replay would take the step up again.
+            if not (self._closed or self.journal.get(path) or self.journal.is_abandoned(path)):
+                await self._note_abandoned(path)
             raise
+
+    async def _note_abandoned(self, path: str) -> None:
+        self._busy += 1
+        try:
+            await self.journal.append(f"{path}/abandoned", "abandoned", None)
+        except OwnershipLost as fault:
+            self._fault = fault
+        finally:
+            self._busy -= 1
+            self._changed.set()
+
+    def _is_settling(self) -> bool:
+        in_doubt = self._seen_through.get(asyncio.current_task())
+        return in_doubt is not None and in_doubt()
 
     async def _check_order(self, path: str, writes: bool) -> None:
         """New work while journaled steps lie unvisited means that the code has changed."""
@@ -166,10 +186,13 @@ class Run:
         """Stop here if no new work may begin."""
         ended = self._closed or (self._main is not None and self._main.done())
         abandoned = self._abandoned and asyncio.current_task() in self._abandoned
-        if ended or abandoned or self._fault or self.handing_over or self.journal.cancel_requested:
+        if (ended or abandoned) and (self._closed or not self._is_settling()):
+            await self._stop()
+        if self._fault or self.handing_over or self.journal.cancel_requested:
             await self._stop()
 
     async def park(self, wait: Wait) -> NoReturn:
+        wait.delays_outcome = self._is_settling()
         self.waits.append(wait)
         try:
             await self._stop()

@@ -6,7 +6,7 @@ from stepline.schemas import exact_json, expressions
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.expressions import Expression
 from stepline.state.run import Wait
-from stepline.state.store import UNFINISHED
+from stepline.state.store import UNFINISHED, StoredTask
 from stepline.tools.calls import Call
 from stepline.tools.intents import Intents
 
@@ -55,7 +55,7 @@ class BusinessKey:
             current, state = await self._read_when_free()
             if result := self._result_in(state):
                 return result
-            if state and not self._is_ours(state) and not intents.doubtful:
+            if state and not self._is_ours(state) and intents.inherited != state:
                 await self._inherit_doubt(intents, state)
             # Whoever inherits from us in turn must ask about what may really have been sent.
             inherited = intents.inherited
@@ -89,8 +89,12 @@ class BusinessKey:
         state = exact_json.loads(current or b"{}", max_depth=exact_json.ENVELOPE_DEPTH)
         if not state or "data" in state or self._is_ours(state):
             return current, state
+        task_id = self._call.event.task_id
+        ended = self._call.run.journal.get(state["step"]) if state["task_id"] == task_id else None
+        if ended and ended.kind == "failure":  # Its worker died before it could free the key.
+            return current, {}
         holder = await self._store.read(state["task_id"], last_entry=0)
-        if holder and holder.snapshot.status in UNFINISHED:
+        if holder and holder.snapshot.status in UNFINISHED and not await self._blocks(holder):
             running = holder.snapshot.status == "running"
             delay = _CHECK_RUNNING_HOLDER_MS if running else _CHECK_WAITING_HOLDER_MS
             reason = f"task {state['task_id']} holds the business key of {self._call.name}"
@@ -99,6 +103,13 @@ class BusinessKey:
         if await self._store.get(self._name) != current:
             return await self._read_when_free()
         return current, state
+
+    async def _blocks(self, holder: StoredTask) -> bool:
+        """Whether the holder is queued behind this task, and so can never free the key."""
+        if holder.snapshot.status != "queued":
+            return False
+        queue = (await self._store.locate(holder.snapshot.task_id)).key_queue
+        return queue[:1] == [self._call.event.task_id]
 
     async def _inherit_doubt(self, intents: Intents, state: dict[str, Any]) -> None:
         call = self._call

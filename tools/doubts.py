@@ -50,7 +50,7 @@ async def _find_out(call: Call, tool: ReadyTool | None, intents: Intents) -> dic
                 return found
             if not had_settled:
                 again = f"{call.name} will be looked up again"
-                await run.park(Wait(again, settled_at, delays_outcome=True))
+                await run.park(Wait(again, settled_at))
             await intents.mark("absent", "the lookup did not find it")
             return None
 
@@ -98,4 +98,4 @@ async def _ask_person(
         },
     )
     reason = f"{call.name} may or may not have happened; answer with `stepline tasks resolve`"
-    return await run.receive(path, Wait(reason, request=asked.value, delays_outcome=True))
+    return await run.receive(path, Wait(reason, request=asked.value))

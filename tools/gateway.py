@@ -82,7 +82,10 @@ class Toolbox:
         )
         writes = tool is not None and tool.definition.effect == "write"
         step = self._run.step(path, "tool", lambda: self._record(call, tool), writes=writes)
-        result = await (self._run.see_through(step) if writes else step)
+        intents = Intents(self._run.journal, path)
+        if writes or intents.count:
+            step = self._run.see_through(path, step, intents.unsettled)
+        result = await step
         self._results[name] = result["data"]
         return result
 
@@ -106,7 +109,7 @@ class Toolbox:
         ms = int((time.monotonic() - started) * 1000)
         entry = await run.record(call.path, kind, value, duration_ms=ms, usage={"tool_calls": 1})
         if write and kind == "failure":
-            await write.abandon()
+            await write.free_key()
         result = value.get("cause", "ok")
         run.log.info("tool call", step=call.path, tool=call.name, round=call.round, result=result)
         return entry
@@ -127,6 +130,8 @@ class Toolbox:
             if job is None:
                 return result
             created = await self._run.record(job_path, "page", result)
+        elif write:
+            write.recall()
         if job is None:
             raise StepFailed(
                 "The job was created, but the app no longer says how to follow it. It may still "

@@ -38,10 +38,16 @@ class Intents:
                 found.append(intent)
         return found[::-1]
 
+    def unsettled(self) -> bool:
+        """Whether the write may have happened and has no result."""
+        journal = self._journal
+        has_result = journal.get(self._path) or journal.get(f"{self._path}/job")
+        return bool(self.doubtful) and not has_result
+
     @property
     def inherited(self) -> dict[str, Any] | None:
         """The other task and its arguments, if the doubt came with a business key."""
-        return next((intent.value.get("inherited") for intent in self.doubtful), None)
+        return next((intent.value.get("inherited") for intent in self.doubtful[::-1]), None)
 
     async def add(self, details: dict[str, Any], replicas: int) -> None:
         path = self.path("intent", self.count + 1)
@@ -54,10 +60,4 @@ class Intents:
 def unknown_writes(journal: Journal) -> list[str]:
     """The paths of writes that may have happened and have no result."""
     paths = {entry.path.rpartition("/")[0] for entry in journal if entry.kind == "intent"}
-    return sorted(
-        path
-        for path in paths
-        if Intents(journal, path).doubtful
-        and not journal.get(path)
-        and not journal.get(f"{path}/job")
-    )
+    return sorted(path for path in paths if Intents(journal, path).unsettled())

@@ -30,11 +30,9 @@ class Write:
         """The write's result. StepFailed and Refused mean that it certainly did not happen."""
         call = self._call
         proposed = call.arguments
-        if intent := self._intents.get("intent"):
-            call.arguments, call.idempotency_key = intent.value["arguments"], intent.value["key"]
-            if intent.value.get("business_key"):
-                self._business_key = BusinessKey(call, call.idempotency_key)
-        else:
+        begun = self.recall()
+        self._refuse_if_abandoned()
+        if not begun:
             self._tool.check(call.arguments)
             # Nobody is asked to approve what has already been done.
             if (key := self._derive_key()) and (earlier := await key.earlier_result()):
@@ -46,7 +44,20 @@ class Write:
         result = await self._until_known()
         return result | ({} if call.arguments == proposed else {"edited_to": call.arguments})
 
-    async def abandon(self) -> None:
+    def recall(self) -> bool:
+        """Take up the arguments and key of the last intent, if there is one."""
+        call, intent = self._call, self._intents.get("intent")
+        if intent:
+            call.arguments, call.idempotency_key = intent.value["arguments"], intent.value["key"]
+            if intent.value.get("business_key"):
+                self._business_key = BusinessKey(call, call.idempotency_key)
+        return intent is not None
+
+    def _refuse_if_abandoned(self) -> None:
+        if self._call.run.journal.is_abandoned(self._call.path) and not self._intents.doubtful:
+            raise StepFailed("The handler gave the call up; it was not sent.", cause="abandoned")
+
+    async def free_key(self) -> None:
         """Call once the failure is journaled. Sooner, a new owner might still be sending."""
         if self._business_key:
             await self._business_key.free()
@@ -72,7 +83,7 @@ class Write:
                 data = await self._tool.downstream.call(
                     call.run, call.path, self._send, repeatable=self._definition.idempotent
                 )
-            except (Uncertain, BrokenContract, Refused, StepFailed, _CannotResend) as fault:
+            except (Uncertain, Refused, StepFailed, _CannotResend) as fault:
                 if not intents.doubtful:
                     raise
                 await intents.mark("doubt", brief(str(fault)))
@@ -105,6 +116,7 @@ class Write:
     async def _send(self) -> Any:
         while True:
             await self._call.run.checkpoint()
+            self._refuse_if_abandoned()
             resending = bool(self._intents.doubtful)
             if resending and not self._may_resend():
                 raise _CannotResend("the server no longer keeps its idempotency key")
