@@ -16,24 +16,26 @@ class WrongAnswer(Exception):
     """The model was told what is wrong, and gets another turn."""
 
 
-def begin(instructions: str, message: str, shape: Shape | None) -> Prompt:
-    if shape is None:
-        return Prompt(instructions, [message])
-    schema = shape.schema
-    demand = "Your final answer must be JSON alone, valid against this schema:\n"
-    demand += exact_json.dumps(schema).decode()
-    return Prompt(f"{instructions}\n\n{demand}".strip(), [message], output_schema=schema)
+def begin(instructions: str, message: str | None, schema: dict[str, Any] | None) -> Prompt:
+    if schema is not None:
+        demand = "Your final answer must be JSON alone, valid against this schema:\n"
+        instructions += f"\n\n{demand}{exact_json.dumps(schema).decode()}"
+    return Prompt(instructions.strip(), [] if message is None else [message], output_schema=schema)
+
+
+def json_in(text: str) -> Any:
+    fenced = _FENCED.fullmatch(text)
+    return exact_json.loads(fenced[1] if fenced else text)
 
 
 class Answers:
-    def __init__(self, run: Run, prompt: Prompt, shape: Shape | None, max_retries: int) -> None:
+    def __init__(self, run: Run, shape: Shape | None, max_retries: int) -> None:
         self._run = run
-        self._prompt = prompt
         self._shape = shape
         # An operator's retry grants the allowance again.
         self._retries_left = (max_retries + 1) * run.journal.generation - 1
 
-    async def accept(self, path: str, turn: Turn) -> Any:
+    async def accept(self, path: str, turn: Turn, prompt: Prompt) -> Any:
         """The answer as text, or as JSON if there is a schema. Raises WrongAnswer."""
         correction_path = f"{path}/correction"
         problem = ""
@@ -50,17 +52,12 @@ class Answers:
                 raise StepFailed(reason, cause="invalid_output", step=path)
         self._retries_left -= 1
         text = f"That answer is not valid: {problem}. Answer again."
-        self._prompt.messages.append(
-            await self._run.step(
-                correction_path, "note", lambda: self._run.record(correction_path, "note", text)
-            )
-        )
+        prompt.messages.append(await self._run.note(correction_path, "note", text))
         raise WrongAnswer
 
     def _parse(self, text: str) -> Any:
         if self._shape is None:
             return text
-        fenced = _FENCED.fullmatch(text)
-        answer = exact_json.loads(fenced[1] if fenced else text)
+        answer = json_in(text)
         self._shape.parse(answer)
         return answer

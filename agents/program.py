@@ -1,48 +1,68 @@
-"""An agent's definition, prepared once for all of its tasks."""
+"""An agent's definition, prepared once for all of its tasks, and what one task works with."""
 
-from stepline.agents.models.client import Complete, HttpModel, ModelSteps
+from stepline.agents.models import tokens
+from stepline.agents.models.client import Complete, HttpModel
+from stepline.agents.models.steps import ModelSteps, ReadyModel
 from stepline.agents.models.turns import ToolOffer
-from stepline.schemas.app_definition import App
-from stepline.schemas.events import Intake
+from stepline.schemas.errors import DefinitionError
+from stepline.schemas.events import Event, Intake
+from stepline.schemas.model_definition import Model
 from stepline.schemas.shapes import Shape
+from stepline.state.run import Run
+from stepline.tools.catalogue import Catalogue
 from stepline.tools.gateway import Gateway
 from stepline.tools.retries import Downstream
-from stepline.tools.transport import Transport
+
+_DETAILS_PARAMETERS: dict[str, object] = {
+    "type": "object",
+    "required": ["id"],
+    "properties": {"id": {"type": "string"}},
+}
+EVENT_LIST = "event"
 
 
 class Program:
-    def __init__(
-        self,
-        app: App,
-        name: str,
-        gateway: Gateway,
-        transport: Transport,
-        complete: Complete | None = None,
-    ) -> None:
-        self.app = app
+    def __init__(self, catalogue: Catalogue, name: str, complete: Complete | None = None) -> None:
+        self.catalogue = catalogue
+        self.app = app = catalogue.app
         self.name = name
         self.agent = agent = app.agents[name]
         self.id = app.agent_id(name)
         self.version = app.agent_version(name)
-        self.gateway = gateway
         self.intake = Intake(self.id, agent)
         self.output_shape = Shape(agent.output_schema) if agent.output_schema else None
+        self.verdict_shape = Shape(agent.verdict_schema) if agent.verdict_schema else None
         self.max_tool_calls = (
             app.agent_session.max_tool_calls
             if agent.max_tool_calls is None
             else agent.max_tool_calls
         )
-        self.offers = [
-            ToolOffer(tool, app.tools[tool].description, gateway.tools[tool].invoker.parameters)
-            for tool in agent.tools
-        ]
-        execution = app.tool_execution
-        self.model = (
-            ModelSteps(agent.model, complete or HttpModel(agent.model, transport), execution)
-            if agent.model
-            else None
-        )
+        self.models = [self._prepare(model, complete) for model in agent.models]
         self._downstreams: dict[str, Downstream] = {}
+
+        sources = {tool: app.tools[tool].records for tool in agent.tools} | {
+            EVENT_LIST: agent.records
+        }
+        # By name, the generated tools that give a slimmed record whole, each with its source.
+        self.details_tools = {
+            f"{source[:56]}_details": source for source, r in sources.items() if r and r.key_fields
+        }
+        for taken in self.details_tools.keys() & set(agent.tools):
+            raise DefinitionError(f"Rename the tool '{taken}': key_fields generates one so named.")
+        ready = {tool: catalogue.tools[tool] for tool in agent.tools}
+        self.offers = [_offer(n, t.description, t.offered_parameters) for n, t in ready.items()] + [
+            _offer(tool, f"All fields of one record from {source}.", _DETAILS_PARAMETERS)
+            for tool, source in self.details_tools.items()
+        ]
+
+    def _prepare(self, model: Model, complete: Complete | None) -> ReadyModel:
+        policy = self.app.tool_execution.model_copy(update={"max_retries": model.max_retries})
+        return ReadyModel(
+            model,
+            complete or HttpModel(model, self.catalogue.transport),
+            self.catalogue.limiter(model.downstream_name),
+            Downstream(f"model {model.name}", policy, needs_witness=True),
+        )
 
     def downstream(self, function_name: str) -> Downstream:
         """What a handler's step depends on is unknown, so each function stands for its own."""
@@ -50,3 +70,21 @@ class Program:
             downstream = Downstream(f"step {function_name}", self.app.tool_execution)
             self._downstreams[function_name] = downstream
         return self._downstreams[function_name]
+
+
+def _offer(name: str, description: str, parameters: dict[str, object]) -> ToolOffer:
+    return ToolOffer(name, description, parameters, tokens.most_in([name, description, parameters]))
+
+
+class Context:
+    """One task's run, with its ways to tools and to the model."""
+
+    def __init__(self, program: Program, run: Run, event: Event) -> None:
+        self.program = program
+        self.agent = program.agent
+        self.run = run
+        self.event = event
+        self.screen = program.catalogue.screen
+        self.gateway = Gateway(program.catalogue, self.agent, run, event)
+        spending = self.gateway.spending
+        self.model = ModelSteps(program.models, run, event, spending, self.agent.capture)

@@ -3,27 +3,38 @@
 from typing import Any
 
 from stepline.agents.loop import converse
-from stepline.agents.program import Program
+from stepline.agents.program import Context, Program
+from stepline.agents.records import ledger
 from stepline.agents.task import Task
-from stepline.schemas import clock, envelopes, exact_json
+from stepline.schemas import clock, envelopes, exact_json, expressions
+from stepline.schemas.agent_definition import Fallback
 from stepline.schemas.errors import BadEvent, StepFailed
 from stepline.schemas.events import Event
+from stepline.schemas.identity import Identity
 from stepline.schemas.logs import stack
 from stepline.schemas.messages import Outcome, Status
 from stepline.schemas.records import Record, bytes_to_json
-from stepline.schemas.secrets import brief, describe_in_code
+from stepline.schemas.secrets import brief, describe_in_code, scrub
 from stepline.schemas.shapes import ShapeError
 from stepline.state.entries import Entry, UnusableJournal
+from stepline.state.journal import UNCONFIRMED
 from stepline.state.run import Run, Suspended, Wait
 from stepline.state.store import CANCEL, NewTask, OwnershipLost
-from stepline.tools.gateway import UNCONFIRMED
+from stepline.tools.calls import task_variables
+from stepline.tools.gates import first_unconfirmed
+from stepline.tools.gateway import FALLBACK_PATH
 from stepline.tools.intents import unknown_writes
 
 EVENT, OUTCOME = "/event", "/outcome"
+_NOT_CONFIRMED = "The information that is needed could not be confirmed."
 
 
 def new_task(program: Program, event: Event) -> NewTask:
     stored = {"id": event.id, "version": program.version, "record": event.record.to_json()}
+    if event.identity != Identity():
+        stored["identity"] = event.identity.to_json()
+    if event.task_type:
+        stored["task_type"] = event.task_type
     return NewTask(
         event_id=event.id,
         key=event.record.key,
@@ -38,7 +49,9 @@ def stored_event(task_id: str, first: Entry | None) -> Event:
         if first is None:
             raise KeyError(EVENT)
         record = Record.from_json(first.value["record"])
-        return Event(task_id, first.value["id"], record, *envelopes.unwrap(record))
+        identity = Identity.from_json(first.value.get("identity", {}))
+        labels = (identity, first.value.get("task_type"))
+        return Event(task_id, first.value["id"], record, *envelopes.unwrap(record), *labels)
     except (LookupError, TypeError, ValueError, BadEvent):
         raise UnusableJournal("The journal's event cannot be read. Restore it in Redis.") from None
 
@@ -56,7 +69,9 @@ class Runner:
         """Raises Suspended, OwnershipLost or UnusableJournal if there is none yet."""
         try:
             if not self._journal.cancel_requested:
-                return await self._conclude("completed", output=await self._attempt())
+                output = await self._attempt()
+                verdicts = ledger.verdicts(self._journal) if self._program.verdict_shape else None
+                return await self._conclude("completed", output=output, verdicts=verdicts)
         except StepFailed as error:
             return await self.fail(error)
         except (Suspended, UnusableJournal):
@@ -71,7 +86,15 @@ class Runner:
         status: Status = "insufficient_information" if error.cause == UNCONFIRMED else "failed"
         # A handler can raise this too, with any text.
         cause, reason = brief(str(error.cause)), brief(str(error))
-        return await self._conclude(status, cause=cause, reason=reason, step=error.step)
+        output = self._message() if error.cause == UNCONFIRMED else None
+        return await self._conclude(
+            status, output=output, cause=cause, reason=reason, step=error.step
+        )
+
+    def _message(self) -> str:
+        """What stands in for an answer that rests on unconfirmed data."""
+        failure = first_unconfirmed(self._journal)
+        return (failure.value.get("message") if failure else None) or _NOT_CONFIRMED
 
     async def _attempt(self) -> Any:
         try:
@@ -82,20 +105,50 @@ class Runner:
             raise await self._after_exception(error) from None
 
     async def _code(self) -> Any:
-        program = self._program
-        handler = program.agent.handler
-        if not callable(handler):
-            assert program.model, "an agent without a handler has a model"
-            return await converse(program, program.model, self._run, self._event)
+        """Whatever the model or the handler makes of an unconfirmed reply, it ends the task."""
+        context = Context(self._program, self._run, self._event)
         try:
-            result = await handler(Task(program, self._run, self._event, self._version))
+            output = await (self._handle(context) if context.agent.handler else converse(context))
+        except (OwnershipLost, UnusableJournal):
+            raise
+        except Exception:
+            await self._end_if_unconfirmed(context)
+            raise
+        await self._end_if_unconfirmed(context)
+        return output
+
+    async def _end_if_unconfirmed(self, context: Context) -> None:
+        failure = first_unconfirmed(self._journal)
+        if failure is None:
+            return
+        cause, reason = failure.value["cause"], failure.value["reason"]
+        if cause == UNCONFIRMED and context.agent.fallback:
+            try:
+                await self._fall_back(context, context.agent.fallback)
+            except (StepFailed, expressions.ExpressionError, exact_json.JsonError) as error:
+                reason += f". The fallback was not sent: {error}"
+        raise StepFailed(reason, cause=cause, step=failure.path)
+
+    async def _fall_back(self, context: Context, fallback: Fallback) -> None:
+        gateway = context.gateway
+        variables = task_variables(self._run, self._event, gateway.results)
+        variables["message"] = self._message()
+        given = {name: expressions.evaluate(r, variables) for name, r in fallback.arguments.items()}
+        key = gateway.identify(FALLBACK_PATH, {})
+        await gateway.call(FALLBACK_PATH, 0, fallback.tool, exact_json.round_trip(given)[1], key)
+
+    async def _handle(self, context: Context) -> Any:
+        program = self._program
+        handler: Any = program.agent.handler
+        try:
+            result = await handler(Task(context, self._version))
         except SystemExit as error:
             raise RuntimeError("the handler called sys.exit") from error
         except ExceptionGroup as group:
             failures = [error for error in group.exceptions if isinstance(error, StepFailed)]
             raise (failures[0] if failures else group) from None
         try:
-            output = exact_json.loads(exact_json.dumps(result))
+            output = scrub(exact_json.loads(exact_json.dumps(result)))
             if program.output_shape:
                 program.output_shape.parse(output)
         except (exact_json.JsonError, ShapeError) as error:
@@ -129,7 +182,11 @@ class Runner:
                 "key": bytes_to_json(event.record.key),
                 "position": event.record.position,
                 "trace_id": event.trace_id,
+                "user": event.identity.user,
+                "tenant": event.identity.tenant,
+                "task_type": event.task_type,
                 "status": status,
+                "records": ledger.counts(journal),
                 "usage": journal.usage,
                 "unknown_writes": unknown_writes(journal),
                 "finished_at": clock.to_text(journal.now_ms()),

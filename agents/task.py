@@ -10,19 +10,16 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from stepline.agents import answers
-from stepline.agents.program import Program
-from stepline.schemas import exact_json
+from stepline.agents import answers, documents
+from stepline.agents.program import Context
+from stepline.schemas import exact_json, secrets
 from stepline.schemas.definition_parts import MAX_SECONDS
 from stepline.schemas.errors import DefinitionError, Refused
-from stepline.schemas.events import Event
 from stepline.schemas.secrets import brief
 from stepline.schemas.shapes import Shape
 from stepline.state.entries import Entry
-from stepline.state.run import Run
 from stepline.tools.faults import Uncertain
 from stepline.tools.functions import call_function
-from stepline.tools.gateway import Toolbox
 
 _inside_step: ContextVar[bool] = ContextVar("inside_step", default=False)
 
@@ -34,17 +31,20 @@ class Task:
     finished returns its journaled result. So keep clocks, randomness and I/O inside them.
     """
 
-    def __init__(self, program: Program, run: Run, event: Event, version: str) -> None:
+    def __init__(self, context: Context, version: str) -> None:
+        program, run, event = context.program, context.run, context.event
         self.id = event.task_id
         self.event: Any = program.intake.typed(event.data)
         self.event_id = event.id
         self.key = event.record.key_text
         self.attributes = event.attributes
+        self.user, self.tenant = event.identity.user, event.identity.tenant
         self.version = version
+        self._context = context
         self._program = program
         self._run = run
         self._main = asyncio.current_task()
-        self._toolbox = Toolbox(program.gateway, program.agent.tools, run, event)
+        self._gateway = context.gateway
         self._uses: Counter[str] = Counter()
         self._rounds = itertools.count(1)
 
@@ -71,7 +71,7 @@ class Task:
         async def attempt() -> Any:
             inside = _inside_step.set(True)
             try:
-                return await call_function(function, args, kwargs)
+                return secrets.scrub(await call_function(function, args, kwargs))
             finally:
                 _inside_step.reset(inside)
 
@@ -97,27 +97,36 @@ class Task:
         """Call one of the agent's tools, and return its checked result as JSON data."""
         self._use("@call")
         given = exact_json.loads(exact_json.dumps(arguments))
-        key = self._toolbox.identify(tool, given)
+        key = self._gateway.identify(tool, given)
         # The arguments are in the path, so parallel branches may reach their calls in any order.
         path = f"{tool}@{key[:12]}"
-        return (await self._toolbox.call(path, next(self._rounds), tool, given, key))["data"]
+        return (await self._gateway.call(path, next(self._rounds), tool, given, key))["data"]
 
-    async def ask(self, prompt: str, *, schema: Any = None) -> Any:
-        """Ask the agent's model. With a JSON Schema or a type, the answer is checked and parsed."""
-        program = self._program
-        if program.model is None:
-            raise DefinitionError(f"task.ask needs a model. Give the agent '{program.name}' one.")
-        name = f"ask@{exact_json.digest(prompt)[:12]}"
+    async def ask(self, prompt: str, *, data: Any = None, schema: Any = None) -> Any:
+        """Ask the agent's model. Pass outside text as `data`, so that it is marked as such.
+
+        With a JSON Schema or a type, the answer is checked and parsed.
+        """
+        agent, screen = self._context.agent, self._context.screen
+        if agent.model is None:
+            name = self._program.name
+            raise DefinitionError(f"task.ask needs a model. Give the agent '{name}' one.")
+        name = f"ask@{exact_json.digest(prompt, *([] if data is None else [data]))[:12]}"
         root, round = f"{name}.{self._use(name)}", next(self._rounds)
         shape = None if schema is None else Shape(schema)
-        conversation = answers.begin(program.agent.instructions, prompt, shape)
-        final = answers.Answers(self._run, conversation, shape, program.agent.max_output_retries)
+        instructions, message = agent.instructions, documents.escaped(screen.masked(prompt))
+        if data is not None:
+            document = documents.screened(screen, {}, data=exact_json.round_trip(data)[1])
+            instructions += f"\n\n{documents.DATA_RULE}"
+            message += f"\n\n{documents.render(document)}"
+        conversation = answers.begin(instructions, message, shape.schema if shape else None)
+        final = answers.Answers(self._run, shape, agent.max_output_retries)
         for number in itertools.count(1):
             path = f"{root}/turn{number}"
-            turn = await program.model.turn(self._run, path, round, conversation)
+            turn = await self._context.model.turn(path, round, conversation)
             conversation.messages.append(turn)
             with contextlib.suppress(answers.WrongAnswer):
-                answer = await final.accept(path, turn)
+                answer = await final.accept(path, turn, conversation)
                 return shape.parse(answer) if shape else answer
 
     async def sleep(self, duration: float | timedelta) -> None:

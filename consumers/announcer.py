@@ -38,7 +38,7 @@ class Announcer:
 
     async def announce(self, run: Run, event: Event) -> None:
         """Each is announced at least once. A webhook that fails adds a wait for its next try."""
-        asked = [wait.request for wait in run.waits if wait.request]
+        asked = list({w.request["id"]: w.request for w in run.waits if w.request}.values())
         if not asked:
             return
         journal = run.journal

@@ -10,7 +10,7 @@ from stepline.consumers import positions
 from stepline.consumers.outbox import Outbox
 from stepline.consumers.progress import Progress
 from stepline.consumers.scheduler import Scheduler
-from stepline.schemas.app_definition import Agent
+from stepline.schemas.agent_definition import Agent
 from stepline.schemas.logs import Logger
 from stepline.schemas.records import Record
 from stepline.schemas.secrets import describe

@@ -19,6 +19,7 @@ from stepline.state.entries import Entry, UnusableJournal
 from stepline.state.journal import Journal
 from stepline.state.run import Run, Suspended
 from stepline.state.store import Denied, Ending, OwnershipLost, Store, StoredTask, Ticket, Wake
+from stepline.tools import audit
 
 CRASHES_BEFORE_ALONE = 2
 CRASHES_ALONE = 2
@@ -152,6 +153,8 @@ class Executor:
 
     async def _park(self, run: Run, event: Event) -> _Left:
         await self._announcer.announce(run, event)
+        if await self._publish_audit(run, event):
+            await run.journal.append(f"/audited{len(run.journal.history)}", audit.PUBLISHED, None)
         if run.handing_over or not run.waits:
             await self._release(run.journal, 0, "")
             return _Left.UNFINISHED
@@ -161,6 +164,11 @@ class Executor:
         await self._release(run.journal, after_ms, reason)
         run.log.info("waiting", reason=reason)
         return _Left.PARKED
+
+    async def _publish_audit(self, run: Run, event: Event) -> bool:
+        records = audit.unpublished(event, run.journal.history)
+        await self._outbox.audit(event, records)
+        return bool(records)
 
     async def _release(self, journal: Journal, after_ms: int | None, reason: str) -> None:
         hold_key = self._program.agent.hold_key_while_waiting
@@ -181,6 +189,7 @@ class Executor:
             if status == "failed":
                 task = {name: details[name] for name in ("task_id", "generation", "event_id")}
                 await self._outbox.dead_letter(event.record, details["cause"], reason, **task)
+        await self._publish_audit(run, event)
         await self._outbox.outcome(event, message.encode())
         window_ms = int(agent.deduplicate_seconds * 1000)
         keep_ms = min(int(agent.keep_journal_seconds * 1000), window_ms)

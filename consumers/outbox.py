@@ -1,12 +1,13 @@
-"""Publishes an agent's outcomes, dead letters, parked events and questions."""
+"""Publishes an agent's outcomes, dead letters, parked events, questions and audit trail."""
 
+import asyncio
 from typing import Any
 
 from stepline.producers.sender import Sender, TooLarge
 from stepline.schemas import exact_json
 from stepline.schemas.events import MAX_KEY_BYTES, Event
 from stepline.schemas.logs import log
-from stepline.schemas.messages import DeadLetter, ParkedTask, Position, Request
+from stepline.schemas.messages import AuditRecord, DeadLetter, ParkedTask, Position, Request
 from stepline.schemas.records import Record
 from stepline.schemas.settings import KafkaNames
 
@@ -22,7 +23,7 @@ class Outbox:
         self._names = names
 
     async def outcome(self, event: Event, message: bytes) -> None:
-        shortened = {"output": None, "omitted": _IN_JOURNAL}
+        shortened = {"output": None, "verdicts": None, "omitted": _IN_JOURNAL}
         await self._send(self._names.outcomes, event.record.key, message, shortened)
 
     async def dead_letter(self, record: Record, cause: str, reason: str, **task: Any) -> None:
@@ -49,11 +50,18 @@ class Outbox:
         await self._send_with_record(self._names.parked, event.record, notice)
 
     async def request(self, event: Event, request: Request) -> None:
-        shortened = dict.fromkeys(["event", "arguments", "answer_schema"]) | {
+        shortened = dict.fromkeys(["event", "arguments", "data", "answer_schema"]) | {
             "omitted": _IN_JOURNAL
         }
         message = exact_json.dumps(request)
         await self._send(self._names.approvals, event.record.key, message, shortened)
+
+    async def audit(self, event: Event, records: list[AuditRecord]) -> None:
+        topic, key = self._names.audit, event.record.key
+        messages = (record.model_dump_json().encode() for record in records)
+        await asyncio.gather(
+            *(self._send(topic, key, message, {"tool": None}) for message in messages)
+        )
 
     async def _send_with_record(self, topic: str, record: Record, message: Any) -> None:
         shortened = {"record": None, "omitted": _AT_POSITION}

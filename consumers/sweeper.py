@@ -71,7 +71,9 @@ class Sweeper:
             return await asyncio.sleep(_INTERVAL_SECONDS)
         await asyncio.sleep(_SHORTEST_INTERVAL_SECONDS)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._scheduler.no_woken_left.wait(), _INTERVAL_SECONDS)
+            # Python 3.11's wait_for can swallow a cancellation, and the worker would never stop.
+            async with asyncio.timeout(_INTERVAL_SECONDS):
+                await self._scheduler.no_woken_left.wait()
 
     def _report_stalled(self) -> None:
         idle_seconds = self._program.app.agent_session.idle_ttl_seconds

@@ -17,7 +17,7 @@ from stepline.schemas.app_definition import App
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.logs import log
 from stepline.state.redis_store import RedisStore
-from stepline.tools.gateway import Gateway
+from stepline.tools.catalogue import Catalogue
 from stepline.tools.transport import Transport
 
 
@@ -33,8 +33,9 @@ async def run_worker(app: App, agent_names: Collection[str], stop: asyncio.Event
     }
     async with contextlib.AsyncExitStack() as stack:
         transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
-        gateway = Gateway(app, transport)
-        programs = [Program(app, name, gateway, transport) for name in names]
+        catalogue = await stack.enter_async_context(contextlib.aclosing(Catalogue(app, transport)))
+        await catalogue.start(names)
+        programs = [Program(catalogue, name) for name in names]
 
         store = await RedisStore.open(redis_url, namespace, patient=True)
         stack.push_async_callback(store.aclose)

@@ -3,7 +3,7 @@
 import os
 from typing import Any, Self
 
-from stepline.operators import reports
+from stepline.operators import diagnosis, reports
 from stepline.operators.reports import Report
 from stepline.schemas import clock, exact_json, settings, task_ids
 from stepline.schemas.errors import SteplineError
@@ -11,8 +11,9 @@ from stepline.schemas.shapes import Shape, ShapeError
 from stepline.state.entries import Entry
 from stepline.state.redis_store import RedisStore
 from stepline.state.store import CANCEL, UNFINISHED
+from stepline.tools import audit
 
-_KIND_NAMES = {"approval": "request for approval", "unknown_write": "write with an unknown result"}
+_YES_OR_NO = ("approval", "confirmation", "budget")
 
 
 class Client:
@@ -45,8 +46,48 @@ class Client:
         return await reports.details(self._store, task_id)
 
     async def requests(self, *, agent: str | None = None) -> list[Report]:
-        """Every approval and unknown write that waits for a person, oldest first."""
+        """Every question that waits for a person, oldest first."""
         return await reports.list_requests(self._store, agent)
+
+    async def audit(self, task_id: str) -> list[Report]:
+        """A task's calls, refusals, requests and decisions, as on the audit topic."""
+        event, journal = await reports.journal_of(self._store, task_id)
+        return [record.model_dump() for record in audit.trail(event, journal.history)]
+
+    async def diagnose(self, task_id: str) -> Report:
+        """The count of each list of records at each hop, and the hop that lost any."""
+        _, journal = await reports.journal_of(self._store, task_id)
+        return diagnosis.diagnose(list(journal), (await self.task(task_id))["outcome"])
+
+    async def contracts(self, tool: str | None = None) -> list[Report]:
+        """For each tool, its contract's violations and the fields that are new."""
+        return [await self._store.drift.report(name) for name in await self._tools(tool)]
+
+    async def acknowledge_contract(self, tool: str) -> None:
+        """Forget what `contracts` reports for a tool, and which tasks it affected."""
+        await self._store.drift.acknowledge(*await self._tools(tool))
+
+    async def retry_unconfirmed(self, tool: str, *, by: str) -> Report:
+        """Retry the tasks that ended because of this tool's replies, oldest first."""
+        counts = {"retried": 0, "needed_no_retry": 0, "journal_expired": 0}
+        for task_id in await self._store.drift.affected(*await self._tools(tool)):
+            stored = await self._store.read(task_id, last_entry=0)
+            if stored and stored.snapshot.status not in ("insufficient_information", "failed"):
+                counts["needed_no_retry"] += 1
+            elif stored and stored.entries:
+                await self.retry(task_id, by=by)
+                counts["retried"] += 1
+            else:
+                counts["journal_expired"] += 1
+        return dict(counts)
+
+    async def _tools(self, only: str | None) -> list[str]:
+        known = await self._store.drift.tools()
+        if only is not None and only not in known:
+            raise SteplineError(
+                f"No tool '{only}' has replied. Known: {', '.join(known) or 'none'}."
+            )
+        return known if only is None else [only]
 
     async def approve(
         self,
@@ -56,10 +97,17 @@ class Client:
         group: str | None = None,
         request: str | None = None,
         arguments: dict[str, Any] | None = None,
+        data: Any = None,
     ) -> Report:
-        """Let a write go. `arguments` replaces those that it names."""
-        asked = await self._open_request(task_id, "approval", request, group)
+        """Say yes. `arguments` replaces those of a write that it names, and `data` a reply."""
+        asked = await self._open_request(task_id, _YES_OR_NO, request, group)
         decision: dict[str, Any] = {"approved": True}
+        if (arguments and asked["kind"] != "approval") or (
+            data is not None and asked["kind"] != "confirmation"
+        ):
+            raise SteplineError("Only a write takes other arguments, and only a reply other data.")
+        if asked["kind"] == "confirmation" and (data is not None or asked["data"] is None):
+            decision["data"] = _checked(asked["answer_schema"], data, "data (give it with --data)")
         if arguments:
             edited = asked["arguments"] | arguments
             schema = {"unevaluatedProperties": False, **asked["answer_schema"]}
@@ -75,8 +123,8 @@ class Client:
         group: str | None = None,
         request: str | None = None,
     ) -> Report:
-        """Refuse a write. The model is told the reason."""
-        asked = await self._open_request(task_id, "approval", request, group)
+        """Say no. For a write, the model is told the reason."""
+        asked = await self._open_request(task_id, _YES_OR_NO, request, group)
         return await self._answer(asked, by, {"approved": False, "reason": reason})
 
     async def resolve(
@@ -90,7 +138,7 @@ class Client:
         request: str | None = None,
     ) -> Report:
         """Say whether a write with an unknown result happened. If it did not, it is sent again."""
-        asked = await self._open_request(task_id, "unknown_write", request, group)
+        asked = await self._open_request(task_id, ("unknown_write",), request, group)
         if happened:
             result = _checked(asked["answer_schema"], result, "result")
             return await self._answer(asked, by, {"happened": True, "result": result})
@@ -127,23 +175,26 @@ class Client:
         )
 
     async def _open_request(
-        self, task_id: str, kind: str, request_id: str | None, group: str | None
+        self, task_id: str, kinds: tuple[str, ...], request_id: str | None, group: str | None
     ) -> Report:
         task = await self.task(task_id)
-        ever_asked = [
+        ever_asked = {
             entry["path"]
             for entry in task["journal"]
-            if entry["kind"] == "request" and entry["value"]["kind"] == kind
+            if entry["kind"] == "request" and entry["value"]["kind"] in kinds
+        }
+        found = [
+            r for r in task["requests"] if r["kind"] in kinds and request_id in (None, r["id"])
         ]
-        found = [r for r in task["requests"] if r["kind"] == kind and request_id in (None, r["id"])]
         if not found:
+            what = "request for approval" if kinds == _YES_OR_NO else "write with an unknown result"
             raise SteplineError(
-                f"The task has no such open {_KIND_NAMES[kind]}: it is {task['status']}, and "
+                f"The task has no such open {what}: it is {task['status']}, and "
                 "someone may have decided already. See `stepline approvals list`."
             )
         # Or a decision meant for an earlier request could land on one that nobody has read.
         if request_id is None and len(ever_asked) > 1:
-            choices = ", ".join(f"{r['id']} ({r['tool']})" for r in found)
+            choices = ", ".join(f"{r['id']} ({r['tool'] or r['kind']})" for r in found)
             raise SteplineError(f"The task has made several requests. Name one: {choices}.")
         asked: Report = found[0]
         if asked["group"] and group != asked["group"]:

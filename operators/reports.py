@@ -5,13 +5,15 @@ import dataclasses
 import itertools
 from typing import Any
 
-from stepline.agents.runner import stored_event
+from stepline.agents.runner import EVENT, stored_event
 from stepline.consumers.announcer import full_request
 from stepline.schemas import clock, exact_json, task_ids
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.events import Event
 from stepline.state.entries import Entry, UnusableJournal
+from stepline.state.journal import Journal
 from stepline.state.redis_store import Index, RedisStore
-from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, StoredTask, Whereabouts
+from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, StoredTask, Ticket, Whereabouts
 
 _PAGE = 100
 _QUEUED_EVENTS_SHOWN = 20
@@ -78,10 +80,28 @@ async def summary(store: RedisStore, task_id: str) -> Report | None:
     return _summarise(stored, await store.locate(task_id)) if stored else None
 
 
-async def details(store: RedisStore, task_id: str) -> Report:
+async def _read(store: RedisStore, task_id: str) -> StoredTask:
     stored = await store.read(task_ids.check(task_id))
     if stored is None:
         raise SteplineError(f"There is no task {task_id}. `stepline tasks list` shows them.")
+    return stored
+
+
+async def journal_of(store: RedisStore, task_id: str) -> tuple[Event, Journal]:
+    """To read only: its ticket owns nothing."""
+    stored = await _read(store, task_id)
+    if not stored.entries:
+        raise SteplineError("The task's journal has expired; see keep_journal_seconds.")
+    journal = Journal(store, Ticket(task_id, "", "", 0), stored)
+    try:
+        journal.load()
+        return stored_event(task_id, journal.get(EVENT)), journal
+    except UnusableJournal as error:
+        raise SteplineError(str(error)) from None
+
+
+async def details(store: RedisStore, task_id: str) -> Report:
+    stored = await _read(store, task_id)
     whereabouts = await store.locate(task_id)
     entries = [_readable(raw, index) for index, raw in enumerate(stored.entries)]
     last = entries[-1] if entries else None

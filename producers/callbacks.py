@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+from datetime import UTC, datetime
 
 from aiohttp import web
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from stepline.schemas import exact_json, settings
+from stepline.schemas import exact_json, secrets, settings
 from stepline.schemas.app_definition import App
 from stepline.schemas.errors import SteplineError, Unavailable
 from stepline.schemas.logs import log
@@ -14,6 +15,7 @@ from stepline.state.redis_store import RedisStore
 from stepline.state.store import Store
 from stepline.tools.contracts import ContractCheck, require
 from stepline.tools.faults import BrokenContract
+from stepline.tools.invoker import RawReply
 from stepline.tools.jobs import Mailbox
 
 MAX_BODY_BYTES = 1024 * 1024
@@ -48,9 +50,10 @@ def _routes(app: App, store: Store) -> web.Application:
             log.warning("callback refused", tool=name)
             return web.Response(status=401, text="Expected a fresh Standard Webhooks signature.")
         try:
-            content = exact_json.loads(body)
+            content = secrets.scrub(exact_json.loads(body))
             job_id = require(content, job.callback.id)
-            result = ContractCheck(job.callback.contract).apply(content)
+            variables = {"now": datetime.now(UTC)}
+            result = ContractCheck(job.callback.contract).apply(RawReply(content), variables)
             await Mailbox(store, name, job, job_id).deliver(result)
         except (exact_json.JsonError, BrokenContract) as error:
             log.warning("callback breaks its contract", tool=name, reason=str(error))

@@ -94,6 +94,7 @@ class Sender:
 
 async def stop_producer(producer: AIOKafkaProducer) -> None:
     try:
-        await asyncio.wait_for(producer.stop(), _STOP_SECONDS)
+        async with asyncio.timeout(_STOP_SECONDS):
+            await producer.stop()
     except (TimeoutError, KafkaError):
         await producer.client.close()

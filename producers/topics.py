@@ -19,7 +19,8 @@ async def admin_client(servers: str) -> AsyncIterator[AIOKafkaAdminClient]:
     admin = AIOKafkaAdminClient(bootstrap_servers=servers, client_id="stepline")
     try:
         try:
-            await asyncio.wait_for(admin.start(), _CONNECT_SECONDS)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await admin.start()
         except (KafkaError, TimeoutError, ValueError) as error:
             raise SteplineError(
                 f"Cannot reach Kafka at {servers} ({describe(error)}). "

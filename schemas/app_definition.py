@@ -1,30 +1,29 @@
-"""How an app and its agents are declared, in YAML or in Python."""
+"""How an app is declared, in YAML or in Python."""
 
-import inspect
+import graphlib
 from collections.abc import Sequence
-from datetime import UTC, date, datetime
-from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from typing import Any, Literal, Self
 
-from pydantic import Field, PlainValidator, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from stepline.schemas import exact_json
+from stepline.schemas import exact_json, hosts
+from stepline.schemas.access_definition import Screening
+from stepline.schemas.agent_definition import Agent
 from stepline.schemas.definition_parts import (
     DAY,
+    Backoff,
     Definition,
-    Function,
+    HeaderName,
     Name,
-    Pointer,
     Seconds,
     Secret,
-    ShapeSource,
     SigningSecret,
-    rule,
 )
-from stepline.schemas.expressions import Expression
+from stepline.schemas.limit_definition import Quota
+from stepline.schemas.source_definition import McpServer
 from stepline.schemas.tool_definition import Tool
 
-TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+_TOOL_OVERRIDES = ("header_timeout_seconds", "max_retries", "retry_backoff")
 
 
 class ToolExecution(Definition):
@@ -32,8 +31,10 @@ class ToolExecution(Definition):
     header_timeout_seconds: Seconds = 3
     write_timeout_seconds: Seconds = 30
     max_retries: int = Field(default=2, ge=0)
-    retry_backoff: list[Annotated[float, Field(ge=0, le=DAY)]] = Field(default=[1, 5], min_length=1)
-    idempotency_header: str = Field(default="X-Idempotency-Key", pattern=r"^[A-Za-z0-9_-]+$")
+    retry_backoff: Backoff = [1, 5]
+    idempotency_header: HeaderName = "X-Idempotency-Key"
+    max_reply_bytes: int = Field(default=10 * 1024 * 1024, gt=0)
+    recheck_grant_seconds: Seconds = 60
     send_within_seconds: Seconds = 5
     settle_seconds: Seconds = 30
     wait_for_replicas: int = Field(default=0, ge=0)
@@ -41,9 +42,17 @@ class ToolExecution(Definition):
     def backoff_ms(self, attempt: int) -> int:
         return int(1000 * self.retry_backoff[min(attempt, len(self.retry_backoff)) - 1])
 
+    def for_tool(self, tool: Tool) -> Self:
+        """These settings with the tool's own in their place. `timeout_seconds` fits its effect."""
+        timeout = self.write_timeout_seconds if tool.effect == "write" else self.timeout_seconds
+        own = {name: value for name, value in tool if name in _TOOL_OVERRIDES and value is not None}
+        return self.model_copy(update=own | {"timeout_seconds": tool.timeout_seconds or timeout})
+
 
 class AgentSession(Definition):
     max_tool_calls: int = Field(default=10, ge=0)
+    max_parallel_calls: int = Field(default=8, ge=1)
+    repeat_window_seconds: float = Field(default=60, ge=0, le=DAY)
     idle_ttl_seconds: Seconds = 600
     state_backend: Literal["redis"] = "redis"
 
@@ -59,105 +68,7 @@ class Webhook(Definition):
 
     @model_validator(mode="after")
     def _is_http(self) -> Self:
-        _check_url(self.url.get_secret_value())
-        return self
-
-
-def _check_url(text: str) -> None:
-    url = urlsplit(text)
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-        raise ValueError("expected a URL that starts with http:// or https://")
-
-
-class Model(Definition):
-    """A chat model. The name is `openai:MODEL` or `anthropic:MODEL`."""
-
-    name: str
-    base_url: str | None = None
-    api_key: Secret | None = None
-    context_tokens: int | None = Field(default=None, gt=0)
-    max_output_tokens: int | None = Field(default=None, gt=0)
-    timeout_seconds: Seconds = 120
-    max_retries: int = Field(default=2, ge=0)
-    detect_truncation: bool = True
-    options: dict[str, Any] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else given
-
-    @field_validator("name")
-    @classmethod
-    def _has_provider(cls, name: str) -> str:
-        provider, _, model = name.partition(":")
-        if provider not in ("openai", "anthropic") or not model:
-            raise ValueError(
-                "expected openai:MODEL or anthropic:MODEL; "
-                "for any compatible server, use openai:MODEL with base_url"
-            )
-        return name
-
-    @field_validator("base_url")
-    @classmethod
-    def _is_http(cls, url: str | None) -> str | None:
-        if url is not None:
-            _check_url(url)
-        return url
-
-
-def _start(given: Any) -> Any:
-    if given in ("earliest", "latest"):
-        return given
-    try:
-        moment = datetime.fromisoformat(given.isoformat() if isinstance(given, date) else given)
-    except (TypeError, ValueError):
-        raise ValueError("expected earliest, latest, or a time like 2026-01-31T09:00:00Z") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-class Agent(Definition):
-    """What to do with each event of some topics: a model loop, or a handler function."""
-
-    topics: list[TopicName] = Field(min_length=1)
-    id: Name | None = None
-    version: str | None = Field(default=None, coerce_numbers_to_str=True)
-    start: Annotated[str | datetime, PlainValidator(_start)] | None = None
-    event_id: list[Pointer] = []
-    event_schema: ShapeSource | None = None
-    filter: Annotated[Expression, rule("event", "key", "attributes")] | None = None
-    instructions: str = ""
-    model: Model | None = None
-    tools: list[Name] = []
-    handler: Function | None = None
-    output_schema: ShapeSource | None = None
-    max_output_retries: int = Field(default=2, ge=0)
-    max_tool_calls: int | None = Field(default=None, ge=0)
-    max_in_flight: int = Field(default=100, ge=1)
-    max_event_bytes: int = Field(default=1024 * 1024, ge=1)
-    max_key_queue: int = Field(default=1000, ge=1)
-    hold_key_while_waiting: bool = True
-    deduplicate_seconds: Seconds = 7 * DAY
-    keep_journal_seconds: Seconds = DAY
-
-    @field_validator("event_id", "topics", mode="before")
-    @classmethod
-    def _one_or_many(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _names_only(cls, given: Any) -> Any:
-        if isinstance(given, list) and any(isinstance(item, Tool) for item in given):
-            raise ValueError("list tools by name here, and give the tools themselves to the App")
-        return given
-
-    @model_validator(mode="after")
-    def _has_something_to_run(self) -> Self:
-        if self.handler is None and not (self.model and self.instructions):
-            raise ValueError("an agent needs 'instructions' and 'model', or a 'handler'")
-        if self.handler and not inspect.iscoroutinefunction(self.handler):
-            raise ValueError("the handler must be declared as `async def name(task)`")
+        hosts.check_url(self.url.get_secret_value())
         return self
 
 
@@ -167,6 +78,9 @@ class App(Definition):
     agents: dict[Name, Agent] = Field(min_length=1)
     tools: dict[Name, Tool] = {}
     allowed_hosts: list[str] = []
+    mcp_servers: dict[Name, McpServer] = {}
+    quotas: list[Quota] = []
+    screening: Screening = Field(default_factory=Screening)
     approval_webhook: Webhook | None = None
     tool_execution: ToolExecution = Field(default_factory=ToolExecution)
     agent_session: AgentSession = Field(default_factory=AgentSession)
@@ -182,27 +96,94 @@ class App(Definition):
         return {item.name: item for item in given}
 
     @model_validator(mode="after")
-    def _references_resolve(self) -> Self:
+    def _agents_have_their_tools(self) -> Self:
         known = ", ".join(self.tools) or "none"
         for name, agent in self.agents.items():
-            for wanted in agent.tools:
+            for wanted in self._callable_by(agent):
                 if wanted not in self.tools:
                     raise ValueError(f"agent '{name}' lists the tool '{wanted}'; defined: {known}")
+                for other in set(self.tools[wanted].requires) - set(agent.tools):
+                    raise ValueError(f"'{wanted}' requires '{other}', which '{name}' does not list")
+                for used in self.tools.keys() & {wanted, *self.tools[wanted].helpers}:
+                    for scope in set(self.tools[used].scope) - set(agent.identity.scope):
+                        raise ValueError(
+                            f"'{used}' needs the scope '{scope}'; "
+                            f"add it to identity.scope of agent '{name}'"
+                        )
+            has_records = agent.records or any(self.tools[t].records for t in agent.tools)
+            if agent.verdict_schema and not has_records:
+                raise ValueError(f"agent '{name}' asks for verdicts, but nothing has 'records'")
         if len({self.agent_id(name) for name in self.agents}) < len(self.agents):
             raise ValueError("two agents have the same 'id'; give each its own")
-        allowed = {host.lower() for host in self.allowed_hosts}
-        if any("/" in host for host in allowed):
-            raise ValueError("allowed_hosts takes HOST or HOST:PORT, without a scheme or path")
+        return self
+
+    @model_validator(mode="after")
+    def _tools_have_what_they_name(self) -> Self:
         for name, item in self.tools.items():
             for helper in item.helpers:
                 if helper not in self.tools or self.tools[helper].effect != "read":
                     raise ValueError(
                         f"tool '{name}' relies on '{helper}', which must be a read tool"
                     )
-            url = urlsplit(item.request_line[1]) if item.http else None
-            if url and not allowed & {url.hostname, url.netloc.lower()}:
-                raise ValueError(f"tool '{name}' calls {url.hostname}; add it to allowed_hosts")
+            check = item.job.check if item.job else None
+            if check and check.url and not self.tools[check.tool].http:
+                raise ValueError(f"tool '{name}' checks a URL, which takes an HTTP tool")
+            if item.mcp and item.mcp.server not in self.mcp_servers:
+                raise ValueError(f"tool '{name}' names '{item.mcp.server}'; add it to mcp_servers")
+            if item.mcp and item.auth and not self.mcp_servers[item.mcp.server].url:
+                raise ValueError(f"tool '{name}' has 'auth', but a command takes 'env' instead")
+        try:
+            graphlib.TopologicalSorter({n: t.requires for n, t in self.tools.items()}).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(
+                f"tools require each other: {' and '.join(error.args[1][1:])}"
+            ) from None
         return self
+
+    @model_validator(mode="after")
+    def _hosts_are_allowed(self) -> Self:
+        if any("/" in host for host in self.allowed_hosts):
+            raise ValueError("allowed_hosts takes HOST or HOST:PORT, without a scheme or path")
+        allowed = hosts.AllowedHosts(self.allowed_hosts)
+        for name, item in self.tools.items():
+            oauth = item.auth.oauth if item.auth else None
+            server = self.mcp_servers[item.mcp.server] if item.mcp else None
+            for url in (
+                item.url,
+                oauth.token_url if oauth else None,
+                server.url if server else None,
+            ):
+                if url and url not in allowed:
+                    host = hosts.origin(url)[1]
+                    raise ValueError(f"tool '{name}' calls {host}; add it to allowed_hosts")
+        return self
+
+    @model_validator(mode="after")
+    def _quotas_apply(self) -> Self:
+        models = {m.downstream_name for agent in self.agents.values() for m in agent.models}
+        known = models | set(map(self.downstream_of, self.tools))
+        for quota in self.quotas:
+            if quota.downstream not in known:
+                choices = ", ".join(sorted(known))
+                raise ValueError(f"a quota names '{quota.downstream}'; downstreams are: {choices}")
+            if quota.tokens and quota.downstream not in models:
+                raise ValueError(f"'{quota.downstream}' is no model, so count its 'calls'")
+        return self
+
+    @staticmethod
+    def _callable_by(agent: Agent) -> list[str]:
+        return [*agent.tools, *([agent.fallback.tool] if agent.fallback else [])]
+
+    def tools_used_by(self, name: str) -> list[str]:
+        """The agent's own tools, and those that Stepline calls on their behalf."""
+        own = self._callable_by(self.agents[name])
+        return [*own, *(helper for tool in own for helper in self.tools[tool].helpers)]
+
+    def downstream_of(self, name: str) -> str:
+        """The service whose quotas and Retry-After a tool shares."""
+        tool = self.tools[name]
+        own = hosts.host_and_port(tool.url) if tool.url else tool.mcp.server if tool.mcp else name
+        return tool.downstream or own
 
     def agent_id(self, name: str) -> str:
         return self.agents[name].id or name
@@ -220,5 +201,5 @@ class App(Definition):
 
     def may_write(self, name: str) -> bool:
         """A handler's steps can do anything, so it counts as writing."""
-        agent = self.agents[name]
-        return bool(agent.handler) or any(self.tools[t].effect == "write" for t in agent.tools)
+        effects = {self.tools[tool].effect for tool in self.tools_used_by(name)}
+        return bool(self.agents[name].handler) or "write" in effects

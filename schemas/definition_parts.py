@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import jsonpointer
@@ -14,13 +15,18 @@ from pydantic import (
     PlainValidator,
     SecretStr,
     StringConstraints,
+    ValidationInfo,
 )
 
-from stepline.schemas import exact_json, expressions, secrets, shapes
+from stepline.schemas import exact_json, expressions, hosts, secrets, shapes
+from stepline.schemas.json_schemas import SchemaFile
 from stepline.schemas.settings import NAME_PATTERN
 
 DAY = 86_400
 MAX_SECONDS = 3650 * DAY
+EVENT_VARIABLES = ("event", "key", "attributes", "headers")
+TASK_VARIABLES = ("event", "key", "identity", "results")
+CALL_VARIABLES = (*TASK_VARIABLES, "arguments")
 
 
 class Definition(BaseModel):
@@ -57,6 +63,36 @@ def _shape(value: Any) -> Any:
     return model
 
 
+def _beside_the_app(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", "."), path).resolve()
+
+
+def _shape_or_file(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, Path) or (isinstance(value, str) and value.lower().endswith(".json")):
+        value = {"file": value}
+    if not (isinstance(value, dict) and "file" in value):
+        return value if isinstance(value, SchemaFile) else _shape(value)
+    options = dict(value)
+    if options.keys() - {"file", "folder", "folder_uri"} or not all(
+        isinstance(item, str | Path) for item in options.values()
+    ):
+        raise ValueError("a schema file takes the text of 'file', 'folder' and 'folder_uri'")
+    for name in options.keys() & {"file", "folder"}:
+        options[name] = _beside_the_app(Path(options[name]), info)
+    source = SchemaFile(**options)
+    shapes.check_schema(source)
+    return source
+
+
+def _header_value(value: Any) -> str:
+    if not isinstance(value, str | int):
+        raise ValueError('expected text; put quotes around a placeholder, as in "{name}"')
+    text = str(value).strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("only printable ASCII can be sent in a header")
+    return text
+
+
 def _pointer(value: str) -> str:
     if value and not value.startswith("/"):
         raise ValueError(f"expected a JSON Pointer, such as /{value}")
@@ -68,9 +104,7 @@ def _pointer(value: str) -> str:
 
 
 def _secret(value: SecretStr) -> SecretStr:
-    text = value.get_secret_value().strip()
-    if not (text.isascii() and text.isprintable()):
-        raise ValueError("only printable ASCII can be sent in a header")
+    text = _header_value(value.get_secret_value())
     secrets.remember(text)
     return SecretStr(text)
 
@@ -99,3 +133,14 @@ Secret = Annotated[SecretStr, AfterValidator(_secret)]
 SigningSecret = Annotated[Secret, AfterValidator(_signing_secret)]
 Function = Annotated[Callable[..., Any] | str, PlainValidator(_function)]
 ShapeSource = Annotated[dict[str, Any] | type[BaseModel] | str, PlainValidator(_shape)]
+ShapeOrFile = Annotated[
+    dict[str, Any] | type[BaseModel] | SchemaFile | str | Path, PlainValidator(_shape_or_file)
+]
+LocalPath = Annotated[Path, AfterValidator(_beside_the_app)]
+HttpUrl = Annotated[str, AfterValidator(lambda text: hosts.check_url(text))]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+Headers = Annotated[
+    dict[HeaderName, Annotated[str, PlainValidator(_header_value)]],
+    AfterValidator(secrets.remember_named),
+]
+Backoff = Annotated[list[Annotated[float, Field(ge=0, le=DAY)]], Field(min_length=1)]

@@ -11,13 +11,17 @@ _CONFLUENT_PREFIX_BYTES = 5
 _REQUIRED_ATTRIBUTES = ("specversion", "id", "source", "type")
 
 
-def unwrap(record: Record) -> tuple[Any, dict[str, Any]]:
-    """The event's data, and its CloudEvents attributes if it has any."""
-    headers = {
-        name.lower(): value.decode(errors="replace")
+def text_headers(record: Record) -> dict[str, str]:
+    return {
+        name.lower(): value.decode(errors="backslashreplace")
         for name, value in record.headers
         if value is not None
     }
+
+
+def unwrap(record: Record) -> tuple[Any, dict[str, Any]]:
+    """The event's data, and its CloudEvents attributes if it has any."""
+    headers = text_headers(record)
     content_type = headers.get("content-type", "").lower()
     value = record.value or b""
     if content_type.startswith("application/cloudevents"):

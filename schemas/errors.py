@@ -36,3 +36,12 @@ class BadEvent(SteplineError):
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
         self.cause = cause
+
+
+class BusinessError(StepFailed):
+    """A tool answered with an error that its contract declares, such as "no such item"."""
+
+    def __init__(self, name: str, data: dict[str, object], step: str = "") -> None:
+        super().__init__(f"The answer is: {name}.", cause="business_error", step=step)
+        self.name = name
+        self.data = data

@@ -2,20 +2,23 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jsonpointer import JsonPointer
 
 from stepline.schemas import envelopes, exact_json, expressions, task_ids
-from stepline.schemas.app_definition import Agent
+from stepline.schemas.agent_definition import Agent
 from stepline.schemas.errors import BadEvent
+from stepline.schemas.expressions import Expression
+from stepline.schemas.identity import Identity
 from stepline.schemas.records import Record
 from stepline.schemas.secrets import brief, describe
 from stepline.schemas.shapes import Shape, ShapeError
 
 MAX_KEY_BYTES = 4096
 MAX_EVENT_ID_CHARS = 1024
+MAX_LABEL_CHARS = 256
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
@@ -26,6 +29,8 @@ class Event:
     record: Record
     data: Any
     attributes: dict[str, Any]
+    identity: Identity = field(default_factory=Identity)
+    task_type: str | None = None
 
     @property
     def trace_id(self) -> str:
@@ -49,14 +54,30 @@ class Intake:
         self._check_size(record)
         data, attributes = envelopes.unwrap(record)
         # The filter comes first: a shared topic carries events that this agent's schema rejects.
-        if not self._wanted(record, data, attributes):
+        headers = envelopes.text_headers(record)
+        seen = {"event": data, "key": record.key_text, "attributes": attributes, "headers": headers}
+        if not self._wanted(seen):
             return None
         self.typed(data)
         event_id = attributes.get("id") or self._named_id(data) or _positional_id(record)
         if len(event_id) > MAX_EVENT_ID_CHARS:
             raise BadEvent("bad_event_id", f"The ID is over {MAX_EVENT_ID_CHARS} characters long.")
         task_id = task_ids.make(self._agent_id, record.key, attributes.get("source", ""), event_id)
-        return Event(task_id, event_id, record, data, attributes)
+        task_type = _label("task_type", self._agent.task_type, seen)
+        return Event(task_id, event_id, record, data, attributes, self._identity(seen), task_type)
+
+    def _identity(self, seen: dict[str, Any]) -> Identity:
+        rules = self._agent.identity
+        user, tenant = (
+            _label(
+                f"identity.{name}",
+                rule,
+                seen,
+                seen["headers"].get(f"stepline-{name}") or seen["attributes"].get(name),
+            )
+            for name, rule in (("user", rules.user), ("tenant", rules.tenant))
+        )
+        return Identity(user, tenant, tuple(rules.scope))
 
     def typed(self, data: Any) -> Any:
         try:
@@ -75,12 +96,11 @@ class Intake:
         if len(record.key or b"") > MAX_KEY_BYTES:
             raise BadEvent("too_large", f"The key has more than {MAX_KEY_BYTES} bytes.")
 
-    def _wanted(self, record: Record, data: Any, attributes: dict[str, Any]) -> bool:
+    def _wanted(self, seen: dict[str, Any]) -> bool:
         if self._agent.filter is None:
             return True
-        variables = {"event": data, "key": record.key_text, "attributes": attributes}
         try:
-            return expressions.holds(self._agent.filter, variables)
+            return expressions.holds(self._agent.filter, seen)
         except expressions.ExpressionError as error:
             raise BadEvent(
                 "filter_error",
@@ -89,15 +109,32 @@ class Intake:
 
     def _named_id(self, data: Any) -> str | None:
         parts = []
-        for field in self._id_fields:
-            value = field.resolve(data, None) if isinstance(data, dict | list) else None
+        for pointer in self._id_fields:
+            value = pointer.resolve(data, None) if isinstance(data, dict | list) else None
             if value == "" or isinstance(value, bool) or not isinstance(value, str | int | float):
                 raise BadEvent(
                     "bad_event_id",
-                    f"event_id names {field.path}, but the event has no text or number there.",
+                    f"event_id names {pointer.path}, but the event has no text or number there.",
                 )
             parts.append(str(value))
         return exact_json.dumps(parts).decode() if len(parts) > 1 else next(iter(parts), None)
+
+
+def _label(
+    name: str, rule: Expression | None, seen: dict[str, Any], default: Any = None
+) -> str | None:
+    if rule is None and default is None:
+        return None
+    cause = "bad_task_type" if name == "task_type" else "bad_identity"
+    try:
+        value = default if rule is None else expressions.evaluate(rule, seen)
+    except expressions.ExpressionError as error:
+        raise BadEvent(cause, f"The rule {name} failed: {error}.") from None
+    usable = isinstance(value, str | int) and not isinstance(value, bool)
+    if not (usable and 0 < len(str(value)) <= MAX_LABEL_CHARS and str(value).isprintable()):
+        expected = f"a whole number, or 1 to {MAX_LABEL_CHARS} printable characters"
+        raise BadEvent(cause, f"{name} must be {expected}.")
+    return str(value)
 
 
 def _positional_id(record: Record) -> str:

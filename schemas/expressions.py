@@ -40,9 +40,13 @@ def check(expression: Expression, variables: Collection[str]) -> None:
             raise ValueError(f"the rule uses '{name}', but it can only see: {known}")
 
 
+def variables_of(expression: Expression) -> list[str]:
+    return _compile(expression)[1]
+
+
 def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
     run, wanted = _compile(expression)
-    available = {**variables, "now": datetime.now(UTC)}
+    available = {"now": datetime.now(UTC), **variables}
     try:
         return run({name: available[name] for name in wanted if name in available})
     except KeyError as error:

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -25,13 +25,14 @@ _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
 _MODULE_REFERENCE = re.compile(r"[\w.]+:[\w.]+")
 
 Place = Sequence[str | int]
+D = TypeVar("D", bound=Definition)
 
 
 def load_app(reference: str | os.PathLike[str]) -> App:
     """Load an app from a YAML or JSON file, or from `module:attribute`."""
     secrets.remember_environment()
     if not _MODULE_REFERENCE.fullmatch(str(reference)):
-        return _AppFile(Path(reference)).load()
+        return _load_app_file(Path(reference))
     _make_importable(Path.cwd())
     try:
         app = import_object(str(reference))
@@ -42,28 +43,37 @@ def load_app(reference: str | os.PathLike[str]) -> App:
     return app
 
 
+def _load_app_file(path: Path) -> App:
+    if path.suffix == ".py":
+        raise DefinitionError(f"Name a Python app as module:attribute, like {path.stem}:app.")
+    if not path.is_file():
+        raise DefinitionError(f"There is no file {path}. APP is a YAML file or module:attribute.")
+    _make_importable(path.resolve().parent)
+    return load_file(path, App)
+
+
+def load_file(path: Path, kind: type[D]) -> D:
+    return _File(path).load(kind)
+
+
 def _make_importable(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
 
 
-class _AppFile:
+class _File:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._values = 0
-        if path.suffix == ".py":
-            raise DefinitionError(f"Name a Python app as module:attribute, like {path.stem}:app.")
         try:
             with path.open("rb") as file:
                 self._source = file.read(MAX_FILE_BYTES + 1)
         except OSError as error:
-            raise DefinitionError(
-                f"Cannot read {path}: {error.strerror}. APP is a YAML file or module:attribute."
-            ) from None
+            raise DefinitionError(f"Cannot read {path}: {error.strerror}.") from None
         if len(self._source) > MAX_FILE_BYTES:
-            raise DefinitionError(f"{path} is larger than {MAX_FILE_BYTES} bytes; split the app.")
+            raise DefinitionError(f"{path} is larger than {MAX_FILE_BYTES} bytes; split it.")
 
-    def load(self) -> App:
+    def load(self, kind: type[D]) -> D:
         try:
             document = self._expand(YAML(typ="safe", pure=True).load(self._source), ())
         except MarkedYAMLError as error:
@@ -76,13 +86,13 @@ class _AppFile:
         except RecursionError:
             raise DefinitionError(f"{self._path} nests too deeply or refers to itself.") from None
         if not isinstance(document, dict):
-            raise DefinitionError(f"{self._path} must be a mapping with the key 'agents'.")
-        _make_importable(self._path.resolve().parent)
+            needed = ", ".join(f"'{n}'" for n, f in kind.model_fields.items() if f.is_required())
+            raise DefinitionError(f"{self._path} must be a mapping with {needed}.")
         try:
-            return App.model_validate(document)
+            return kind.model_validate(document, context={"folder": self._path.resolve().parent})
         except ValidationError as error:
             problems = error.errors(include_input=False)
-            lines = [self._at(problem["loc"], _explain(problem)) for problem in problems]
+            lines = [self._at(problem["loc"], _explain(problem, kind)) for problem in problems]
             raise DefinitionError("\n".join(lines)) from None
 
     def _expand(self, value: Any, place: Place) -> Any:
@@ -125,25 +135,28 @@ class _AppFile:
         return ": ".join(filter(None, [where, ".".join(map(str, place)), problem]))
 
 
-def _explain(problem: ErrorDetails) -> str:
+def _explain(problem: ErrorDetails, kind: type[Definition]) -> str:
     if problem["type"] == "missing":
         return "this key is required"
     if problem["type"] != "extra_forbidden":
         return problem["msg"].removeprefix("Value error, ")
     *parents, key = problem["loc"]
-    known = _keys_at(parents)
+    known = _keys_at(parents, kind)
     nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
     hint = f"did you mean '{nearest[0]}'?" if nearest else f"known keys: {', '.join(known)}"
     return f"unknown key; {hint}"
 
 
-def _keys_at(place: Place) -> list[str]:
-    model: type[Definition] = App
+def _keys_at(place: Place, model: type[Definition]) -> list[str]:
     parts = iter(place)
     for part in parts:
-        field = model.model_fields[str(part)]
+        if isinstance(part, int):
+            continue
+        field = model.model_fields[part]
         model = next(_definitions_in(field.annotation))
-        if getattr(field.annotation, "__origin__", None) is dict:
+        if any(
+            get_origin(kind) is dict for kind in (field.annotation, *get_args(field.annotation))
+        ):
             next(parts)  # The user's own name for an agent, tool or field.
     return [field.alias or name for name, field in model.model_fields.items()]
 

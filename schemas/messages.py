@@ -27,6 +27,24 @@ class Usage(BaseModel):
     tool_calls: int = 0
 
 
+class RecordCounts(BaseModel):
+    """How many records of one list were found at each hop."""
+
+    source: str
+    step: str
+    at_source: int
+    after_contract: int
+    in_requests: int
+    in_answer: int
+    shown_as: Literal["whole", "slim", "batches"] | None
+
+
+class Verdict(BaseModel):
+    source: str
+    id: str
+    verdict: Any
+
+
 class Outcome(BaseModel):
     """Ends one generation of a task."""
 
@@ -39,12 +57,17 @@ class Outcome(BaseModel):
     key: JsonBytes
     position: Position
     trace_id: str
+    user: str | None = None
+    tenant: str | None = None
+    task_type: str | None = None
     status: Status
     output: Any = None
     cause: str | None = None
     reason: str | None = None
     usage: Usage
     unknown_writes: list[str] = []
+    records: list[RecordCounts] = []
+    verdicts: list[Verdict] | None = None
     finished_at: str
     omitted: str | None = None
 
@@ -77,23 +100,45 @@ class ParkedTask(BaseModel):
 
 
 class Request(BaseModel):
-    """A question that only a person can answer: may this write go, or did it happen?"""
+    """A question that only a person can answer, such as whether a write may go."""
 
     version: int = FORMAT_VERSION
     id: str
-    kind: Literal["approval", "unknown_write"]
+    kind: Literal["approval", "unknown_write", "confirmation", "budget"]
     task_id: str
     agent: str
     event_id: str
     key: str | None
     event: Any
-    tool: str
-    arguments: Any
+    tool: str | None = None
+    round: int | None = None
+    arguments: Any = None
+    data: Any = None
     reason: str
     asked_at: str
     group: str | None = None
     expires_at: str | None = None
     idempotency_key: str | None = None
     settles_at: str | None = None
-    answer_schema: dict[str, Any] | None
+    answer_schema: dict[str, Any] | None = None
     omitted: str | None = None
+
+
+class AuditRecord(BaseModel):
+    """One call, refusal, question or decision. It holds no arguments and no data."""
+
+    version: int = FORMAT_VERSION
+    id: str
+    at: str
+    action: Literal["call", "refusal", "request", "decision"]
+    task_id: str
+    agent: str
+    trace_id: str
+    user: str | None
+    tenant: str | None
+    scope: list[str]
+    step: str
+    tool: str | None
+    round: int | None
+    result: str
+    by: str | None = None

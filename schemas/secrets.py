@@ -1,13 +1,20 @@
-"""Keeps credentials out of error text, which ends up in logs, journals and prompts."""
+"""Keeps credentials out of errors and replies, which end up in logs, journals and prompts."""
 
+import contextlib
 import os
 import re
 import sysconfig
 import traceback
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
 
 # Shorter values are placeholders such as "none", and masking them would garble ordinary words.
 _SHORTEST = 8
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile(
+    r"authorization|cookie|(key|token|secret|password|signature|auth)$", re.IGNORECASE
+)
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]*:[^/\s]*@")
 _MAX_ERROR_CHARS = 1000
 _NOT_THE_USERS = (
@@ -16,12 +23,42 @@ _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
 
-_known: set[str] = set()
+_known: list[str] = []
+# Users' tokens are too many to remember, so each counts while its call is under way.
+_in_use: ContextVar[tuple[str, ...]] = ContextVar("secrets_in_use", default=())
 
 
 def remember(secret: str) -> None:
     # The token of "Bearer TOKEN" may be echoed on its own.
-    _known.update(part for part in (secret, *secret.split()[1:]) if len(part) >= _SHORTEST)
+    scheme, _, token = secret.partition(" ")
+    parts = {secret, token} if scheme.isalpha() else {secret}
+    found = {part for part in parts if len(part) >= _SHORTEST}
+    _known[:] = sorted({*_known, *found}, key=len, reverse=True)
+
+
+def remember_named(values: Any) -> Any:
+    """Remember the headers, parameters or variables whose names say that they are credentials."""
+    for name, value in values.items() if isinstance(values, dict) else ():
+        if isinstance(value, str) and "{" not in value and _CREDENTIAL_NAME.search(str(name)):
+            remember(value)
+        remember_named(value)
+    return values
+
+
+@contextlib.contextmanager
+def in_use(secret: str | None) -> Iterator[None]:
+    """Mask this secret too, in the block and in any exception that leaves it."""
+    if len(secret or "") < _SHORTEST:
+        yield
+        return
+    before = _in_use.set((*_in_use.get(), str(secret)))
+    try:
+        yield
+    except Exception as error:
+        error.args = tuple(scrub(list(error.args)))
+        raise
+    finally:
+        _in_use.reset(before)
 
 
 def remember_environment() -> None:
@@ -30,10 +67,27 @@ def remember_environment() -> None:
             remember(value)
 
 
-def redact(text: str) -> str:
-    for secret in sorted(_known, key=len, reverse=True):
+def mask(text: str) -> str:
+    for secret in (*_in_use.get(), *_known):
         text = text.replace(secret, "[secret]")
-    return _URL_PASSWORD.sub("[secret]@", text)
+    return text
+
+
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """JSON data with each text changed. Keys stay, since contracts and rules name them."""
+    if isinstance(value, dict):
+        return {key: map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def scrub(value: Any) -> Any:
+    return map_text(value, mask) if _known or _in_use.get() else value
+
+
+def redact(text: str) -> str:
+    return _URL_PASSWORD.sub("[secret]@", mask(text))
 
 
 def brief(text: str) -> str:

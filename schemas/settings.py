@@ -41,6 +41,7 @@ class KafkaNames:
     dead_letters: str
     parked: str
     approvals: str
+    audit: str
 
     @classmethod
     def of(cls, namespace: str, agent_name: str, agent_id: str) -> "KafkaNames":
@@ -52,8 +53,9 @@ class KafkaNames:
             dead_letters=topic + "dead-letters",
             parked=topic + "parked",
             approvals=topic + "approvals",
+            audit=topic + "audit",
         )
 
     @property
     def topics(self) -> list[str]:
-        return [self.outcomes, self.dead_letters, self.parked, self.approvals]
+        return [self.outcomes, self.dead_letters, self.parked, self.approvals, self.audit]

@@ -1,66 +1,116 @@
 """Checks a JSON value against a JSON Schema or a Python type. Messages never quote the value."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema_rs
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
-from stepline.schemas import exact_json
+from stepline.schemas import exact_json, json_schemas
+from stepline.schemas.json_schemas import SchemaFile
 
 _MAX_PROBLEMS = 5
+_JSON_TYPES = {
+    "boolean": bool,
+    "integer": int,
+    "number": float | Decimal,
+    "string": str,
+    "array": list,
+    "object": dict,
+}
+
+
+class Problem(NamedTuple):
+    place: Sequence[str | int]
+    message: str
+    expected: str
+    actual: str
 
 
 class ShapeError(ValueError):
     """A value does not have the expected shape."""
 
-    def __init__(self, problems: Sequence[tuple[Sequence[str | int], str]]) -> None:
+    def __init__(self, problems: Sequence[Problem]) -> None:
         super().__init__(
-            "; ".join(f"at /{'/'.join(map(str, place))}: {text}" for place, text in problems)
+            "; ".join(f"at /{'/'.join(map(str, p.place))}: {p.message}" for p in problems)
         )
+        self.problems = problems
 
 
-def check_schema(schema: dict[str, Any]) -> None:
+def json_type(value: Any) -> str:
+    kinds: dict[str, Any] = _JSON_TYPES
+    return next((name for name, kind in kinds.items() if isinstance(value, kind)), "null")
+
+
+def check_schema(source: dict[str, Any] | SchemaFile) -> None:
     """Raise ValueError unless this is a usable JSON Schema."""
     import jsonschema  # Slow to import, and only needed while definitions load.
 
-    dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    schema = source.schema if isinstance(source, SchemaFile) else source
+    dialect: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
-        dialect.check_schema(schema)
-        Shape(schema)
+        # Python's own regular expressions lack some of what JSON Schema's have.
+        dialect.check_schema(schema, format_checker=None)
+        Shape(source)
     except (jsonschema.SchemaError, jsonschema_rs.ValidationError) as error:
         raise ValueError(f"this is not a valid JSON Schema: {error.message}") from None
+
+
+def _prepared(schema: Any) -> Any:
+    return exact_json.with_decimals(json_schemas.rewrite(schema, json_schemas.allow_null))
+
+
+def _validator(source: dict[str, Any] | SchemaFile) -> Any:
+    options: dict[str, Any] = {"validate_formats": True, "mask": "the value"}
+    if isinstance(source, dict):
+        return jsonschema_rs.validator_for(_prepared(source), offline=True, **options)
+    return jsonschema_rs.validator_for(
+        _prepared(source.schema),
+        retriever=lambda uri: _prepared(source.retrieve(uri)),
+        base_uri=source.base_uri,
+        **options,
+    )
+
+
+def _schema_problem(error: Any) -> Problem:
+    keyword, details = error.kind.name, error.kind.as_dict()
+    if keyword == "required":
+        place = [*error.instance_path, details["property"]]
+        return Problem(place, error.message, "a value", "missing")
+    expected = " or ".join(details["types"]) if keyword == "type" else f"to satisfy {keyword}"
+    return Problem(error.instance_path, error.message, expected, json_type(error.instance))
+
+
+def _type_problem(error: ErrorDetails) -> Problem:
+    if error["type"] == "missing":
+        return Problem(error["loc"], error["msg"], "a value", "missing")
+    # A validator's own message may quote the value.
+    own = error["type"] in ("value_error", "assertion_error")
+    expected = "to pass its validator" if own else error["type"].removesuffix("_type")
+    return Problem(error["loc"], error["msg"], expected, json_type(error["input"]))
 
 
 class Shape:
     def __init__(self, source: Any) -> None:
         self._source = source
-        self._checker: Any
-        if isinstance(source, dict):
-            self._checker = jsonschema_rs.validator_for(
-                exact_json.with_decimals(source),
-                validate_formats=True,
-                mask="the value",
-                offline=True,
-            )
-        else:
-            self._checker = TypeAdapter(source)
+        is_schema = isinstance(source, dict | SchemaFile)
+        self._checker: Any = _validator(source) if is_schema else TypeAdapter(source)
 
     @property
     def schema(self) -> dict[str, Any]:
         if isinstance(self._checker, TypeAdapter):
             return self._checker.json_schema()
-        return dict(self._source)
+        return dict(self._source.schema if isinstance(self._source, SchemaFile) else self._source)
 
     def parse(self, value: Any) -> Any:
         """The value itself for a schema, or an instance for a Python type."""
         if isinstance(self._checker, TypeAdapter):
             return self._instance(value)
-        problems = self._checker.iter_errors(exact_json.with_decimals(value))
-        if found := [
-            (item.instance_path, item.message) for item in islice(problems, _MAX_PROBLEMS)
-        ]:
+        errors = self._checker.iter_errors(exact_json.with_decimals(value))
+        if found := [_schema_problem(error) for error in islice(errors, _MAX_PROBLEMS)]:
             raise ShapeError(found)
         return value
 
@@ -75,6 +125,5 @@ class Shape:
                 # pydantic reads JSON numbers as doubles, which would round a Decimal field.
                 return self._checker.validate_python(value, strict=False)
         except ValidationError as error:
-            problems = error.errors(include_input=False)[:_MAX_PROBLEMS]
-            raise ShapeError([(item["loc"], item["msg"]) for item in problems]) from None
+            raise ShapeError(list(map(_type_problem, error.errors()[:_MAX_PROBLEMS]))) from None
         return instance

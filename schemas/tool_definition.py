@@ -6,16 +6,29 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Never, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from stepline.schemas import exact_json, hosts, openapi, secrets, templates
+from stepline.schemas.access_definition import Auth, Scope
+from stepline.schemas.contract_definition import Contract
 from stepline.schemas.definition_parts import (
+    CALL_VARIABLES,
     DAY,
+    TASK_VARIABLES,
+    Backoff,
     Definition,
     Function,
+    Headers,
     Name,
     Pointer,
     Seconds,
-    Secret,
     ShapeSource,
     SigningSecret,
     import_object,
@@ -23,40 +36,33 @@ from stepline.schemas.definition_parts import (
 )
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.expressions import Expression
+from stepline.schemas.records_definition import Records
+from stepline.schemas.source_definition import McpTarget, Operation, Smtp
 
-PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _REQUEST_LINE = re.compile(r"(GET|POST|PUT|PATCH|DELETE) +(https?://\S+)")
-_CALL = ("event", "key", "arguments", "results")
-
-
-class ContractField(Definition):
-    path: Pointer
-    optional: bool = False
-
-
-def _bare_pointer(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str) else value
-
-
-class Contract(Definition):
-    shape: ShapeSource | None = Field(default=None, alias="schema")
-    fields: dict[str, Annotated[ContractField, BeforeValidator(_bare_pointer)]]
-
-
-class NextPage(Definition):
-    cursor: Pointer
-    parameter: str
-
-
-class Records(Definition):
-    items: Pointer
-    id: Pointer
-    total: Pointer | None = None
-    next: NextPage | None = None
+_CACHE_SECONDS = 30
+_KEYS_OF_SOME_KINDS = {
+    "headers": ["http"],
+    "query": ["http"],
+    "body": ["http"],
+    "form": ["http"],
+    "reply": ["http", "mcp"],
+    "parameters": ["http", "mcp"],
+    "contract": ["http", "mcp", "python"],
+    "records": ["http", "mcp", "python"],
+    "idempotent": ["http", "mcp", "python"],
+}
+_KEYS_OF_WRITES = {
+    *("idempotent", "idempotent_for_seconds", "lookup", "approval"),
+    *("business_key", "business_key_seconds", "smtp"),
+}
+Template = Annotated[
+    Any, AfterValidator(lambda v: secrets.remember_named(exact_json.loads(exact_json.dumps(v))))
+]
 
 
 class Approval(Definition):
-    unless: Annotated[Expression, rule(*_CALL)] | None = None
+    unless: Annotated[Expression, rule(*CALL_VARIABLES)] | None = None
     group: Name | None = None
     expires_seconds: Seconds = 14 * DAY
 
@@ -65,9 +71,9 @@ class Lookup(Definition):
     """Asks a read tool whether a write with an unknown result happened."""
 
     tool: Name
-    arguments: dict[str, Annotated[Expression, rule(*_CALL, "idempotency_key")]] = {}
-    found: Annotated[Expression, rule(*_CALL, "idempotency_key", "result")] | None = None
-    result: Annotated[Expression, rule(*_CALL, "idempotency_key", "result")] | None = None
+    arguments: dict[str, Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key")]] = {}
+    found: Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key", "result")] | None = None
+    result: Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key", "result")] | None = None
     absent_status: int | None = Field(default=None, ge=400, le=499)
 
     @model_validator(mode="after")
@@ -79,8 +85,9 @@ class Lookup(Definition):
 
 class JobCheck(Definition):
     tool: Name
-    arguments: dict[str, Annotated[Expression, rule(*_CALL, "job_id")]] = {}
-    done: Annotated[Expression, rule(*_CALL, "job_id", "result")]
+    arguments: dict[str, Annotated[Expression, rule(*CALL_VARIABLES, "job_id")]] = {}
+    url: Annotated[Expression, rule(*CALL_VARIABLES, "job_id", "result")] | None = None
+    done: Annotated[Expression, rule(*CALL_VARIABLES, "job_id", "result")]
     every_seconds: Seconds = 60
 
 
@@ -88,6 +95,13 @@ class JobCallback(Definition):
     secret: SigningSecret
     id: Pointer
     contract: Contract
+
+    @model_validator(mode="after")
+    def _needs_no_task(self) -> Self:
+        contract = self.contract
+        if not contract.lists_fields or any(t.rules or t.errors for t in contract.all_terms):
+            raise ValueError("a callback's contract takes 'fields', but no 'rules' or 'errors'")
+        return self
 
 
 class Job(Definition):
@@ -104,30 +118,66 @@ class Job(Definition):
 
 
 class Tool(Definition):
-    """An HTTP request or a Python function that an agent may call."""
+    """An HTTP request, a Python function, an MCP tool or a mail that an agent may call."""
 
     name: Name | None = None
     description: str = ""
     effect: Literal["read", "write"]
+
     http: str | None = None
+    openapi: Operation | None = None
     python: Function | None = None
-    headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Secret] = {}
+    mcp: McpTarget | None = None
+    smtp: Smtp | None = None
+
     parameters: ShapeSource | None = None
+    headers: Headers = Field({}, repr=False)
+    query: Annotated[dict[str, Template], AfterValidator(secrets.remember_named)] = Field(
+        {}, repr=False
+    )
+    body: Template = Field(None, repr=False)
+    form: Template = Field(None, repr=False)
+    reply: Literal["json", "text"] = "json"
     contract: Contract | None = None
     records: Records | None = None
+    optional: bool = False
+
+    auth: Auth | None = None
+    scope: Scope = []
+    bind: dict[str, Annotated[Expression, rule(*TASK_VARIABLES)]] = {}
+    requires: list[Name] = []
+    instead: str | None = None
+    cache: Seconds | None = None
+
+    downstream: str | None = None
     timeout_seconds: Seconds | None = None
+    header_timeout_seconds: Seconds | None = None
+    max_retries: int | None = Field(default=None, ge=0)
+    retry_backoff: Backoff | None = None
+
     idempotent: bool = False
     idempotent_for_seconds: Seconds = DAY
     lookup: Lookup | None = None
-    business_key: Annotated[Expression, rule(*_CALL)] | None = None
+    business_key: Annotated[Expression, rule(*CALL_VARIABLES)] | None = None
     business_key_seconds: Seconds = 30 * DAY
     approval: Approval | None = Field(default_factory=Approval)
     job: Job | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _from_function(cls, given: Any) -> Any:
-        if not isinstance(given, dict) or "python" not in given:
+    def _from_its_source(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if "mcp" in given or "smtp" in given:
+            # A server's own hints are not trusted to say that a call is harmless.
+            return {"effect": "write", **given}
+        if "openapi" in given:
+            try:
+                operation = Operation.model_validate(given["openapi"], context=info.context)
+            except ValidationError:
+                return given  # The field reports this, with its line.
+            return openapi.expand(operation, given)
+        if "python" not in given:
             return given
         function = given["python"]
         if isinstance(function, str):
@@ -147,6 +197,11 @@ class Tool(Definition):
             raise ValueError("expected never, always, or a block with unless, group or expiry")
         return None if given == "never" else Approval()
 
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _cache_word(cls, given: Any) -> Any:
+        return (_CACHE_SECONDS if given else None) if isinstance(given, bool) else given
+
     @field_validator("contract", mode="before")
     @classmethod
     def _contract_word(cls, given: Any) -> Any:
@@ -156,17 +211,23 @@ class Tool(Definition):
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
-        if (self.http is None) == (self.python is None):
-            raise ValueError("a tool needs either 'http' or 'python'")
+        kinds = [kind for kind in ("http", "python", "mcp", "smtp") if getattr(self, kind)]
+        if len(kinds) != 1:
+            raise ValueError("a tool needs one of 'http', 'openapi', 'python', 'mcp' and 'smtp'")
+        for key, owners in _KEYS_OF_SOME_KINDS.items():
+            if kinds[0] not in owners:
+                self._refuse({key}, f"{' and '.join(owners)} tools")
+        if self.effect == "read":
+            self._refuse(_KEYS_OF_WRITES, "writes")
+        else:
+            self._refuse({"records", "cache", "optional"}, "reads")
+        if isinstance(self.parameters, type):
+            raise ValueError("'parameters' takes a JSON Schema")
+        if self.smtp and self.auth and not self.auth.basic:
+            raise ValueError("a mail server takes 'auth: {basic: ...}'")
         if self.http:
             self._check_request()
-        else:
-            self._refuse({"headers", "parameters", "contract", "records"}, "HTTP tools")
-        if self.effect == "read":
-            for_writes = {"idempotent", "idempotent_for_seconds", "lookup", "approval"}
-            self._refuse(for_writes | {"business_key", "business_key_seconds"}, "writes")
-        else:
-            self._refuse({"records"}, "reads")
+        self._check_contract()
         return self
 
     def _refuse(self, keys: set[str], owners: str) -> None:
@@ -176,20 +237,54 @@ class Tool(Definition):
     def _check_request(self) -> None:
         if not _REQUEST_LINE.fullmatch(self.http or ""):
             raise ValueError("'http' takes a method and a URL, as in: GET https://host/items/{id}")
-        url = urlsplit(self.request_line[1])
-        if PLACEHOLDER.search(url.netloc) or "@" in url.netloc or not url.hostname or url.port == 0:
-            raise ValueError("the URL needs a fixed host; put credentials under 'headers'")
-        if "contract" not in self.model_fields_set:
+        method, url = self.request_line
+        if re.search("[{}@]", urlsplit(url).netloc):
+            raise ValueError("the URL needs a fixed host; put credentials under 'auth'")
+        hosts.check_url(url)
+        schema = self.parameters if isinstance(self.parameters, dict) else {}
+        required = {*schema.get("required", ()), *self.bind}
+        for name in templates.names_in(url) - required:
+            raise ValueError(f"the URL uses {{{name}}}, so 'parameters' must require it")
+        declared = required | set(schema.get("properties", ()))
+        for name in self.placed - declared:
+            raise ValueError(f"the request uses {{{name}}}; add it to 'parameters' or 'bind'")
+        if self.body is None and self.form is None:
+            return
+        if method == "GET" or None not in (self.body, self.form):
+            raise ValueError("a request has either 'body' or 'form', and a GET has neither")
+        if self.form is not None and not isinstance(self.form, dict) and self.form != "{body}":
+            raise ValueError("'form' takes names and values")
+        for name in declared - self.placed:
+            raise ValueError(f'"{{{name}}}" is used nowhere, so that argument would not be sent')
+
+    def _check_contract(self) -> None:
+        contract, records = self.contract, self.records
+        needs_fields = bool(self.http or self.mcp)
+        if needs_fields and not (contract.lists_fields if contract else self.is_unchecked):
             raise ValueError(
                 "list the reply's fields under 'contract', or write 'contract: unchecked' "
                 "to show the model whatever the server sends"
             )
-        if isinstance(self.parameters, type):
-            raise ValueError("'parameters' takes a JSON Schema")
-        required = self.parameters.get("required", []) if isinstance(self.parameters, dict) else []
-        for name in PLACEHOLDER.findall(self.request_line[1]):
-            if name not in required:
-                raise ValueError(f"the URL uses {{{name}}}, so 'parameters' must require it")
+        if contract and contract.may_ask and (records or self.effect == "write"):
+            raise ValueError("only a read without 'records' can ask a person about its reply")
+        if records and records.next and records.next.style == "link" and not self.http:
+            raise ValueError("only an HTTP tool can follow links")
+        if records and contract and contract.fields and not contract.versions:
+            for name in set(records.key_fields) - contract.fields.keys():
+                raise ValueError(f"key_fields names '{name}', which the contract does not list")
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.contract is None and "contract" in self.model_fields_set
+
+    @property
+    def placed(self) -> set[str]:
+        """The arguments that have a stated place in the request."""
+        return templates.names_in([self.http, self.headers, self.query, self.body, self.form])
+
+    @property
+    def url(self) -> str | None:
+        return self.request_line[1] if self.http else self.smtp.url if self.smtp else None
 
     @property
     def request_line(self) -> tuple[str, str]:

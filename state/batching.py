@@ -7,6 +7,8 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import hiredis
@@ -33,6 +35,13 @@ class Script:
     def __init__(self, source: str) -> None:
         self.source = source
         self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode()
+
+    @staticmethod
+    @cache
+    def of(*names: str, flags: str = "") -> "Script":
+        """The named files of `state/lua/`, one after the other."""
+        sources = [(files("stepline.state") / "lua" / f"{name}.lua").read_text() for name in names]
+        return Script("\n".join([f"#!lua flags={flags}", *sources] if flags else sources))
 
 
 @dataclass(slots=True)

@@ -9,6 +9,9 @@ from stepline.schemas import clock, exact_json
 from stepline.state.entries import STEP_KINDS, Entry, root_of
 from stepline.state.store import CANCEL, OwnershipLost, Store, StoredTask, Ticket
 
+# The causes of a broken contract: one ends the task as insufficient_information, one as failed.
+UNCONFIRMED, VIOLATION = "unconfirmed", "contract_violation"
+
 
 class Journal:
     def __init__(self, store: Store, ticket: Ticket, stored: StoredTask) -> None:
@@ -21,6 +24,10 @@ class Journal:
         self.touched_at = self.now_ms()
         # Steps that followed a failure which has since been retried. The code may skip them.
         self.optional_roots: set[str] = set()
+        # Every entry in order, including those that a retry has superseded.
+        self.history: list[Entry] = []
+        self.has_written = False
+        self._parents: set[str] = set()
         self._unread = stored.entries
         self._length = len(stored.entries)
         self._entries: dict[str, Entry] = {}
@@ -42,6 +49,9 @@ class Journal:
         if entry.usage:
             self.usage.update(entry.usage)
         self._entries[entry.path] = entry
+        self._parents.add(entry.path.rpartition("/")[0])
+        self.history.append(entry)
+        self.has_written |= entry.kind == "intent"
 
     def _forget_failure(self, failed_step: str) -> None:
         """A new generation keeps what succeeded, and tries again what ended the last one."""
@@ -61,7 +71,25 @@ class Journal:
         if all(e.path.rpartition("/")[0] in abandoned for e in later if e.kind == "intent"):
             forgotten |= {f"{path}/abandoned" for path in abandoned}
             forgotten |= {e.path for e in later if e.kind == "failure" and e.path in abandoned}
+        failed = self._entries.get(failed_step)
+        if (
+            failed
+            and failed.kind == "failure"
+            and failed.value["cause"] in (UNCONFIRMED, VIOLATION)
+        ):
+            # What came after was built on the gap, so only its writes stand.
+            kept = {e.root for e in entries[:split]} | {e.root for e in later if e.kind == "intent"}
+            forgotten |= {e.path for e in later if e.root not in kept}
         self._entries = {entry.path: entry for entry in entries if entry.path not in forgotten}
+
+    def has_begun(self, path: str) -> bool:
+        return path in self._entries or path in self._parents
+
+    def wrote_since(self, entry: Entry) -> bool:
+        """Whether a write was under way after this entry's step began."""
+        began = entry.at - entry.duration_ms
+        writes = {e.path.rpartition("/")[0] for e in self if e.kind == "intent"}
+        return any((result := self.get(path)) is None or result.at >= began for path in writes)
 
     def is_abandoned(self, path: str) -> bool:
         return f"{path}/abandoned" in self._entries

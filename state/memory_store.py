@@ -35,6 +35,9 @@ class _Task(StoredTask):
 
 
 class MemoryStore:
+    meters = None
+    drift = None
+
     def __init__(self, now: Callable[[], int] = clock.now_ms) -> None:
         self._now = now
         self._tasks: dict[str, _Task] = {}

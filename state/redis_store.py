@@ -3,13 +3,13 @@
 import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Sequence
-from functools import cache
-from importlib.resources import files
 from typing import Any, Literal, Self
 
 from stepline.schemas import task_ids
 from stepline.state import connection
 from stepline.state.batching import Argument, Batcher, Script
+from stepline.state.drift import Drift
+from stepline.state.meters import Meters
 from stepline.state.store import (
     FORMAT_VERSION,
     Denied,
@@ -32,13 +32,11 @@ _ADD = Script("return redis.call('SADD', KEYS[1], ARGV[1])")
 _SNAPSHOT_FIELDS = {field.name: field.type for field in dataclasses.fields(Snapshot)}
 
 
-@cache
 def _script(name: str) -> Script:
-    folder = files("stepline.state") / "lua"
-    parts = [name] if name in ("append", "swap") else ["prelude", name]
+    if name in ("append", "swap"):
+        return Script.of(name)
     # Leases must be renewed while Redis is full, or every task would change hands afterwards.
-    flags = "#!lua flags=allow-oom\n" if name == "sweep" else ""
-    return Script(flags + "\n".join((folder / f"{part}.lua").read_text() for part in parts))
+    return Script.of("prelude", name, flags="allow-oom" if name == "sweep" else "")
 
 
 class RedisStore:
@@ -47,6 +45,8 @@ class RedisStore:
         self._namespace = namespace
         self._agents_key = f"stepline:{{{namespace}}}:agents"
         self._batcher = Batcher(client, patient=patient)
+        self.meters = Meters(self._batcher, namespace)
+        self.drift = Drift(self._batcher, client, namespace)
 
     @classmethod
     async def open(cls, url: str, namespace: str, *, patient: bool = False) -> Self:

@@ -37,6 +37,8 @@ class Wait:
     request: dict[str, Any] | None = None
     # A write in doubt keeps the task waiting even if its code has ended without that step.
     delays_outcome: bool = False
+    # Whether time alone will not end it.
+    is_outage: bool = False
 
 
 class Suspended(Exception):
@@ -106,7 +108,7 @@ class Run:
         self._busy += 1
         try:
             if entry is None:
-                if self._unvisited and not begun:
+                if self._unvisited and root and not begun:
                     await self._check_order(path, writes)
                 await self.checkpoint()
                 entry = await work()
@@ -178,6 +180,10 @@ class Run:
             if self.on_harmless:
                 self.on_harmless()
         return entry
+
+    async def note(self, path: str, kind: str, value: Any) -> Any:
+        """A step that does no work: the value as it was first journaled."""
+        return await self.step(path, kind, lambda: self.record(path, kind, value))
 
     async def fail(self, path: str, cause: str, reason: str, **details: Any) -> Entry:
         return await self.record(path, "failure", {"cause": cause, "reason": reason}, **details)

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
+from stepline.state.drift import Drift
+from stepline.state.meters import Meters
+
 FORMAT_VERSION = 1
 # The name of the signal that asks a task to end.
 CANCEL = "cancel"
@@ -112,6 +115,13 @@ class Sweep:
 
 
 class Store(Protocol):
+    @property
+    def meters(self) -> Meters | None:
+        """None in a store that serves one simulated task, where nothing is shared."""
+
+    @property
+    def drift(self) -> Drift | None: ...
+
     async def claim(
         self, ticket: Ticket, stalls_after_ms: int, new: NewTask | None = None
     ) -> StoredTask | Denied:

@@ -3,39 +3,75 @@
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from stepline.schemas import expressions
+from stepline.schemas.agent_definition import Agent
 from stepline.schemas.app_definition import ToolExecution
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.events import Event
 from stepline.schemas.expressions import Expression
 from stepline.schemas.tool_definition import Tool
 from stepline.state.run import Run
+from stepline.tools.contracts import ContractCheck
+from stepline.tools.credentials import Credentials
+from stepline.tools.drift import DriftWatch
 from stepline.tools.invoker import CallContext, Invoker
+from stepline.tools.quotas import Limiter
 from stepline.tools.retries import Downstream
+from stepline.tools.screening import Screen
 
 
 @dataclass(slots=True)
 class ReadyTool:
     definition: Tool
+    execution: ToolExecution
     invoker: Invoker
+    contract: ContractCheck
+    credentials: Credentials | None
+    limiter: Limiter
     downstream: Downstream
+    drift: DriftWatch
 
     def check(self, arguments: Any) -> None:
         try:
-            if not isinstance(arguments, dict):
-                raise ValueError("they must be one JSON object")
             self.invoker.check(arguments)
         except ValueError as error:
             raise StepFailed(f"Invalid arguments: {error}", cause="invalid_arguments") from None
+
+    def without_bound(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value for name, value in arguments.items() if name not in self.definition.bind
+        }
+
+    @property
+    def description(self) -> str:
+        meanings = self.contract.null_meanings.items()
+        notes = "".join(f"\nIn the result, null in {name} means: {text}" for name, text in meanings)
+        return (self.definition.description or self.invoker.description) + notes
+
+    @property
+    def offered_parameters(self) -> dict[str, Any]:
+        """The schema that a model is shown: it chooses neither bound arguments nor pages."""
+        records, schema = self.definition.records, dict(self.invoker.parameters)
+        hidden = {*self.definition.bind, records.next.parameter if records and records.next else ""}
+        if "properties" in schema:
+            schema["properties"] = {
+                k: v for k, v in schema["properties"].items() if k not in hidden
+            }
+        if "required" in schema:
+            schema["required"] = [name for name in schema["required"] if name not in hidden]
+        return schema
 
 
 @dataclass(slots=True)
 class Call:
     run: Run
     event: Event
+    agent: Agent
     execution: ToolExecution
+    screen: Screen
     path: str
     round: int
     name: str
@@ -43,24 +79,30 @@ class Call:
     idempotency_key: str
     # The latest result of each tool in this task.
     results: dict[str, Any]
-    # Calls a read tool on this call's behalf: this call, a path, the tool and its arguments.
-    read_with: Callable[["Call", str, str, dict[str, Any]], Awaitable[Any]]
+    # Calls a read tool on this call's behalf. Takes this call, then as `ask_helper` does.
+    read_with: Callable[..., Awaitable[Any]]
 
     def variables(self, **more: Any) -> dict[str, Any]:
         """What a rule can see."""
-        event, key = self.event.data, self.event.record.key_text
-        given = {"event": event, "key": key, "arguments": self.arguments, "results": self.results}
-        return given | {"idempotency_key": self.idempotency_key} | more
+        own = {"arguments": self.arguments, "idempotency_key": self.idempotency_key}
+        return task_variables(self.run, self.event, self.results) | own | more
+
+    def as_question(self) -> dict[str, Any]:
+        return {"tool": self.name, "round": self.round, "arguments": self.arguments}
 
     async def ask_helper(
-        self, path: str, tool: str, rules: Mapping[str, Expression], **more: Any
+        self,
+        path: str,
+        tool: str,
+        rules: Mapping[str, Expression],
+        variables: dict[str, Any],
+        **options: Any,
     ) -> Any:
-        variables = self.variables(**more)
         arguments = {name: expressions.evaluate(rule, variables) for name, rule in rules.items()}
-        return await self.read_with(self, path, tool, arguments)
+        return await self.read_with(self, path, tool, arguments, **options)
 
-    def context(self) -> CallContext:
-        task_id = self.event.task_id
+    def context(self, tool: Tool) -> CallContext:
+        task_id, identity = self.event.task_id, self.event.identity
         headers = {
             "traceparent": f"00-{self.event.trace_id}-{os.urandom(8).hex()}-01",
             "X-Agent-Task-Id": task_id,
@@ -68,4 +110,15 @@ class Call:
             "X-Agent-Round": str(self.round),
             self.execution.idempotency_header: self.idempotency_key,
         }
-        return CallContext(task_id, self.name, self.round, self.idempotency_key, headers)
+        who = (identity.user, identity.tenant, tuple(tool.scope) or identity.scope)
+        return CallContext(task_id, self.name, self.round, self.idempotency_key, headers, *who)
+
+
+def task_variables(run: Run, event: Event, results: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "event": event.data,
+        "key": event.record.key_text,
+        "identity": event.identity.for_rules,
+        "results": results,
+        "now": datetime.fromtimestamp(run.journal.now_ms() / 1000, UTC),
+    }

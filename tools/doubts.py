@@ -9,6 +9,7 @@ from stepline.schemas.secrets import brief
 from stepline.schemas.shapes import Shape
 from stepline.schemas.tool_definition import Lookup
 from stepline.state.run import Wait
+from stepline.tools import questions
 from stepline.tools.calls import Call, ReadyTool
 from stepline.tools.faults import BrokenContract, RefusedByServer, Uncertain
 from stepline.tools.intents import Intents
@@ -64,7 +65,7 @@ async def _find_out(call: Call, tool: ReadyTool | None, intents: Intents) -> dic
 
 async def _look_up(call: Call, tool: ReadyTool, lookup: Lookup, path: str) -> dict[str, Any] | None:
     try:
-        reply = await call.ask_helper(path, lookup.tool, lookup.arguments)
+        reply = await call.ask_helper(path, lookup.tool, lookup.arguments, call.variables())
     except RefusedByServer as refusal:
         if refusal.status == lookup.absent_status:
             return None
@@ -73,29 +74,24 @@ async def _look_up(call: Call, tool: ReadyTool, lookup: Lookup, path: str) -> di
     if lookup.found and not expressions.holds(lookup.found, variables):
         return None
     result = expressions.evaluate(lookup.result, variables) if lookup.result else reply
-    return {"data": Shape(tool.invoker.result_schema).parse(result), "confirmed_by": "lookup"}
+    return {"data": Shape(tool.contract.result_schema).parse(result), "confirmed_by": "lookup"}
 
 
 async def _ask_person(
     call: Call, tool: ReadyTool | None, path: str, reason: str, settled_at: int
 ) -> Any:
-    run = call.run
     approval = tool.definition.approval if tool else None
-    asked = run.journal.get(path) or await run.record(
+    await questions.record(
+        call.run,
         path,
-        "request",
-        {
-            "id": path,
-            "kind": "unknown_write",
-            "tool": call.name,
-            "arguments": call.arguments,
-            "reason": reason,
-            "group": approval.group if approval else None,
-            "idempotency_key": call.idempotency_key,
-            "asked_at": clock.to_text(run.journal.now_ms()),
-            "settles_at": clock.to_text(settled_at),
-            "answer_schema": tool.invoker.result_schema if tool else {},
-        },
+        None,
+        **call.as_question(),
+        kind="unknown_write",
+        reason=reason,
+        group=approval.group if approval else None,
+        idempotency_key=call.idempotency_key,
+        settles_at=clock.to_text(settled_at),
+        answer_schema=tool.contract.result_schema if tool else {},
     )
-    reason = f"{call.name} may or may not have happened; answer with `stepline tasks resolve`"
-    return await run.receive(path, Wait(reason, request=asked.value))
+    why = f"{call.name} may or may not have happened; answer with `stepline tasks resolve`"
+    return (await questions.answer(call.run, path, why))[1]

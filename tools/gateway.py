@@ -1,63 +1,54 @@
-"""Every tool call passes through here. `Toolbox._perform` shows the order of the checks."""
+"""Every tool call passes through here, whatever its kind. This is the order of its checks:
+
+schedule   prerequisites in flight; the cap on calls at once           schedule.py
+gates      unconfirmed data, repeats, prerequisites, bound arguments   gates.py
+budget     degrade, or ask a person                                    budgets.py
+a write    arguments, approval, business key, intent, unknown results  writes.py
+a read     arguments, cache, pages, a person's confirmation            reads.py
+retries    back-off and the breaker                                    retries.py
+attempt    credential, quota, request, secrets, contract               attempts.py
+journal    the result, from which the audit trail is read              audit.py
+"""
 
 import dataclasses
 import time
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
 from typing import Any
 
 from stepline.schemas import exact_json
-from stepline.schemas.app_definition import App
-from stepline.schemas.errors import Refused, StepFailed
+from stepline.schemas.agent_definition import Agent
+from stepline.schemas.errors import BusinessError, Refused, StepFailed, Unavailable
 from stepline.schemas.events import Event
 from stepline.schemas.secrets import brief
-from stepline.schemas.tool_definition import Tool
 from stepline.state.entries import Entry
+from stepline.state.journal import UNCONFIRMED, VIOLATION
 from stepline.state.run import Run
-from stepline.tools import doubts, jobs, paging
+from stepline.tools import doubts, gates, jobs, reads
+from stepline.tools.budgets import Spending
 from stepline.tools.calls import Call, ReadyTool
-from stepline.tools.faults import BrokenContract, Uncertain
-from stepline.tools.http_tool import HttpTool
+from stepline.tools.catalogue import Catalogue
+from stepline.tools.faults import BrokenContract, Declined, RecordsLost, TryAgain, Uncertain
 from stepline.tools.intents import Intents
-from stepline.tools.invoker import Invoker
-from stepline.tools.python_tool import PythonTool
-from stepline.tools.retries import Downstream
-from stepline.tools.transport import Transport
+from stepline.tools.schedule import Schedule
 from stepline.tools.writes import Write
 
-UNCONFIRMED = "unconfirmed"
+FALLBACK_PATH = "/fallback"
+_FAULTS = (StepFailed, Refused, Uncertain, BrokenContract)
 
 
 class Gateway:
-    """An app's tools, shared by all of its tasks."""
+    """One task's way to its tools."""
 
-    def __init__(self, app: App, transport: Transport) -> None:
-        self.execution = app.tool_execution
-        self.tools = {name: self._prepare(name, t, transport) for name, t in app.tools.items()}
-
-    def _prepare(self, name: str, tool: Tool, transport: Transport) -> ReadyTool:
-        execution = self.execution
-        timeout = tool.timeout_seconds or (
-            execution.write_timeout_seconds if tool.effect == "write" else execution.timeout_seconds
-        )
-        invoker: Invoker = (
-            PythonTool(name, tool.python, timeout)
-            if callable(tool.python)
-            else HttpTool(tool, execution, timeout, transport)
-        )
-        return ReadyTool(tool, invoker, Downstream(f"tool {name}", execution))
-
-
-class Toolbox:
-    """The gateway as one task uses it."""
-
-    def __init__(self, gateway: Gateway, allowed: Collection[str], run: Run, event: Event) -> None:
-        self._gateway = gateway
-        self._allowed = allowed
+    def __init__(self, catalogue: Catalogue, agent: Agent, run: Run, event: Event) -> None:
+        self._catalogue = catalogue
+        self._agent = agent
         self._run = run
         self._event = event
+        self._schedule = Schedule(catalogue.app.agent_session.max_parallel_calls)
         self._occurrences: Counter[str] = Counter()
-        self._results: dict[str, Any] = {}
+        self._paths_by_content: defaultdict[str, list[str]] = defaultdict(list)
+        self.spending = Spending(agent.budgets, run, event)
+        self.results: dict[str, Any] = {}
 
     def identify(self, name: str, arguments: Any) -> str:
         """The idempotency key of the next call with these arguments."""
@@ -67,52 +58,84 @@ class Toolbox:
 
     async def call(self, path: str, round: int, name: str, arguments: Any, key: str) -> Any:
         """The journaled result: `data`, and notes on how it came about. Raises StepFailed."""
-        tool = self._gateway.tools.get(name) if name in self._allowed else None
+        run, catalogue = self._run, self._catalogue
+        allowed = name in self._agent.tools or path == FALLBACK_PATH
+        tool = catalogue.tools[name] if allowed else None
+        execution = tool.execution if tool else catalogue.app.tool_execution
         call = Call(
-            self._run,
+            run,
             self._event,
-            self._gateway.execution,
+            self._agent,
+            execution,
+            catalogue.screen,
             path,
             round,
             name,
             arguments,
             key,
-            self._results,
+            self.results,
             self._read_with,
         )
+        same_calls = self._note_content(call)
+        intents = Intents(run.journal, path)
         writes = tool is not None and tool.definition.effect == "write"
-        step = self._run.step(path, "tool", lambda: self._record(call, tool), writes=writes)
-        intents = Intents(self._run.journal, path)
-        if writes or intents.count:
-            step = self._run.see_through(path, step, intents.unsettled)
-        result = await step
-        self._results[name] = result["data"]
+        requires = tool.definition.requires if tool else []
+        try:
+            async with self._schedule.turn(name, requires, run.journal.has_begun(path)):
+                step = run.step(
+                    path, "tool", lambda: self._record(call, tool, same_calls), writes=writes
+                )
+                if writes or intents.count:
+                    step = run.see_through(path, step, intents.unsettled)
+                result = await step
+        except StepFailed:
+            failure = run.journal.get(path)
+            if failure and "error" in failure.value:
+                raise BusinessError(failure.value["error"], failure.value["data"], path) from None
+            raise
+        self.results[name] = result["data"]
         return result
 
-    async def _record(self, call: Call, tool: ReadyTool | None) -> Entry:
+    def _note_content(self, call: Call) -> list[str]:
+        """The model's earlier calls that were just like this one. A handler's repeats are meant."""
+        if self._agent.handler or call.path == FALLBACK_PATH:
+            return []
+        paths = self._paths_by_content[exact_json.digest(call.name, call.arguments)]
+        paths.append(call.path)
+        return paths[:-1]
+
+    async def _record(self, call: Call, tool: ReadyTool | None, same_calls: list[str]) -> Entry:
         run, started = self._run, time.monotonic()
         # A call that began as a write stays one, whatever today's definition says.
         begun = Intents(run.journal, call.path).count > 0
         write = Write(call, tool) if tool and (begun or tool.definition.effect == "write") else None
-        kind, value = "failure", {"tool": call.name}
         try:
-            kind, value = "tool", value | await self._perform(call, tool, write)
-        except StepFailed as error:
-            value |= {"cause": error.cause, "reason": str(error)}
-        except Refused as error:
-            value |= {"cause": "refused", "reason": brief(str(error))}
-        except Uncertain as error:
-            value |= {"cause": "tool_failed", "reason": f"The tool failed: {brief(str(error))}"}
-        except BrokenContract as error:
-            reason = f"The reply of {call.name} could not be confirmed: {brief(str(error))}"
-            value |= {"cause": UNCONFIRMED, "reason": reason}
+            if tool and not (write and write.recall()):
+                await self._admit(call, tool, same_calls)
+            kind, value = "tool", await self._perform(call, tool, write)
+        except _FAULTS as error:
+            kind, value = "failure", _failure(call, tool, error)
+        value = {"tool": call.name, "round": call.round} | value
         ms = int((time.monotonic() - started) * 1000)
         entry = await run.record(call.path, kind, value, duration_ms=ms, usage={"tool_calls": 1})
         if write and kind == "failure":
             await write.free_key()
+        await self.spending.add(calls=1)
         result = value.get("cause", "ok")
         run.log.info("tool call", step=call.path, tool=call.name, round=call.round, result=result)
         return entry
+
+    async def _admit(self, call: Call, tool: ReadyTool, same_calls: list[str]) -> None:
+        writes, is_fallback = tool.definition.effect == "write", call.path == FALLBACK_PATH
+        if not is_fallback:
+            if writes:
+                gates.refuse_write_on_unconfirmed_data(call)
+            window = self._catalogue.app.agent_session.repeat_window_seconds
+            gates.refuse_repeat(call, tool, same_calls, window)
+            gates.require_prerequisites(call, tool)
+        call.arguments = gates.with_bound_arguments(call, tool)
+        if not is_fallback:
+            await self.spending.allow_call(writes=writes)
 
     async def _perform(
         self, call: Call, tool: ReadyTool | None, write: Write | None
@@ -124,14 +147,12 @@ class Toolbox:
             if write:
                 result = await write.perform()
             elif tool:
-                result = {"data": await self._read(call, tool)}
+                result = await reads.read(call, tool)
             else:
                 result = await self._without_tool(call)
             if job is None:
                 return result
             created = await self._run.record(job_path, "page", result)
-        elif write:
-            write.recall()
         if job is None:
             raise StepFailed(
                 "The job was created, but the app no longer says how to follow it. It may still "
@@ -145,29 +166,61 @@ class Toolbox:
         intents = Intents(self._run.journal, call.path)
         if intents.doubtful and (result := await doubts.settle(call, None, intents)):
             return result
-        known = ", ".join(self._allowed) or "none"
+        known = ", ".join(self._agent.tools) or "none"
         raise StepFailed(f"There is no tool '{call.name}'. Tools: {known}.", cause="unknown_tool")
 
-    async def _read(self, call: Call, tool: ReadyTool) -> Any:
-        tool.check(call.arguments)
-
-        async def fetch(path: str, cursor: dict[str, Any]) -> Any:
-            arguments, context = call.arguments | cursor, call.context()
-            if cursor:  # A server that honours keys on reads would repeat the first page.
-                key = exact_json.digest(call.idempotency_key, cursor)[:32]
-                context = dataclasses.replace(call, idempotency_key=key).context()
-            return await tool.downstream.call(
-                self._run, path, lambda: tool.invoker.invoke(arguments, context)
-            )
-
-        if tool.definition.records:
-            return await paging.read_all(self._run, call.path, tool.definition.records, fetch)
-        return await fetch(call.path, {})
-
-    async def _read_with(self, call: Call, path: str, name: str, arguments: dict[str, Any]) -> Any:
-        # Each asking has its own path and key, so that no earlier answer stands in for it.
-        path = f"{path}-{time.time_ns()}"
+    async def _read_with(
+        self, call: Call, path: str, name: str, arguments: dict[str, Any], **options: Any
+    ) -> Any:
+        """A lookup or a job's check. It is audited, but no earlier answer ever stands in for it."""
+        path, tool = f"{path}-{time.time_ns()}", self._catalogue.tools[name]
         helper = dataclasses.replace(
-            call, path=path, name=name, arguments=arguments, idempotency_key=self.identify(path, {})
+            call,
+            execution=tool.execution,
+            path=path,
+            name=name,
+            arguments=tool.without_bound(arguments),
+            idempotency_key=self.identify(path, {}),
         )
-        return await self._read(helper, self._gateway.tools[name])
+        note = {"tool": name, "round": call.round}
+        try:
+            helper.arguments = gates.with_bound_arguments(helper, tool)
+            tool.check(helper.arguments)
+            result, unconfirmed = await reads.fetch(helper, tool, **options)
+            if unconfirmed:
+                raise BrokenContract(*unconfirmed)
+        except (*_FAULTS, Unavailable, TryAgain) as error:
+            await self._run.record(
+                path, "check", note | {"cause": _failure(helper, tool, error)["cause"]}
+            )
+            raise
+        await self._run.record(path, "check", note)
+        return result["data"]
+
+
+def _failure(call: Call, tool: ReadyTool | None, error: Exception) -> dict[str, Any]:
+    if isinstance(error, StepFailed):
+        return {"cause": error.cause, "reason": str(error)}
+    if isinstance(error, Declined):
+        return {
+            "cause": "business_error",
+            "reason": str(error),
+            "error": error.name,
+            "data": error.data,
+        }
+    if isinstance(error, Refused):
+        return {"cause": "refused", "reason": brief(str(error))}
+    if not isinstance(error, BrokenContract):
+        return {"cause": "tool_failed", "reason": f"The tool failed: {brief(str(error))}"}
+
+    contract = tool.definition.contract if tool else None
+    optional = bool(tool and tool.definition.optional)
+    stops = contract is not None and contract.on_failure == "stop" and not optional
+    return {
+        "cause": VIOLATION if stops else UNCONFIRMED,
+        "reason": f"The reply of {call.name} could not be confirmed: {brief(str(error))}",
+        "correlation_id": call.event.trace_id,
+        "violations": [violation._asdict() for violation in error.violations],
+        "optional": optional,
+        "message": contract.message if contract else None,
+    } | ({"incident": error.details} if isinstance(error, RecordsLost) else {})

@@ -4,14 +4,19 @@ from typing import Any
 
 from stepline.schemas import exact_json, expressions
 from stepline.schemas.definition_parts import DAY
-from stepline.schemas.errors import Refused, StepFailed
+from stepline.schemas.errors import Refused, StepFailed, Unavailable
 from stepline.schemas.secrets import brief
 from stepline.schemas.tool_definition import Job, JobCheck
 from stepline.state.entries import Entry
 from stepline.state.run import Wait
 from stepline.state.store import Store
 from stepline.tools.calls import Call
-from stepline.tools.faults import BrokenContract, Uncertain
+from stepline.tools.faults import BrokenContract, TryAgain, Uncertain, Violation
+
+_CHECK_FAULTS = (
+    *(Refused, Unavailable, TryAgain, Uncertain),
+    *(BrokenContract, StepFailed, expressions.ExpressionError),
+)
 
 
 class Mailbox:
@@ -47,8 +52,8 @@ async def wait_for(call: Call, job: Job, created: Entry) -> Any:
     try:
         variables = {"arguments": call.arguments, "result": created.value["data"]}
         job_id = expressions.evaluate(job.id, variables)
-    except expressions.ExpressionError as error:
-        raise BrokenContract(f"the job was created, but its ID was not found: {error}") from None
+    except expressions.ExpressionError:
+        raise BrokenContract(Violation("rule `job.id`", "the new job's ID", "an error")) from None
 
     path = f"{call.path}/deadline{journal.generation}"
     deadline = await run.deadline(path, job.deadline_seconds)
@@ -60,15 +65,9 @@ async def wait_for(call: Call, job: Job, created: Entry) -> Any:
     reason, wake_at = f"waiting for job {brief(str(job_id))} of {call.name}", deadline
     if job.check:
         try:
-            for result in await _check(call, job.check, job_id):
+            for result in await _check(call, job.check, job_id, created.value["data"]):
                 return result
-        except (
-            Refused,
-            Uncertain,
-            BrokenContract,
-            StepFailed,
-            expressions.ExpressionError,
-        ) as error:
+        except _CHECK_FAULTS as error:
             reason += f"; the last check failed: {brief(str(error))}"
         wake_at = min(deadline, journal.now_ms() + int(job.check.every_seconds * 1000))
     if journal.now_ms() >= deadline:
@@ -80,8 +79,12 @@ async def wait_for(call: Call, job: Job, created: Entry) -> Any:
     await run.park(Wait(reason, wake_at))
 
 
-async def _check(call: Call, check: JobCheck, job_id: Any) -> list[Any]:
-    path = f"{call.path}/check"
-    result = await call.ask_helper(path, check.tool, check.arguments, job_id=job_id)
+async def _check(call: Call, check: JobCheck, job_id: Any, created: Any) -> list[Any]:
+    variables = call.variables(job_id=job_id, result=created)
+    url = str(expressions.evaluate(check.url, variables)) if check.url else None
+    # One attempt only: waiting out an outage here would miss the callback and the deadline.
+    result = await call.ask_helper(
+        f"{call.path}/check", check.tool, check.arguments, variables, url=url, retry=False
+    )
     done = expressions.holds(check.done, call.variables(job_id=job_id, result=result))
     return [result] if done else []

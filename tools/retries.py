@@ -10,7 +10,7 @@ from stepline.schemas.errors import Refused, Unavailable
 from stepline.schemas.logs import log
 from stepline.schemas.secrets import brief
 from stepline.state.run import LONGEST_PAUSE_SECONDS, Run, Wait
-from stepline.tools.faults import Uncertain
+from stepline.tools.faults import BrokenContract, TryAgain, Uncertain
 
 T = TypeVar("T")
 
@@ -18,6 +18,9 @@ T = TypeVar("T")
 _CALLS_IN_AN_OUTAGE = 3
 _FIRST_PROBE_SECONDS = 0.5
 _LAST_PROBE_SECONDS = 5
+# So many broken contracts in a row trip the breaker. Each probe may end a task, so they are rare.
+_VIOLATIONS_IN_A_RUN = 5
+_LAST_CONTRACT_PROBE_SECONDS = 30
 
 
 class Downstream:
@@ -32,6 +35,7 @@ class Downstream:
         self._attempts = 0
         self._latest_success = 0
         self._failing: set[tuple[str, str]] = set()
+        self._violations = 0
         self._reason = ""
         self._up = asyncio.Event()
         self._up.set()
@@ -58,6 +62,13 @@ class Downstream:
             number = self._attempts = self._attempts + 1
             try:
                 result = await attempt()
+            except TryAgain:
+                continue
+            except BrokenContract as fault:
+                self._violations += 1
+                if self._violations >= _VIOLATIONS_IN_A_RUN:
+                    self._mark_down(Unavailable(f"its replies keep breaking the contract: {fault}"))
+                raise
             except Refused:
                 self._succeeded(number)
                 raise
@@ -105,7 +116,9 @@ class Downstream:
                 await run.outage(self._next_probe[failed] - now, self._reason, self._up)
             else:
                 self._next_probe[failed] = now + self._probe_seconds
-                self._probe_seconds = min(self._probe_seconds * 2, _LAST_PROBE_SECONDS)
+                is_drift = self._violations >= _VIOLATIONS_IN_A_RUN
+                longest = _LAST_CONTRACT_PROBE_SECONDS if is_drift else _LAST_PROBE_SECONDS
+                self._probe_seconds = min(self._probe_seconds * 2, longest)
                 return
 
     async def _go_down(self, run: Run, fault: Unavailable | Uncertain) -> None:
@@ -128,6 +141,7 @@ class Downstream:
     def _succeeded(self, number: int) -> None:
         self._latest_success = max(self._latest_success, number)
         self._failing.clear()
+        self._violations = 0
         if not self._up.is_set():
             self._up.set()
             self._probe_seconds = _FIRST_PROBE_SECONDS

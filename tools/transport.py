@@ -18,7 +18,7 @@ from httpx_aiohttp import AiohttpTransport
 
 from stepline.schemas.errors import Unavailable
 from stepline.schemas.secrets import describe
-from stepline.tools.faults import BrokenContract, Uncertain
+from stepline.tools.faults import BrokenContract, Uncertain, Violation
 
 MAX_REPLY_BYTES = 10 * 1024 * 1024
 _HEADERS = {"user-agent": "stepline", "accept": "application/json", "accept-encoding": "identity"}
@@ -58,21 +58,23 @@ class Transport:
         self._pools: dict[str | None, AiohttpTransport] = {}
 
     @cached_property
-    def _tls(self) -> ssl.SSLContext:
+    def tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def send(self, request: httpx.Request, timeout: float) -> Reply:
+    async def send(
+        self, request: httpx.Request, timeout: float, max_bytes: int = MAX_REPLY_BYTES
+    ) -> Reply:
         """Send a request that may safely arrive twice, on pooled connections."""
         proxy = _proxy_for(request.url.scheme, request.url.host)
         if proxy not in self._pools:
             # httpx's own pool slows to a crawl with hundreds of requests at once.
             self._pools[proxy] = AiohttpTransport(
-                verify=self._tls,
+                verify=self.tls,
                 proxy=httpx.Proxy(proxy) if proxy else None,
                 limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
             )
         try:
-            return await _exchange(self._pools[proxy], request, timeout)
+            return await _exchange(self._pools[proxy], request, timeout, max_bytes)
         except _FAULTS as error:
             # The transport calls a dropped connection ConnectError too; only the cause tells.
             raise _fault(
@@ -80,7 +82,7 @@ class Transport:
             ) from None
 
     async def send_once(
-        self, request: httpx.Request, timeout: float, last_check: Callable[[], None]
+        self, request: httpx.Request, last_check: Callable[[], None], timeout: float, max_bytes: int
     ) -> Reply:
         """Send a write, calling `last_check` between connecting and the first byte.
 
@@ -100,8 +102,8 @@ class Transport:
         request.extensions["trace"] = trace
         proxy = _proxy_for(request.url.scheme, request.url.host)
         try:
-            async with httpx.AsyncHTTPTransport(verify=self._tls, proxy=proxy) as transport:
-                return await _exchange(transport, request, timeout)
+            async with httpx.AsyncHTTPTransport(verify=self.tls, proxy=proxy) as transport:
+                return await _exchange(transport, request, timeout, max_bytes)
         except _FAULTS as error:
             raise _fault(request, error, sent) from None
 
@@ -120,7 +122,7 @@ def _fault(request: httpx.Request, error: Exception, sent: bool) -> Exception:
 
 
 async def _exchange(
-    transport: httpx.AsyncBaseTransport, request: httpx.Request, timeout: float
+    transport: httpx.AsyncBaseTransport, request: httpx.Request, timeout: float, max_bytes: int
 ) -> Reply:
     body = bytearray()
     async with asyncio.timeout(timeout):
@@ -128,16 +130,16 @@ async def _exchange(
         try:
             async for chunk in response.aiter_raw():
                 body += chunk
-                if len(body) > MAX_REPLY_BYTES:
+                if len(body) > max_bytes:
                     break
         finally:
             await response.aclose()
     content = bytes(body)
     if response.headers.get("content-encoding") in ("gzip", "deflate"):
         try:
-            content = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, MAX_REPLY_BYTES + 1)
+            content = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, max_bytes + 1)
         except zlib.error:
-            raise BrokenContract("the reply cannot be decompressed") from None
-    if max(len(body), len(content)) > MAX_REPLY_BYTES:
-        raise BrokenContract(f"the reply is larger than {MAX_REPLY_BYTES} bytes")
+            raise BrokenContract(Violation("", "gzip or deflate", "other bytes")) from None
+    if max(len(body), len(content)) > max_bytes:
+        raise BrokenContract(Violation("", f"at most {max_bytes} bytes", "more"))
     return Reply(response.status_code, response.headers, content)

@@ -5,10 +5,16 @@ from typing import Any
 
 from stepline.schemas.errors import Refused, StepFailed, Unavailable
 from stepline.schemas.secrets import brief
-from stepline.tools import approvals, business_keys, doubts
+from stepline.tools import approvals, attempts, business_keys, doubts
 from stepline.tools.business_keys import BusinessKey
 from stepline.tools.calls import Call, ReadyTool
-from stepline.tools.faults import BrokenContract, RefusedByServer, TooLateToSend, Uncertain
+from stepline.tools.faults import (
+    BrokenContract,
+    RefusedByServer,
+    TooLateToSend,
+    TryAgain,
+    Uncertain,
+)
 from stepline.tools.intents import Intents
 
 _STILL_IN_PROGRESS = 409
@@ -25,14 +31,13 @@ class Write:
         self._definition = tool.definition
         self._intents = Intents(call.run.journal, call.path)
         self._business_key: BusinessKey | None = None
+        self._proposed = call.arguments
 
     async def perform(self) -> dict[str, Any]:
         """The write's result. StepFailed and Refused mean that it certainly did not happen."""
         call = self._call
-        proposed = call.arguments
-        begun = self.recall()
         self._refuse_if_abandoned()
-        if not begun:
+        if not self._intents.count:
             self._tool.check(call.arguments)
             # Nobody is asked to approve what has already been done.
             if (key := self._derive_key()) and (earlier := await key.earlier_result()):
@@ -42,7 +47,8 @@ class Write:
             self._business_key = self._derive_key()
 
         result = await self._until_known()
-        return result | ({} if call.arguments == proposed else {"edited_to": call.arguments})
+        sent = self._tool.without_bound(call.arguments)
+        return result | ({} if sent == self._proposed else {"edited_to": sent})
 
     def recall(self) -> bool:
         """Take up the arguments and key of the last intent, if there is one."""
@@ -114,24 +120,22 @@ class Write:
             )
 
     async def _send(self) -> Any:
-        while True:
-            await self._call.run.checkpoint()
+        await self._call.run.checkpoint()
+        async with attempts.cleared(self._call, self._tool) as clearance:
             self._refuse_if_abandoned()
             resending = bool(self._intents.doubtful)
             if resending and not self._may_resend():
                 raise _CannotResend("the server no longer keeps its idempotency key")
             self._tool.check(self._call.arguments)
             try:
-                return await self._attempt()
+                return await self._attempt(clearance)
             except TooLateToSend:
                 await self._intents.mark("unsent", "its send-by time had passed")
+                raise TryAgain from None
             except (Unavailable, Refused) as fault:
                 await self._intents.mark("unsent", brief(str(fault)))
-                if (
-                    resending
-                    and isinstance(fault, RefusedByServer)
-                    and (fault.status == _STILL_IN_PROGRESS)
-                ):
+                status = fault.status if isinstance(fault, RefusedByServer) else None
+                if resending and status == _STILL_IN_PROGRESS:
                     raise Uncertain("the server is still working on the first attempt") from None
                 raise
             except BrokenContract as fault:
@@ -139,7 +143,7 @@ class Write:
                 retry = self._definition.http is not None
                 raise Uncertain(f"the reply broke its contract: {fault}", retry=retry) from None
 
-    async def _attempt(self) -> Any:
+    async def _attempt(self, clearance: attempts.Clearance) -> Any:
         call, journal = self._call, self._call.run.journal
         send_within = call.execution.send_within_seconds
         now, deadline = journal.now_ms(), time.monotonic() + send_within
@@ -156,4 +160,7 @@ class Write:
             if time.monotonic() > deadline or journal.now_ms() > send_by:
                 raise TooLateToSend
 
-        return await self._tool.invoker.invoke(call.arguments, call.context(), last_check)
+        contract = self._tool.contract
+        return await clearance.send(
+            lambda reply: contract.apply(reply, call.variables()), last_check=last_check
+        )

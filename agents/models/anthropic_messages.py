@@ -5,7 +5,7 @@ from typing import Any
 
 from stepline.agents.models.turns import Message, Prompt, Stop, Turn, make_ids_distinct
 from stepline.schemas import exact_json
-from stepline.schemas.app_definition import Model
+from stepline.schemas.model_definition import Model
 
 DEFAULT_URL = "https://api.anthropic.com"
 KEY_VARIABLE = "ANTHROPIC_API_KEY"

@@ -4,7 +4,7 @@ from typing import Any
 
 from stepline.agents.models.turns import Message, Prompt, Stop, Turn, make_ids_distinct
 from stepline.schemas import exact_json
-from stepline.schemas.app_definition import Model
+from stepline.schemas.model_definition import Model
 
 DEFAULT_URL = "https://api.openai.com/v1"
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -39,7 +39,17 @@ def request(model: Model, prompt: Prompt) -> dict[str, Any]:
     if model.max_output_tokens:
         body["max_completion_tokens"] = model.max_output_tokens
     if prompt.tools:
-        body["tools"] = [{"type": "function", "function": offer} for offer in prompt.tools]
+        body["tools"] = [
+            {
+                "type": "function",
+                "function": {
+                    "name": t.name,
+                    "description": t.description,
+                    "parameters": t.parameters,
+                },
+            }
+            for t in prompt.tools
+        ]
     elif prompt.output_schema and prompt.output_schema.get("type") == "object":
         # Beside tools, some servers refuse a response format and others stop calling tools.
         schema = {"name": "answer", "schema": prompt.output_schema}

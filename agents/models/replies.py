@@ -17,6 +17,10 @@ _OVERFLOW = re.compile(
     r"context_length_exceeded|prompt is too long|maximum context length|exceed_context_size"
     r"|context window|token limit reached|request_too_large"
 )
+_BODY_CUT = re.compile(
+    r"unexpected end of (json|input)|unterminated string|parse the json body|json decode error"
+    r"|missing closing quote|eof while parsing|unexpected eof|body is not valid json"
+)
 _FILTERED = re.compile(r"content_filter|content_policy")
 _STATUS_OF_TYPE = {
     "authentication_error": 401,
@@ -94,6 +98,9 @@ def _classify(status: int, error: dict[str, Any], retry_after: float | None) -> 
         return Unavailable(f"{_OUTAGES[status]} ({message})", retry_after=retry_after)
     if status == 413 or _OVERFLOW.search(clues):
         return StepFailed(f"The prompt does not fit the model. {message}", cause="context_overflow")
+    if _BODY_CUT.search(clues) and "tool" not in clues and status in (400, 422, 500):
+        reason = f"The request left as valid JSON, so a gateway has cut it. {message}"
+        return StepFailed(reason, cause="truncated_at_gateway")
     if _FILTERED.search(clues):
         return StepFailed(f"The provider filtered the request. {message}", cause="model_refused")
     if status < 400 or status == 405:

@@ -1,24 +1,98 @@
-"""Notices a prompt that cannot fit, or that a server has cut short in silence."""
+"""Bounds on a request's tokens, for any tokenizer and without one."""
 
 import re
+from typing import Any, NamedTuple
 
-from stepline.agents.models.turns import Prompt, Turn
+from stepline.agents.models.turns import Message, Prompt, Turn
+from stepline.schemas import exact_json
+from stepline.schemas.model_definition import Model
 
-# No tokenizer spends less than one token on a word, or on a few digits or CJK characters.
-_PIECE = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]{1,3}|\d{1,3}|[^\W\d_]+")
+# No tokenizer spends less than one token on a word, a run of marks, or a few digits or CJK
+# characters.
+_LARGEST_PIECE = re.compile(
+    r"[\u3040-\u9fff\uac00-\ud7af]{1,3}|\d{1,3}|[^\w\s]?_?[^\W\d_\u3040-\u9fff\uac00-\ud7af]+|[^\w\s]+"
+)
+# None spends more than one on a few letters, a digit, a mark, JSON's joints or a byte.
+_SMALLEST_PIECE = re.compile(rb' ?[A-Z]?[a-z]{1,3}|"[,:]"?|[{,]"|"}|[\s\S]')
+# Letters that spell no word, as in a code, split further.
+_UNSPEAKABLE = re.compile(rb"[b-df-hj-np-tv-xz]{3}|[jqxz]")
+_MARGIN = 0.85
+_PER_MESSAGE = 10
+_PER_TOOL = 15
+# Providers explain tools in a prompt of their own.
+_FOR_TOOLS = {"anthropic": 550, "openai": 150}
+_LARGEST_ANSWER = 4096
 # Servers that do not count report small made-up numbers, and no real window is this small.
 _SMALLEST_WINDOW = 200
-_MARGIN = 0.8
 
 
-def fewest_tokens(prompt: Prompt) -> int:
-    texts = [prompt.instructions]
-    for message in prompt.messages:
-        if isinstance(message, Turn):
-            texts += [message.text, *(call["arguments"] for call in message.calls)]
-        else:
-            texts += [message] if isinstance(message, str) else [result.text for result in message]
-    return int(_MARGIN * sum(len(_PIECE.findall(text)) for text in texts))
+class Bounds(NamedTuple):
+    fewest: int
+    most: int
+
+
+def fewest(text: str) -> int:
+    return int(_MARGIN * _LARGEST_PIECE.subn("", text)[1])
+
+
+def most(text: str) -> int:
+    raw = text.encode(errors="replace")
+    return _SMALLEST_PIECE.subn(b"", raw)[1] + _UNSPEAKABLE.subn(b"", raw)[1]
+
+
+def most_in(value: Any) -> int:
+    return most(exact_json.dumps(value).decode())
+
+
+def texts_of(message: Message) -> list[str]:
+    if isinstance(message, Turn):
+        return [message.text, *(call["name"] + call["arguments"] for call in message.calls)]
+    return [message] if isinstance(message, str) else [result.text for result in message]
+
+
+def _measure(prompt: Prompt, text: str) -> tuple[int, int]:
+    if text not in prompt.measured:
+        prompt.measured[text] = (fewest(text), most(text) + _PER_MESSAGE)
+    return prompt.measured[text]
+
+
+def bounds(model: Model, prompt: Prompt) -> Bounds:
+    """For the whole request. Some servers ignore tools, so those count only towards the most."""
+    texts = [prompt.instructions, *(text for m in prompt.messages for text in texts_of(m))]
+    low, high = map(sum, zip(*(_measure(prompt, text) for text in texts), strict=True))
+    if prompt.tools:
+        high += _FOR_TOOLS[model.name.partition(":")[0]]
+        high += sum(offer.most_tokens + _PER_TOOL for offer in prompt.tools)
+    turns = (message for message in prompt.messages if isinstance(message, Turn))
+    # Thinking that is sent back is at most what the model was charged for writing.
+    high += sum(
+        turn.usage.get("output_tokens") or most_in(turn.native) for turn in turns if turn.native
+    )
+    return Bounds(low, high)
+
+
+def answer_room(model: Model) -> int:
+    window = model.context_tokens or 4 * _LARGEST_ANSWER
+    return model.max_output_tokens or min(_LARGEST_ANSWER, window // 4)
+
+
+def room_left(model: Model, prompt: Prompt) -> float:
+    if model.context_tokens is None:
+        return float("inf")
+    return model.context_tokens - answer_room(model) - bounds(model, prompt).most
+
+
+def fewest_to_report(model: Model, prompt: Prompt) -> int:
+    """The count below which a server has dropped something."""
+    floor = bounds(model, prompt).fewest
+    turns = [message for message in prompt.messages if isinstance(message, Turn)]
+    # The last turn's own count is in the server's tokenizer, which gives a closer bound. But a
+    # server may drop earlier thinking, and one that makes its counts up does not follow growth.
+    if turns and turns[-1].model == model.name and not any(turn.native for turn in turns):
+        growth = sum(_measure(prompt, text)[0] for text in texts_of(prompt.messages[-1]))
+        if growth >= _SMALLEST_WINDOW:
+            return max(floor, turns[-1].usage.get("input_tokens", 0) + int(_MARGIN * growth))
+    return floor
 
 
 def was_truncated(fewest: int, reported: int) -> bool:

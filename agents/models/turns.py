@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from stepline.schemas.app_definition import Model
+from stepline.schemas.model_definition import Model
 
 Stop = Literal["finished", "cut_off", "refused"]
 
@@ -21,7 +21,7 @@ class Turn:
     model: str = ""
 
     def to_json(self) -> dict[str, Any]:
-        stored = {"model": self.model, "text": self.text, "calls": self.calls}
+        stored: dict[str, Any] = {"text": self.text, "calls": self.calls}
         return stored if self.native is None else stored | {"native": self.native}
 
 
@@ -41,6 +41,15 @@ class ToolOffer:
     name: str
     description: str
     parameters: dict[str, Any]
+    most_tokens: int = 0
+
+
+@dataclass(slots=True)
+class ShownList:
+    """Records by ID, which the request must hold exactly so."""
+
+    name: str
+    records: dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -49,6 +58,9 @@ class Prompt:
     messages: list[Message]
     tools: list[ToolOffer] = field(default_factory=list)
     output_schema: dict[str, Any] | None = None
+    lists: list[ShownList] = field(default_factory=list)
+    # Token bounds by text, so that each turn measures only what is new.
+    measured: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 class Dialect(Protocol):

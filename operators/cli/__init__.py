@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from stepline.operators.cli import authoring, decisions, serving, tasks
+from stepline.operators.cli import authoring, checking, decisions, serving, tasks
 from stepline.schemas.errors import SteplineError
 
 
@@ -28,9 +28,15 @@ def stepline(log_level: str) -> None:
     logs.configure(log_level)
 
 
-for command in (*authoring.COMMANDS, *serving.COMMANDS, tasks.tasks, decisions.approvals):
+for command in (
+    *authoring.COMMANDS,
+    *serving.COMMANDS,
+    *checking.COMMANDS,
+    tasks.tasks,
+    decisions.approvals,
+):
     stepline.add_command(command)
-for command in decisions.TASK_COMMANDS:
+for command in (*decisions.TASK_COMMANDS, checking.diagnose):
     tasks.tasks.add_command(command)
 
 

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from stepline.tools.calls import ReadyTool
 
 _STARTER = Path(__file__).parents[1] / "starter"
-_NOT_SENT = {"not_sent": "This is a trial run. Go on as if the write had succeeded."}
 
 
 @click.command()
@@ -41,10 +40,18 @@ def init(folder: Path) -> None:
 @click.argument("event")
 @click.option("--agent", help="Which agent, if the app has several.")
 @click.option("--key", help="The event's Kafka key.")
+@click.option("--user", help="Whom the task acts for, as in the header stepline-user.")
+@click.option("--tenant", help="As in the header stepline-tenant.")
 @click.option("--send-writes", is_flag=True, help="Really send writes, asking for approvals here.")
 @json_option
 def try_event(
-    app: str, event: str, agent: str | None, key: str | None, send_writes: bool, as_json: bool
+    app: str,
+    event: str,
+    agent: str | None,
+    key: str | None,
+    send_writes: bool,
+    as_json: bool,
+    **who: Any,
 ) -> None:
     """Run one event with no servers, and print each step.
 
@@ -53,7 +60,7 @@ def try_event(
     """
     import asyncio
 
-    from stepline.operators.simulation import Simulation
+    from stepline.operators.trials.simulation import Simulation, identity_headers
     from stepline.schemas import logs
     from stepline.schemas.loading import load_app
 
@@ -68,10 +75,12 @@ def try_event(
 
     logs.configure("error")  # Each step says what the warnings would.
     data = _one_event(event)
-    simulation = Simulation(load_app(app), agent, approve=approve, on_entry=print_entry)
+    simulation = Simulation(
+        load_app(app), agent, approve=approve, on_entry=print_entry, describe_first=True
+    )
     if not send_writes:
         simulation.replace_tools = _withhold_writes
-    result = asyncio.run(simulation.run(data, key))
+    result = asyncio.run(simulation.run(data, key, identity_headers(**who)))
     if as_json:
         click.echo(to_json(dataclasses.asdict(result)))
     else:
@@ -90,16 +99,11 @@ def _one_event(given: str) -> Any:
 
 
 def _withhold_writes(tools: "dict[str, ReadyTool]") -> None:
-    from stepline.operators.stand_ins import StandIn
+    from stepline.operators.trials import stand_ins
 
     for tool in tools.values():
         if tool.definition.effect == "write":
-            # A handler gets the fields that it expects, each saying what it is.
-            fields = dict.fromkeys(tool.invoker.result_schema.get("required", ()), "not sent")
-            tool.invoker = StandIn(
-                tool, lambda _reply=fields | _NOT_SENT, /, **_: _reply, checked=False
-            )
-            tool.definition = tool.definition.model_copy(update={"job": None})
+            stand_ins.withhold(tool)
 
 
 COMMANDS = (init, try_event)

@@ -26,14 +26,15 @@ request_option = click.option("--request", help="Which request, if the task has 
 def print_request(request: dict[str, Any]) -> None:
     target = [request["task_id"], "--request", request["id"]]
     target += ["--group", request["group"]] if request["group"] else []
-    if request["kind"] == "approval":
+    if request["kind"] != "unknown_write":
         command = f"stepline approvals approve|reject {shlex.join(target)}"
     else:
         command = f"stepline tasks resolve {shlex.join(target)} --happened RESULT|--did-not-happen"
     earlier = request["queued_count"] - len(request["queued_events"])
-    rows = [
-        [request["kind"].replace("_", " "), request["tool"]],
+    rows: list[list[Any]] = [
+        [request["kind"].replace("_", " "), request["tool"] or ""],
         ["  arguments", request["arguments"]],
+        ["  data", request["data"]],
         ["  why", request["reason"]],
         ["  event", shown(request["event"], 2000)],
         ["  queued behind", f"{earlier} events, then:" if earlier else None],
@@ -50,19 +51,20 @@ def print_request(request: dict[str, Any]) -> None:
 
 def _confirm(decision: dict[str, Any], verdict: str, as_json: bool) -> None:
     call = f"{decision['tool']}({to_json(decision['arguments'])})"
+    call = call if decision["tool"] else "going over the budget"
     click.echo(to_json(decision) if as_json else shown(f"{verdict}: {call}"))
 
 
 @click.group()
 def approvals() -> None:
-    """Decide on writes that wait for a person."""
+    """Decide on writes, replies and budgets that wait for a person."""
 
 
 @approvals.command("list")
 @click.option("--agent", help="Only this agent's requests.")
 @json_option
 def list_requests(agent: str | None, as_json: bool) -> None:
-    """List approvals and unknown writes, oldest first."""
+    """List every question for a person, oldest first."""
     found = with_client(lambda client: client.requests(agent=agent))
     if as_json:
         return click.echo(to_json(found))
@@ -74,12 +76,14 @@ def list_requests(agent: str | None, as_json: bool) -> None:
 @approvals.command()
 @task_argument
 @click.option("--arguments", "edits", metavar="JSON", help="Arguments to change first.")
+@click.option("--data", metavar="JSON", help="For a reply to confirm: its true fields.")
 @by_option
 @group_option
 @request_option
 @json_option
-def approve(task_id: str, edits: str | None, as_json: bool, **who: Any) -> None:
-    """Let a write go."""
+def approve(task_id: str, edits: str | None, data: str | None, as_json: bool, **who: Any) -> None:
+    """Let a write go, confirm a reply, or let a task exceed its budget."""
+    who["data"] = parse_json(data, "--data") if data else None
     arguments = parse_json(edits, "--arguments") if edits else {}
     if not isinstance(arguments, dict):
         raise click.UsageError("""--arguments takes an object, such as '{"amount": 20}'.""")
@@ -95,7 +99,7 @@ def approve(task_id: str, edits: str | None, as_json: bool, **who: Any) -> None:
 @request_option
 @json_option
 def reject(task_id: str, as_json: bool, **options: Any) -> None:
-    """Refuse a write."""
+    """Refuse a write, a reply, or more spending."""
     _confirm(with_client(lambda client: client.reject(task_id, **options)), "Rejected", as_json)
 
 

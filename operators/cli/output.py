@@ -25,6 +25,19 @@ def with_client(work: "Callable[[Client], Awaitable[T]]") -> T:
     return asyncio.run(connected())
 
 
+def with_task(reference: str, work: "Callable[[Client, str], Awaitable[T]]") -> T:
+    """`reference` is a task's ID or its event's."""
+
+    async def found(client: "Client") -> T:
+        first, *others = await client.find(reference)
+        if others:
+            choices = "\n".join([first, *others])
+            raise click.ClickException(f"This event has several tasks. Name one of:\n{choices}")
+        return await work(client, first)
+
+    return with_client(found)
+
+
 def parse_json(text: str, what: str) -> Any:
     from stepline.schemas import exact_json
 
@@ -55,7 +68,22 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def print_columns(items: Sequence[dict[str, Any]], names: Sequence[str]) -> None:
+    if items:
+        header = [name.replace("_", " ").upper() for name in names]
+        print_table([header, *([shown(item.get(name), 200) for name in names] for item in items)])
+
+
 def describe_entry(kind: str, value: Any, limit: int) -> str:
+    if kind == "model" and "cause" in value:
+        return f"{value['cause']}; it is sent again in smaller parts"
+    if kind == "fit":
+        sizes = f" of {to_json(value['batches'])}" if "batches" in value else ""
+        return shown(f"{value['count']} of {value['list']} go as {value['as']}{sizes}", limit)
+    if kind == "page" and "ids" in value:
+        return f"{len(value['ids'])} records"
+    if kind == "request" and "tool" not in value:
+        return shown(value["reason"], limit)
     if kind == "model":
         calls = [f"{call['name']}({call['arguments']})" for call in value["calls"]]
         return shown(f"calls {', '.join(calls)}" if calls else f"says {value['text']}", limit)

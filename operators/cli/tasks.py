@@ -1,21 +1,18 @@
 """Commands that look at tasks."""
 
-from typing import TYPE_CHECKING, Any
-
 import click
 
 from stepline.operators.cli.decisions import print_request
 from stepline.operators.cli.output import (
     describe_entry,
     json_option,
+    print_columns,
     print_table,
     shown,
     to_json,
     with_client,
+    with_task,
 )
-
-if TYPE_CHECKING:
-    from stepline.operators.client import Client
 
 _STATUSES = [
     *("queued", "ready", "running", "stalled", "waiting"),
@@ -41,8 +38,7 @@ def list_tasks(agent: str | None, status: str | None, limit: int, as_json: bool)
         return click.echo(to_json(found))
     if not found:
         return click.echo("No tasks.")
-    header = [name.replace("_", " ").upper() for name in _COLUMNS]
-    print_table([header, *([shown(task[name], 200) for name in _COLUMNS] for task in found)])
+    print_columns(found, _COLUMNS)
     if len(found) == limit:
         click.echo(f"Showing {limit}; --limit shows more.", err=True)
     return None
@@ -53,15 +49,7 @@ def list_tasks(agent: str | None, status: str | None, limit: int, as_json: bool)
 @json_option
 def show(reference: str, as_json: bool) -> None:
     """Show a task and its journal, by task ID or event ID."""
-
-    async def read(client: "Client") -> dict[str, Any]:
-        first, *others = await client.find(reference)
-        if others:
-            choices = "\n".join([first, *others])
-            raise click.ClickException(f"This event has several tasks. Show one of:\n{choices}")
-        return await client.task(first)
-
-    task = with_client(read)
+    task = with_task(reference, lambda client, task_id: client.task(task_id))
     if as_json:
         return click.echo(to_json(task))
     journal, outcome, requests = task.pop("journal"), task.pop("outcome"), task.pop("requests")
@@ -81,3 +69,17 @@ def show(reference: str, as_json: bool) -> None:
     for request in requests:
         print_request(request)
     return None
+
+
+@tasks.command()
+@click.argument("reference", metavar="ID")
+@json_option
+def audit(reference: str, as_json: bool) -> None:
+    """List a task's calls, refusals, requests and decisions."""
+    trail = with_task(reference, lambda client, task_id: client.audit(task_id))
+    if as_json:
+        return click.echo(to_json(trail))
+    print_columns(
+        trail, ["at", "action", "tool", "round", "result", "user", "tenant", "scope", "by"]
+    )
+    return None if trail else click.echo("The task has called no tool.")

@@ -9,7 +9,7 @@ _QUERY_CHARS = 200
 
 def next_turn(messages: list[dict[str, Any]]) -> tuple[str, int, dict[str, Any]]:
     """The ticket's ID, the round, and a chat completion."""
-    ticket = orjson.loads(messages[1]["content"])
+    ticket = orjson.loads(messages[1]["content"])["data"]
     results = {
         message["tool_call_id"]: orjson.loads(message["content"]).get("data", {})
         for message in messages

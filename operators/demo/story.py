@@ -25,8 +25,8 @@ from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import Servers, local_servers
 from stepline.producers import topics
 from stepline.producers.publishing import publish_all
-from stepline.schemas.app_definition import Model
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.model_definition import Model
 
 _STAND_IN = "openai:rule-based-stand-in"
 _PARTITIONS = 4

@@ -6,15 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stepline.agents.task import Task
     from stepline.operators.client import Client
-    from stepline.schemas.app_definition import Agent, App, Model
-    from stepline.schemas.errors import Refused, StepFailed, SteplineError, Unavailable
+    from stepline.schemas.agent_definition import Agent
+    from stepline.schemas.app_definition import App
+    from stepline.schemas.errors import (
+        BusinessError,
+        Refused,
+        StepFailed,
+        SteplineError,
+        Unavailable,
+    )
     from stepline.schemas.loading import load_app
+    from stepline.schemas.model_definition import Model
     from stepline.schemas.tool_definition import Tool, tool
     from stepline.tools.invoker import CallContext
 
 __all__ = [
     "Agent",
     "App",
+    "BusinessError",
     "CallContext",
     "Client",
     "Model",
@@ -32,8 +41,10 @@ __all__ = [
 _HOMES = {
     "agents.task": ["Task"],
     "operators.client": ["Client"],
-    "schemas.app_definition": ["Agent", "App", "Model"],
-    "schemas.errors": ["Refused", "StepFailed", "SteplineError", "Unavailable"],
+    "schemas.agent_definition": ["Agent"],
+    "schemas.app_definition": ["App"],
+    "schemas.model_definition": ["Model"],
+    "schemas.errors": ["BusinessError", "Refused", "StepFailed", "SteplineError", "Unavailable"],
     "schemas.loading": ["load_app"],
     "schemas.tool_definition": ["Tool", "tool"],
     "tools.invoker": ["CallContext"],

@@ -4,18 +4,19 @@ import asyncio
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from stepline.agents.models.turns import Prompt, Turn
-from stepline.operators.simulation import Result, Simulation
-from stepline.operators.stand_ins import StandIn
+from stepline.operators.trials import rehearsal, stand_ins
+from stepline.operators.trials.simulation import Result, Simulation, identity_headers
 from stepline.schemas import exact_json
 from stepline.schemas.app_definition import App
 from stepline.schemas.errors import StepFailed, SteplineError
 from stepline.schemas.loading import load_app
 from stepline.tools.calls import ReadyTool
 
-__all__ = ["FakeTool", "Result", "ScriptedModel", "call", "simulate", "simulate_async"]
+__all__ = ["FakeTool", "Result", "ScriptedModel", "call", "rehearse", "simulate", "simulate_async"]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ScriptedModel:
         #: For each turn asked for, the newest thing that the model was shown, as text.
         self.seen: list[str] = []
 
-    async def __call__(self, prompt: Prompt) -> Turn:
+    async def __call__(self, prompt: Prompt, body: bytes) -> Turn:
         latest = prompt.messages[-1]
         self.seen.append(
             "\n".join(r.text for r in latest) if isinstance(latest, list) else str(latest)
@@ -83,6 +84,8 @@ async def simulate_async(
     *,
     agent: str | None = None,
     key: str | None = None,
+    user: str | None = None,
+    tenant: str | None = None,
     model: ScriptedModel | None = None,
     tools: Mapping[str, Callable[..., Any]] | None = None,
     approve: bool | Callable[[Mapping[str, Any]], bool | None] | None = None,
@@ -96,17 +99,17 @@ async def simulate_async(
         for name, fake in (tools or {}).items():
             if name not in real:
                 raise SteplineError(f"The app has no tool '{name}'. It has: {', '.join(real)}.")
-            real[name].invoker = StandIn(real[name], fake, on_assertion=failed_assertions.append)
+            stand_ins.replace(real[name], fake, failed_assertions.append)
 
     simulation = Simulation(
         app if isinstance(app, App) else load_app(app),
         agent,
         model,
         replace_tools,
-        approve if callable(approve) else lambda _: approve,
-        [crash_after] if isinstance(crash_after, int) else crash_after,
+        approve=approve if callable(approve) else lambda _: approve,
+        crash_after=[crash_after] if isinstance(crash_after, int) else crash_after,
     )
-    result = await simulation.run(event, key)
+    result = await simulation.run(event, key, identity_headers(user, tenant))
     # The gateway took these for faults of the tool, but they are the test's verdict.
     for assertion in failed_assertions:
         raise assertion
@@ -116,3 +119,16 @@ async def simulate_async(
 def simulate(app: App | str | os.PathLike[str], event: Any, **options: Any) -> Result:
     """`simulate_async` for tests that have no event loop."""
     return asyncio.run(simulate_async(app, event, **options))
+
+
+def rehearse(
+    app: App | str | os.PathLike[str], *samples: str | os.PathLike[str], offline: bool = False
+) -> None:
+    """Run `stepline rehearse`, and fail the test if a sample misses."""
+    files = rehearsal.sample_files("" if isinstance(app, App) else app, list(map(Path, samples)))
+    loaded = app if isinstance(app, App) else load_app(app)
+    rows = asyncio.run(rehearsal.rehearse(loaded, files, offline=offline))
+    if missed := [
+        f"{r.tool}, {r.kind}, {r.sample}: {'; '.join(r.misses)}" for r in rows if r.misses
+    ]:
+        raise AssertionError("\n".join([f"{len(missed)} of {len(rows)} samples missed:", *missed]))

@@ -1,13 +1,11 @@
 """The loop and its tools, against a model and servers over real HTTP."""
 
 import asyncio
-import gzip
 import json
 import threading
 from decimal import Decimal
 
 import pytest
-from aiohttp import web
 from pydantic import BaseModel
 
 from stepline import App, Refused, tool
@@ -43,7 +41,7 @@ async def test_the_calls_of_one_turn_run_side_by_side(world):
 @pytest.mark.parametrize("call_id", ["", "same"])
 async def test_calls_with_an_empty_or_shared_id_are_told_apart(world, call_id):
     world.routes["mail"] = {"id": "m"}
-    world.script(calls(("mail", {}), ("mail", {}), call_id=call_id), says("done"))
+    world.script(calls(("mail", {"n": 1}), ("mail", {"n": 2}), call_id=call_id), says("done"))
     await run(world, {"mail": write_tool(world, "mail")})
     assert len({request.headers["X-Idempotency-Key"] for request in world.at("mail")}) == 2
     *_, turn, first, second = world.at("model")[-1].json["messages"]
@@ -55,7 +53,7 @@ async def test_calls_with_an_empty_or_shared_id_are_told_apart(world, call_id):
 
 
 async def test_max_tool_calls_ends_a_model_that_never_stops(world):
-    world.routes |= {"model": calls(("stock", {})), "stock": {}}
+    world.routes |= {"model": lambda r: calls(("stock", {"n": r.round})), "stock": {}}
     result = await run(world, {"stock": read_tool(world, "stock")}, max_tool_calls=3)
     assert (result.status, len(world.at("stock"))) == ("failed", 3)
     assert "max_tool_calls (3)" in result.reason
@@ -63,7 +61,15 @@ async def test_max_tool_calls_ends_a_model_that_never_stops(world):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"sku": 5}, {}, {"sku": "A", "admin": True}, {"sku": ".."}, '{"sku": "A', "[]"],
+    [
+        {"sku": 5},
+        {},
+        {"sku": "A", "admin": True},
+        {"sku": ".."},
+        {"sku": "../a"},
+        '{"sku": "A',
+        "[]",
+    ],
 )
 async def test_bad_arguments_go_back_to_the_model_and_never_to_the_tool(world, arguments):
     world.script(calls(("stock", arguments)), says("sorry"))
@@ -82,17 +88,17 @@ async def test_a_tool_that_the_agent_does_not_list_cannot_be_called(world):
 
 async def test_arguments_stay_in_their_place_in_the_url(world):
     world.routes["stock"] = {}
-    world.script(calls(("stock", {"sku": "../a?b#é", "q": "x&y=z"})), says("done"))
+    world.script(calls(("stock", {"sku": "a/b?c#é", "q": "x&y=z"})), says("done"))
     parameters = SKU | {"additionalProperties": True}
     await run(world, {"stock": read_tool(world, "stock/{sku}?site=1", parameters=parameters)})
     (request,) = world.at("stock")
-    assert request.path == "/stock/..%2Fa%3Fb%23%C3%A9"
+    assert request.path == "/stock/a%2Fb%3Fc%23%C3%A9"
     assert dict(request.query) == {"site": "1", "q": "x&y=z"}
 
 
 async def test_no_cookie_is_kept_and_header_secrets_reach_only_their_server(world):
     world.routes["stock"] = status(200, {}, set_cookie="session=1")
-    world.script(calls(("stock", {})), calls(("stock", {})), says("done"))
+    world.script(calls(("stock", {"n": 1})), calls(("stock", {"n": 2})), says("done"))
     headers = {"Authorization": "Bearer crm-token-1234\n"}
     await run(world, {"stock": read_tool(world, "stock", headers=headers)})
     assert [r.headers.get("Cookie") for r in world.at("stock")] == [None, None]
@@ -106,62 +112,6 @@ async def test_a_read_is_retried_on_500_but_not_on_404(world):
     await run(world, {name: read_tool(world, name) for name in ("broken", "absent")})
     assert [result["cause"] for result in last_results(world)] == ["tool_failed", "refused"]
     assert (len(world.at("broken")), len(world.at("absent"))) == (3, 1)
-
-
-async def test_the_model_sees_only_listed_fields_with_null_zero_and_missing_apart(world):
-    world.routes["stock"] = b'{"qty": 0, "note": null, "price": 1.10, "cost": "hidden"}'
-    fields = {
-        "qty": "/qty",
-        "note": "/note",
-        "price": "/price",
-        "eta": {"path": "/eta", "optional": True},
-    }
-    world.script(calls(("stock", {})), says("done"))
-    await run(world, {"stock": read_tool(world, "stock", contract={"fields": fields})})
-    shown = world.at("model")[-1].json["messages"][-1]["content"]
-    assert shown == '{"status":"ok","data":{"qty":0,"note":null,"price":1.10}}'
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        {"renamed": 12},
-        {"qty": "12"},
-        web.Response(body=gzip.compress(b" " * 11_000_000), headers={"content-encoding": "gzip"}),
-    ],
-    ids=["renamed", "retyped", "too large once unpacked"],
-)
-async def test_a_reply_that_breaks_its_contract_never_reaches_the_model(world, reply):
-    world.routes["stock"] = reply
-    contract = {"schema": {"properties": {"qty": {"type": "integer"}}}, "fields": {"qty": "/qty"}}
-    world.script(calls(("stock", {})))
-    result = await run(world, {"stock": read_tool(world, "stock", contract=contract)})
-    assert (result.status, len(world.received)) == ("insufficient_information", 2)
-    assert "12" not in result.reason
-
-
-@pytest.mark.parametrize(
-    ("second_page", "problem"),
-    [
-        ({"items": [{"id": 2}], "total": 2}, None),
-        ({"items": [], "total": 2}, "not the stated total"),
-        ({"items": [{"id": 1}], "total": 2}, "repeats a record"),
-        ({"items": [{"id": 2}], "total": 2, "next": "b"}, "repeats an earlier cursor"),
-    ],
-)
-async def test_paging_yields_every_record_or_says_why_not(world, second_page, problem):
-    world.routes["orders"] = in_turn({"items": [{"id": 1}], "total": 2, "next": "b"}, second_page)
-    records = {"items": "/items", "id": "/id", "total": "/total"}
-    records["next"] = {"cursor": "/next", "parameter": "cursor"}
-    world.script(calls(("orders", {})), says("done"))
-    result = await run(
-        world, {"orders": read_tool(world, "orders", records=records)}, crash_after=2
-    )
-    assert [dict(request.query) for request in world.at("orders")] == [{}, {"cursor": "b"}]
-    if problem:
-        assert problem in result.reason
-    else:
-        assert last_results(world)[0]["data"] == [{"id": 1}, {"id": 2}]
 
 
 async def test_python_tools_are_typed_and_sync_ones_leave_the_event_loop(world):

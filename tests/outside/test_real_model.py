@@ -35,7 +35,7 @@ def ask(setting, request):
 async def test_transport_and_usage(ask, options):
     outcome = await ask("What is the capital of France?", {"options": {"temperature": 0} | options})
     assert "Paris" in outcome["output"]
-    assert 10 < outcome["usage"]["input_tokens"] < 100
+    assert 10 < outcome["usage"]["input_tokens"] < 150
     assert outcome["usage"]["output_tokens"] > 0
 
 

@@ -118,7 +118,7 @@ class Stage:
         async def stop():
             if not worker.task.done():
                 worker.task.cancel()
-                await asyncio.gather(worker.task, return_exceptions=True)
+                assert (await asyncio.wait([worker.task], timeout=30))[0], "it does not stop"
 
         self._stack.push_async_callback(stop)
         return worker

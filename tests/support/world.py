@@ -29,7 +29,8 @@ class Received:
     @property
     def event(self):
         """For a request to the model: the event that the conversation is about."""
-        return json.loads(next(m for m in self.json["messages"] if m["role"] == "user")["content"])
+        first = next(message for message in self.json["messages"] if message["role"] == "user")
+        return json.loads(first["content"])["data"]
 
     @property
     def round(self):

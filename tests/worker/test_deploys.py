@@ -28,7 +28,7 @@ async def test_new_instructions_tools_and_model_apply_to_the_steps_that_remain(s
     outcome = await stage.outcome()
     assert (outcome["output"], outcome["agent_version"]) == ("from claude", "one")
     (request,) = world.at("claude")
-    assert request.json["system"] == "Be brief."
+    assert request.json["system"].startswith("Be brief.")
     kinds = [message["content"][0]["type"] for message in request.json["messages"][1:]]
     assert kinds == ["tool_use", "tool_result"] * 2
     assert [len(world.at(route)) for route in ("model", "stock", "refund")] == [2, 1, 1]

@@ -102,7 +102,7 @@ async def test_retry_after_is_honoured(stage, world):
 
 async def test_a_long_back_off_parks_the_task_and_frees_its_offset(stage, world):
     world.routes |= {"busy": status(429, retry_after="600"), "flaky": status(500)}
-    tools = {name: read_tool(world, name) for name in world.routes}
+    tools = {name: read_tool(world, name, downstream=name) for name in world.routes}
     await stage.publish(*({"id": name, "do": [[name, {}]]} for name in tools))
     await stage.run(app(tools, {"retry_backoff": [600]}, handler=obey, event_id="/id"))
     await stage.lag_is_zero()

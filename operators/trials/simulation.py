@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import structlog
 
@@ -23,7 +23,7 @@ from stepline.state.memory_store import MemoryStore
 from stepline.state.run import Run, Suspended, Wait
 from stepline.state.store import OwnershipLost, StoredTask, Ticket, Wake
 from stepline.tools.calls import ReadyTool
-from stepline.tools.gateway import Gateway
+from stepline.tools.catalogue import Catalogue
 from stepline.tools.transport import Transport
 
 _MOST_WAKES = 10_000
@@ -39,6 +39,20 @@ class Result:
     steps: list[str] = field(default_factory=list)
     requests: list[dict[str, Any]] = field(default_factory=list)
     crashes: int = 0
+    cause: str | None = None
+    records: list[dict[str, Any]] = field(default_factory=list)
+    verdicts: list[dict[str, Any]] | None = None
+
+
+def agent_name(app: App, chosen: str | None) -> str:
+    names = list(app.agents)
+    if chosen in names or (chosen is None and len(names) == 1):
+        return chosen or names[0]
+    raise SteplineError(f"Name one of the app's agents: {', '.join(names)}.")
+
+
+def identity_headers(user: str | None, tenant: str | None) -> dict[str, str | None]:
+    return {"stepline-user": user, "stepline-tenant": tenant}
 
 
 @dataclass
@@ -47,26 +61,39 @@ class Simulation:
     agent: str | None = None
     model: Complete | None = None
     replace_tools: Callable[[dict[str, ReadyTool]], None] = lambda _: None
+    # Whether an MCP server is asked about its tools even if they are replaced.
+    describe_first: bool = False
     approve: Callable[[Mapping[str, Any]], bool | None] = lambda _: None
     crash_after: Collection[int] = ()
     on_entry: Callable[[Entry], None] = lambda _: None
+    starts_at: int | None = None
 
     def __post_init__(self) -> None:
-        self._skipped_ms = 0
+        self._skipped_ms = 0 if self.starts_at is None else self.starts_at - clock.now_ms()
         self.store = MemoryStore(self.now_ms)
         self._result = Result("waiting")
 
     def now_ms(self) -> int:
         return clock.now_ms() + self._skipped_ms
 
-    async def run(self, data: Any, key: str | None) -> Result:
-        async with contextlib.aclosing(Transport()) as transport:
-            gateway = Gateway(self.app, transport)
-            self.replace_tools(gateway.tools)
-            program = Program(self.app, self._agent_name(), gateway, transport, self.model)
-            value = exact_json.dumps(data)
+    async def run(
+        self, data: Any, key: str | None, headers: Mapping[str, str | None] = {}
+    ) -> Result:
+        async with (
+            contextlib.aclosing(Transport()) as transport,
+            contextlib.aclosing(Catalogue(self.app, transport)) as catalogue,
+        ):
+            name = agent_name(self.app, self.agent)
+            if self.describe_first:
+                await catalogue.start([name])
+            self.replace_tools(catalogue.tools)
+            await catalogue.start([name])
+            program = Program(catalogue, name, self.model)
             record = Record(
-                program.agent.topics[0], 0, 0, clock.now_ms(), key.encode() if key else None, value
+                *(program.agent.topics[0], 0, 0, self.now_ms()),
+                key.encode() if key else None,
+                exact_json.dumps(data),
+                [(header, text.encode()) for header, text in headers.items() if text],
             )
             event = program.intake.read(record)
             if event is None:
@@ -75,12 +102,6 @@ class Simulation:
                 if not await self._run_once(program, event, number):
                     return self._result
             raise SteplineError(f"The task has not ended after waking {_MOST_WAKES} times.")
-
-    def _agent_name(self) -> str:
-        names = list(self.app.agents)
-        if self.agent in names or (self.agent is None and len(names) == 1):
-            return self.agent or names[0]
-        raise SteplineError(f"Name one of the app's agents: {', '.join(names)}.")
 
     async def _run_once(self, program: Program, event: Event, number: int) -> bool:
         """True if the task should run again."""
@@ -104,7 +125,8 @@ class Simulation:
                 outcome.value["message"], max_depth=exact_json.ENVELOPE_DEPTH
             )
             self._result.status, self._result.reason = message["status"], message["reason"]
-            self._result.output = message["output"]
+            self._result.output, self._result.cause = message["output"], message["cause"]
+            self._result.records, self._result.verdicts = message["records"], message["verdicts"]
             return False
         await self.store.release(ticket, Wake(0, "", 0))
         return True
@@ -117,7 +139,8 @@ class Simulation:
                 request = dict(full_request(program.name, event, wait.request))
                 if all(request["id"] != known["id"] for known in self._result.requests):
                     self._result.requests.append(request)
-                verdict = self.approve(request) if request["kind"] == "approval" else None
+                has_proposal = request["kind"] == "approval" or request["data"] is not None
+                verdict = self.approve(request) if has_proposal else None
                 if verdict is not None:
                     await run.journal.answer(
                         request["id"], {"approved": verdict, "by": "simulation"}
@@ -163,5 +186,10 @@ class _SimulatedRun(Run):
     async def pause(self, seconds: float, reason: str, until: asyncio.Event | None = None) -> None:
         await self.checkpoint()
 
+    async def park(self, wait: Wait) -> NoReturn:
+        if wait.is_outage:
+            wait = Wait(f"a worker would pause here: {wait.reason}")
+        await super().park(wait)
+
     async def outage(self, seconds: float, reason: str, over: asyncio.Event | None = None) -> None:
-        await self.park(Wait(f"a worker would pause here: {reason}"))
+        await self.park(Wait(reason, is_outage=True))

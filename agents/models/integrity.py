@@ -1,0 +1,88 @@
+"""Reads the bytes about to be sent, and stops them unless every message and record is there."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import orjson
+
+from stepline.agents.models.turns import Prompt, ShownList, Turn
+from stepline.schemas import exact_json
+from stepline.schemas.errors import StepFailed
+from stepline.tools.faults import name_some
+
+_WORD = re.compile(r"[A-Za-z0-9_]+(?:[-.:/][A-Za-z0-9_]+)*")
+
+
+class Dropped(StepFailed):
+    def __init__(self, what: str, **details: Any) -> None:
+        reason = f"The request was stopped at the hop `request`, because {what}."
+        super().__init__(reason, cause="records_dropped")
+        self.details = {"hop": "request", **details}
+
+
+def verify(body: bytes, prompt: Prompt) -> dict[str, int]:
+    """How many records of each list the body holds. Raises Dropped."""
+    texts = Counter(_texts(orjson.loads(body).get("messages")))
+    found = lists_in(texts) if prompt.lists else {}
+    counts = {shown.name: _count(shown, found.get(shown.name, [])) for shown in prompt.lists}
+    for number, message in enumerate(prompt.messages, 1):
+        if not isinstance(message, Turn):
+            for text in [message] if isinstance(message, str) else [r.text for r in message]:
+                if text and not texts[text]:
+                    raise Dropped(f"message {number} is missing from it or was changed")
+                texts[text] -= 1
+    return counts
+
+
+def _texts(node: Any) -> Iterator[str]:
+    if isinstance(node, str):
+        yield node
+    elif isinstance(node, list):
+        for item in node:
+            yield from _texts(item)
+    elif isinstance(node, dict) and node.get("role") != "assistant":
+        yield from _texts(node.get("content") or node.get("text"))
+
+
+def lists_in(texts: Iterable[str]) -> dict[str, list[Any]]:
+    found = {}
+    for text in texts:
+        with contextlib.suppress(exact_json.JsonError):
+            match exact_json.loads(text, max_depth=exact_json.ENVELOPE_DEPTH):
+                case {"list": str(name), "data": list(records)}:
+                    found[name] = records
+                case {"records": {"list": str(name), "data": list(records)}}:
+                    found[name] = records
+    return found
+
+
+def lists_in_body(body: bytes | str) -> dict[str, list[Any]]:
+    return lists_in(_texts(orjson.loads(body).get("messages")))
+
+
+def id_of(record: Any) -> str:
+    return str(record.get("record_id", record.get("id"))) if isinstance(record, dict) else ""
+
+
+def _count(shown: ShownList, records: list[Any]) -> int:
+    sent = {id_of(record): record for record in records}
+    expected = shown.records
+    differences = {
+        "missing": [i for i in expected if i not in sent],
+        "changed": [i for i in expected if i in sent and sent[i] != expected[i]],
+        "added or doubled": list(Counter(map(id_of, records)) - Counter(list(expected))),
+    }
+    for how, ids in differences.items():
+        if ids:
+            what = f"{len(ids)} of the {len(expected)} records of {shown.name} are {how}"
+            raise Dropped(f"{what}: {name_some(ids)}", list=shown.name, found=len(sent), ids=ids)
+    return len(sent)
+
+
+def cited(ids: Iterable[str], text: str) -> list[str]:
+    """The IDs that a text names as whole words."""
+    words = set(_WORD.findall(text))
+    return [i for i in ids if (i in words if _WORD.fullmatch(i) else i in text)]

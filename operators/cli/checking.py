@@ -1,0 +1,196 @@
+"""Commands that check contracts and records: beforehand, and after the fact."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stepline.operators.cli.decisions import by_option
+from stepline.operators.cli.output import (
+    json_option,
+    print_columns,
+    print_table,
+    shown,
+    to_json,
+    with_client,
+    with_task,
+)
+
+if TYPE_CHECKING:
+    from stepline.operators.client import Client
+
+offline_option = click.option("--offline", is_flag=True, help="Use a stand-in for the model.")
+_IDS_SHOWN = 10
+
+
+@click.command()
+@click.argument("app")
+@click.argument("samples", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@offline_option
+@json_option
+def rehearse(app: str, samples: tuple[Path, ...], offline: bool, as_json: bool) -> None:
+    """Pass saved replies, and bad ones derived from them, through the agent.
+
+    SAMPLES are files or folders; by default the folder `rehearsals` beside APP. Only the model is
+    really called.
+    """
+    import asyncio
+
+    from stepline.operators.trials import rehearsal
+    from stepline.schemas import logs
+    from stepline.schemas.loading import load_app
+
+    def tick(row: rehearsal.Row) -> None:
+        click.echo("x" if row.misses else ".", nl=False, err=True)
+
+    logs.configure("error")
+    files = rehearsal.sample_files(app, samples)
+    rows = asyncio.run(rehearsal.rehearse(load_app(app), files, offline=offline, on_row=tick))
+    click.echo(err=True)
+    missed = sum(bool(row.misses) for row in rows)
+    if as_json:
+        click.echo(to_json({"missed": missed, "rows": rows}))
+    else:
+        table = [dataclasses.asdict(r) | {"result": "; ".join(r.misses) or "ok"} for r in rows]
+        print_columns(table, ["tool", "kind", "sample", "expected", "result"])
+        click.echo(f"\n{len(rows) - missed} of {len(rows)} passed.")
+    sys.exit(bool(missed))
+
+
+@click.command()
+@click.argument("tool", required=False)
+@click.option("--retry", is_flag=True, help="Retry the tasks that TOOL's violations ended.")
+@click.option("--acknowledge", is_flag=True, help="Forget what has been reported for TOOL.")
+@by_option
+@json_option
+def contracts(tool: str | None, retry: bool, acknowledge: bool, by: str, as_json: bool) -> None:
+    """Report each tool's contract violations and newly seen fields."""
+    if (retry or acknowledge) and tool is None:
+        raise click.UsageError("--retry and --acknowledge need a TOOL.")
+
+    async def act(client: "Client") -> dict[str, Any]:
+        done = await client.retry_unconfirmed(str(tool), by=by) if retry else {}
+        if acknowledge:
+            await client.acknowledge_contract(str(tool))
+        return done | {"acknowledged": acknowledge}
+
+    if retry or acknowledge:
+        done = with_client(act)
+        lines = (f"{name.replace('_', ' ')}: {shown(value)}" for name, value in done.items())
+        return click.echo(to_json(done) if as_json else "\n".join(lines))
+    reports = with_client(lambda client: client.contracts(tool))
+    if as_json:
+        return click.echo(to_json(reports))
+    for report in reports:
+        violations, fields = report["violations"], report["new_fields"]
+        affected = f"{report['affected_tasks']} tasks affected" if violations else "no violations"
+        click.echo(f"{report['tool']}: {affected}, {len(fields)} new fields")
+        print_columns(
+            violations, ["path", "expected", "actual", "count", "last_at", "correlation_id"]
+        )
+        print_columns(fields, ["path", "first_at"])
+    return None if reports else click.echo("No tool has replied yet.")
+
+
+@click.command()
+@click.argument("app")
+@click.option("--agent", help="Which agent, if the app has several.")
+@click.option("--tool", help="Which tool with records. By default the first, or else the event.")
+@click.option(
+    "--probe-tokens",
+    type=click.IntRange(min=0),
+    default=32_000,
+    show_default=True,
+    help="The largest request of the probe, which costs about twice this. 0 skips it.",
+)
+@offline_option
+@json_option
+def drill(app: str, as_json: bool, **options: Any) -> None:
+    """Send 100 generated records through an agent with a tight window. No tool is called."""
+    import asyncio
+
+    from stepline.operators.trials import drill
+    from stepline.schemas import logs
+    from stepline.schemas.loading import load_app
+
+    logs.configure("error")
+    loaded = load_app(app)
+    click.echo(f"Sending {drill.RECORDS} records ...", err=True)
+    report = asyncio.run(drill.drill(loaded, **options))
+    if as_json:
+        click.echo(to_json(report))
+    else:
+        _print_diagnosis(report)
+        if probe := report["probe"]:
+            click.echo("\nProbe")
+            print_columns(probe["requests"], ["bytes", "words", "reported_tokens", "error"])
+            click.echo(shown(probe["problem"] or "Nothing was cut in silence."))
+        ending = shown(f"{report['status']}. {report['reason'] or ''}".strip())
+        click.echo(f"\nThe drill {'passed' if report['passed'] else 'FAILED'}. Its task: {ending}")
+    sys.exit(not report["passed"])
+
+
+@click.command()
+@click.argument("reference", metavar="ID")
+@json_option
+def diagnose(reference: str, as_json: bool) -> None:
+    """Follow a task's records from source to answer, and name the hop that lost any."""
+    report = with_task(reference, lambda client, task_id: client.diagnose(task_id))
+    return click.echo(to_json(report)) if as_json else _print_diagnosis(report)
+
+
+def _some(ids: list[str]) -> str:
+    named = ", ".join(ids[:_IDS_SHOWN]) + (", ..." if len(ids) > _IDS_SHOWN else "")
+    return f"{len(ids)}: {named}" if ids else "0"
+
+
+def _print_diagnosis(report: dict[str, Any]) -> None:
+    for found in report["lists"]:
+        batches = ", ".join(
+            f"{n} {state.replace('_', ' ')}" for state, n in found["batches"].items()
+        )
+        rows = [
+            [f"List {found['source']}", f"from {found['step']}"],
+            ["  asked as", found["identity"]],
+            ["  asked with", found["parameters"]],
+            ["  pages", found["pages"]],
+            ["  stated total", found["stated_total"]],
+            ["  at the source", found["at_source"]],
+            ["  after the contract", found["after_contract"]],
+            ["  shown as", ", then ".join(found["choices"])],
+            ["  batches", batches if found["shown_as"] == "batches" else None],
+            ["  in requests", found["in_requests"]],
+            ["  in the answer", found["in_answer"]],
+            ["  never received", _some(found["never_received"])],
+            ["  received but not used", _some(found["received_but_not_used"])],
+            ["  control characters, escaped", found["control_characters"]],
+            ["  captured", found["capture"]],
+        ]
+        print_table(
+            [[shown(label), shown(value, 300)] for label, value in rows if value is not None]
+        )
+        click.echo()
+    columns = [
+        "step",
+        "bytes",
+        "window",
+        "fewest_tokens",
+        "most_tokens",
+        "reported_tokens",
+        "result",
+    ]
+    print_columns(report["requests"], columns)
+    if lost := report["lost"]:
+        click.echo(shown(f"Lost at the hop `{lost['hop']}`, in {lost['step']}: {lost['reason']}"))
+        if "identity" in lost:
+            click.echo(
+                shown(f"Asked as {to_json(lost['identity'])} with {to_json(lost['parameters'])}")
+            )
+        click.echo(lost["advice"])
+    else:
+        click.echo("No record was lost." if report["lists"] else "The task has no list of records.")
+
+
+COMMANDS = (rehearse, contracts, drill)

@@ -1,0 +1,1 @@
+"""Runs of one event with no servers: try, simulate, rehearse and drill."""

@@ -1,0 +1,56 @@
+"""Replacements for a tool's far end. Argument checks, approvals and contracts stay real."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stepline.tools.calls import ReadyTool
+from stepline.tools.contracts import ContractCheck
+from stepline.tools.faults import Uncertain
+from stepline.tools.functions import call_function
+from stepline.tools.invoker import Attempt, Invoker, RawReply
+from stepline.tools.kinds.python_tool import as_reply
+
+
+class StandIn(Invoker):
+    """Calls `function` with the arguments, and treats its result as the tool's reply."""
+
+    def __init__(
+        self,
+        real: Invoker,
+        function: Callable[..., Any],
+        on_assertion: Callable[[AssertionError], None],
+    ) -> None:
+        self._real = real
+        self._function = function
+        self._on_assertion = on_assertion
+        self.parameters, self.description = real.parameters, real.description
+
+    def check(self, arguments: dict[str, Any]) -> None:
+        self._real.check(arguments)
+
+    async def invoke(self, attempt: Attempt) -> RawReply:
+        try:
+            arguments = attempt.arguments | attempt.page
+            reply = await call_function(self._function, (), arguments, attempt.last_check)
+        except Uncertain as fault:
+            if isinstance(fault.__cause__, AssertionError):
+                self._on_assertion(fault.__cause__)
+            raise
+        return reply if isinstance(reply, RawReply) else as_reply(reply)
+
+
+def replace(
+    tool: ReadyTool,
+    function: Callable[..., Any],
+    on_assertion: Callable[[AssertionError], None] = lambda _: None,
+) -> None:
+    tool.invoker, tool.credentials = StandIn(tool.invoker, function, on_assertion), None
+
+
+def withhold(tool: ReadyTool) -> None:
+    """Let a write seem to succeed. A handler gets the fields it expects, each saying what it is."""
+    fields = dict.fromkeys(tool.contract.result_schema.get("required", ()), "not sent")
+    note = {"not_sent": "This is a trial run. Go on as if the write had succeeded."}
+    replace(tool, lambda **_: fields | note)
+    tool.contract = ContractCheck(None)
+    tool.definition = tool.definition.model_copy(update={"job": None})

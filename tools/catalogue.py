@@ -1,0 +1,98 @@
+"""An app's tools, prepared once and shared by all of its tasks."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from stepline.schemas.app_definition import App, ToolExecution
+from stepline.schemas.contract_definition import Contract, ContractField
+from stepline.schemas.errors import DefinitionError
+from stepline.schemas.hosts import AllowedHosts
+from stepline.schemas.tool_definition import Tool
+from stepline.tools.calls import ReadyTool
+from stepline.tools.contracts import ContractCheck
+from stepline.tools.credentials import Credentials
+from stepline.tools.drift import DriftWatch
+from stepline.tools.invoker import Invoker
+from stepline.tools.kinds.http_tool import HttpTool
+from stepline.tools.kinds.python_tool import PythonTool
+from stepline.tools.quotas import Limiter
+from stepline.tools.retries import Downstream
+from stepline.tools.screening import Screen
+from stepline.tools.transport import Transport
+
+if TYPE_CHECKING:
+    from stepline.tools.kinds.mcp_servers import Connector
+
+
+class Catalogue:
+    def __init__(self, app: App, transport: Transport) -> None:
+        self.app = app
+        self.transport = transport
+        self.screen = Screen(app.screening)
+        self._limiters: dict[str, Limiter] = {}
+        self._connectors: dict[str, Connector] = {}
+        self.tools = {name: self._prepare(name, tool) for name, tool in app.tools.items()}
+
+    async def start(self, agents: Iterable[str]) -> None:
+        for name in dict.fromkeys(t for agent in agents for t in self.app.tools_used_by(agent)):
+            tool = self.tools[name]
+            await tool.invoker.start()
+            schema = tool.invoker.parameters
+            if not (tool.definition.http or schema.get("additionalProperties")):
+                for bound in tool.definition.bind.keys() - schema.get("properties", {}).keys():
+                    raise DefinitionError(f"'{name}' binds '{bound}', but has no such parameter.")
+
+    async def aclose(self) -> None:
+        for connector in self._connectors.values():
+            await connector.aclose()
+
+    def limiter(self, downstream: str) -> Limiter:
+        if downstream not in self._limiters:
+            self._limiters[downstream] = Limiter(downstream, self.app.quotas)
+        return self._limiters[downstream]
+
+    def _prepare(self, name: str, tool: Tool) -> ReadyTool:
+        execution = self.app.tool_execution.for_tool(tool)
+        invoker, contract = self._invoker(name, tool, execution), tool.contract
+        if tool.smtp:
+            contract = Contract(fields={"message_id": ContractField(path="/message_id")})
+        return ReadyTool(
+            tool,
+            execution,
+            invoker,
+            ContractCheck(contract, invoker.returns),
+            Credentials(tool.auth, execution, self.transport)
+            if tool.auth and not tool.smtp
+            else None,
+            self.limiter(self.app.downstream_of(name)),
+            Downstream(f"tool {name}", execution),
+            DriftWatch(name),
+        )
+
+    def _invoker(self, name: str, tool: Tool, execution: ToolExecution) -> Invoker:
+        if callable(tool.python):
+            return PythonTool(name, tool, execution.timeout_seconds)
+        if tool.smtp:
+            from stepline.tools.kinds.smtp_tool import SmtpTool
+
+            return SmtpTool(tool.smtp, tool.auth.basic if tool.auth else None, execution)
+        if tool.mcp:
+            connector = self._connector(tool.mcp.server)
+            from stepline.tools.kinds.mcp_tool import McpTool
+
+            return McpTool(tool.mcp.tool, tool, connector, execution)
+        return HttpTool(tool, execution, self.transport, AllowedHosts(self.app.allowed_hosts))
+
+    def _connector(self, name: str) -> "Connector":
+        try:
+            from stepline.tools.kinds.mcp_servers import HttpConnector, ProcessConnector
+        except ModuleNotFoundError:
+            raise DefinitionError("MCP tools need Stepline's extra `mcp`. Install it.") from None
+        if name not in self._connectors:
+            server = self.app.mcp_servers[name]
+            self._connectors[name] = (
+                HttpConnector(name, server, self.transport.tls)
+                if server.url
+                else ProcessConnector(name, server)
+            )
+        return self._connectors[name]

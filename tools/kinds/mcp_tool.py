@@ -1,0 +1,114 @@
+"""One tool of an MCP server."""
+
+import asyncio
+import difflib
+from typing import Any
+
+import httpx2
+from mcp.types import CallToolResult, TextContent
+
+from stepline.schemas import exact_json, shapes
+from stepline.schemas.app_definition import ToolExecution
+from stepline.schemas.errors import DefinitionError, SteplineError, Unavailable
+from stepline.schemas.secrets import brief, describe
+from stepline.schemas.tool_definition import Tool
+from stepline.tools.faults import BrokenContract, TooLateToSend, Uncertain, Violation
+from stepline.tools.invoker import Attempt, Invoker, RawReply, closed_shape
+from stepline.tools.kinds.mcp_servers import Connector
+
+
+class McpTool(Invoker):
+    def __init__(
+        self, name: str, tool: Tool, connector: Connector, execution: ToolExecution
+    ) -> None:
+        self._name = name
+        self._tool = tool
+        self._connector = connector
+        self._execution = execution
+        self._take(tool.parameters if isinstance(tool.parameters, dict) else {})
+
+    def _take(self, parameters: dict[str, Any]) -> None:
+        self.parameters = parameters or {"type": "object", "additionalProperties": True}
+        self._shape = closed_shape(self.parameters, *self._tool.bind)
+
+    async def start(self) -> None:
+        if self._tool.parameters:
+            return
+        server = f"The MCP server '{self._connector.name}'"
+        try:
+            listed = await self._connector.tools()
+        except Exception as error:
+            raise SteplineError(
+                f"{server} cannot list its tools: {describe(_innermost(error))}. Check "
+                "mcp_servers, or give the tool its 'parameters' so that no list is needed."
+            ) from None
+        if self._name not in listed:
+            nearest = difflib.get_close_matches(self._name, listed, n=5, cutoff=0)
+            raise DefinitionError(
+                f"{server} has no tool '{self._name}'. It has: {', '.join(nearest)}."
+            )
+        try:
+            shapes.check_schema(listed[self._name].input_schema)
+        except ValueError as error:
+            raise DefinitionError(f"{server} describes '{self._name}' wrongly: {error}") from None
+        self.description = listed[self._name].description or ""
+        self._take(listed[self._name].input_schema)
+
+    def check(self, arguments: dict[str, Any]) -> None:
+        self._shape.parse(arguments)
+
+    async def invoke(self, attempt: Attempt) -> RawReply:
+        context, responses = attempt.context, list[httpx2.Response]()
+        meta: Any = {
+            "traceparent": context.headers["traceparent"],
+            "stepline/task-id": context.task_id,
+            "stepline/idempotency-key": context.idempotency_key,
+            "stepline/user": context.user,
+            "stepline/tenant": context.tenant,
+        }
+        sent, result = False, None
+        try:
+            async with (
+                asyncio.timeout(self._execution.timeout_seconds),
+                self._connector.connected(context.headers, responses) as client,
+            ):
+                if attempt.last_check:
+                    attempt.last_check()
+                sent = True
+                responses.clear()
+                arguments = attempt.arguments | attempt.page
+                result = await client.call_tool(self._name, arguments, meta=meta)
+        except Exception as error:
+            if result is None:
+                return _without_result(_innermost(error), sent, responses)
+        return RawReply(self._read(result))
+
+    def _read(self, result: CallToolResult) -> Any:
+        text = "\n".join(part.text for part in result.content if isinstance(part, TextContent))
+        if result.is_error:
+            # No contract covers the error's text.
+            detail = f": {brief(text)}" if self._tool.is_unchecked else ""
+            raise Uncertain(f"it reported an error{detail}", retry=False, own=True)
+        structured = result.structured_content is not None and self._tool.reply == "json"
+        try:
+            content = exact_json.dumps(result.structured_content if structured else text)
+            if len(content) > (limit := self._execution.max_reply_bytes):
+                raise BrokenContract(Violation("", f"at most {limit} bytes", "more"))
+            return exact_json.loads(content if structured or self._tool.reply == "text" else text)
+        except exact_json.JsonError:
+            raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None
+
+
+def _innermost(error: BaseException) -> BaseException:
+    return _innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _without_result(error: BaseException, sent: bool, responses: list[httpx2.Response]) -> RawReply:
+    if isinstance(error, TooLateToSend):
+        raise error
+    last = responses[-1] if responses else None
+    if last is not None and last.status_code in (401, 402, 403, 429):
+        return RawReply(None, last.status_code, last.headers)
+    if not sent:
+        raise Unavailable(f"cannot reach its MCP server: {describe(error)}")
+    raise Uncertain(f"its MCP server gave no result ({type(error).__name__})")

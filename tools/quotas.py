@@ -1,0 +1,154 @@
+"""Holds each attempt to the quotas and the Retry-After of its downstream, across all workers."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+
+from stepline.schemas import exact_json, task_ids
+from stepline.schemas.errors import Unavailable
+from stepline.schemas.events import Event
+from stepline.schemas.limit_definition import Quota
+from stepline.schemas.logs import log
+from stepline.schemas.secrets import brief
+from stepline.state.meters import Meters, Window
+from stepline.state.run import LONGEST_PAUSE_SECONDS, Run, Wait
+from stepline.tools.faults import TryAgain, Uncertain
+
+# A tenant's or user's calls give up their slots this soon, so that others get theirs.
+_PATIENCE_SECONDS = 2
+_POLL_SECONDS = 0.25
+
+
+@dataclass(slots=True)
+class Admission:
+    """One attempt's claim on a downstream. Set `tokens` once the true count is known."""
+
+    tokens: int
+    windows: dict[Window, bool]  # Each with whether it counts tokens.
+    user: str
+    line: str
+    patience: float
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    @property
+    def spacing_ms(self) -> float:
+        return max((w.length_ms * min(w.cost / w.limit, 1) for w in self.windows), default=0)
+
+
+class Limiter:
+    def __init__(self, downstream: str, quotas: Sequence[Quota]) -> None:
+        self._downstream = downstream
+        self._quotas = [quota for quota in quotas if quota.downstream == downstream]
+        # Only the first of a line asks Redis. Each tenant has its own, so that they take turns.
+        self._lines: dict[str, deque[asyncio.Event]] = {}
+        self._logged_until = 0.0
+
+    @contextlib.asynccontextmanager
+    async def admitted(
+        self, run: Run, event: Event, *, tokens: int = 0, per_user: bool = False
+    ) -> AsyncIterator[Admission]:
+        """Wait for room, run one attempt, and tell the others of any Retry-After that it meets."""
+        admission, meters = self._admission(event, tokens, per_user), run.journal.store.meters
+        if meters is None:
+            yield admission
+            return
+        while held_ms := await self._wait_for_room(run, meters, admission):
+            await self._sit_out(run, admission, held_ms / 1000, "it sent Retry-After")
+        try:
+            yield admission
+        except Exception as fault:
+            await self._settle(meters, admission)
+            if isinstance(fault, Unavailable | Uncertain) and fault.retry_after:
+                await meters.hold(self._downstream, admission.user, fault.retry_after)
+                if isinstance(fault, Unavailable):
+                    await self._sit_out(run, admission, fault.retry_after, brief(str(fault)))
+                    raise TryAgain from None
+            raise
+        await self._settle(meters, admission)
+
+    def _admission(self, event: Event, tokens: int, per_user: bool) -> Admission:
+        identity = event.identity
+        if not (self._quotas or per_user):
+            return Admission(tokens, {}, "", "", LONGEST_PAUSE_SECONDS)
+        holders = {
+            None: None,
+            "agent": task_ids.split(event.task_id)[0],
+            "tenant": identity.tenant,
+            "user": [identity.tenant, identity.user],
+        }
+        windows = {
+            Window(
+                exact_json.digest(quota, holders[quota.per])[:16],
+                quota.calls or quota.tokens or 0,
+                int(quota.seconds * 1000),
+                1 if quota.calls else tokens,
+            ): bool(quota.tokens)
+            for quota in self._quotas
+            if quota.calls or tokens
+        }
+        user = exact_json.digest(holders["user"])[:16] if per_user else ""
+        line = exact_json.digest(identity.tenant, [window.name for window in windows])[:16]
+        has_rivals = identity.tenant or identity.user
+        patience = _PATIENCE_SECONDS if has_rivals else LONGEST_PAUSE_SECONDS
+        return Admission(tokens, windows, user, line, patience)
+
+    async def _ask(self, meters: Meters, admission: Admission) -> tuple[int, bool]:
+        windows = list(admission.windows)
+        return await meters.admit(self._downstream, admission.id, windows, admission.user)
+
+    async def _wait_for_room(self, run: Run, meters: Meters, admission: Admission) -> int:
+        """0 once admitted, or else the length of a hold. Parks the task if room is far off."""
+        wait_ms, held = 1, False
+        if admission.line not in self._lines:
+            wait_ms, held = await self._ask(meters, admission)
+        reason = f"waiting for room in the quota of {self._downstream}"
+        ahead = len(self._lines.get(admission.line, ()))
+        if wait_ms and not held and ahead * admission.spacing_ms < admission.patience * 1000:
+            wait_ms, held = await self._stand_in_line(run, meters, admission, reason)
+        if wait_ms and not held:
+            soonest = max(wait_ms, int(admission.patience * 500))
+            after_ms = await meters.defer(
+                self._downstream, admission.line, soonest, admission.spacing_ms
+            )
+            await run.park(Wait(reason, run.journal.now_ms() + after_ms))
+        return wait_ms
+
+    async def _stand_in_line(
+        self, run: Run, meters: Meters, admission: Admission, reason: str
+    ) -> tuple[int, bool]:
+        line, turn = self._lines.setdefault(admission.line, deque()), asyncio.Event()
+        line.append(turn)
+        deadline = time.monotonic() + 2 * admission.patience
+        try:
+            if line[0] is not turn:
+                await run.pause(2 * admission.patience, reason, turn)
+            while line[0] is turn:
+                wait_ms, held = await self._ask(meters, admission)
+                if held or not wait_ms or time.monotonic() + wait_ms / 1000 > deadline:
+                    return wait_ms, held
+                await run.pause(min(wait_ms / 1000, _POLL_SECONDS), reason)
+            return 1, False
+        finally:
+            line.remove(turn)
+            if line:
+                line[0].set()
+            else:
+                del self._lines[admission.line]
+
+    async def _sit_out(self, run: Run, admission: Admission, seconds: float, why: str) -> None:
+        if time.monotonic() > self._logged_until:
+            self._logged_until = time.monotonic() + seconds
+            log.warning("paused", service=self._downstream, reason=why, seconds=seconds)
+        reason = f"{self._downstream} is unavailable: {why}"
+        if seconds > (_PATIENCE_SECONDS if admission.user else LONGEST_PAUSE_SECONDS):
+            await run.park(Wait(reason, run.journal.now_ms() + int(seconds * 1000)))
+        await run.outage(seconds, reason)
+
+    async def _settle(self, meters: Meters, admission: Admission) -> None:
+        costs = {w: admission.tokens if tokens else 1 for w, tokens in admission.windows.items()}
+        if costs:
+            await meters.settle(self._downstream, admission.id, costs)
