@@ -7,8 +7,8 @@ from urllib.parse import unquote, urljoin
 
 from stepline.schemas import exact_json
 
-# What the validator resolves against when a schema has no absolute ID.
-_LOCAL = "json-schema:///"
+# What references are resolved against when a schema has no absolute ID.
+_LOCAL = "folder://local/"
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _LIBRARIES = ("$defs", "definitions")
 _NESTED = (
@@ -49,7 +49,7 @@ class SchemaFile:
 
     def __init__(self, file: Path, folder: Path | None = None, folder_uri: str = _LOCAL) -> None:
         self._folder = (folder or file.parent).resolve()
-        self._folder_uri = folder_uri.rstrip("/") + "/" if folder_uri != _LOCAL else _LOCAL
+        self._folder_uri = folder_uri.rstrip("/") + "/"
         self.schema = _read(file)
         inside = file.resolve().is_relative_to(self._folder)
         place = file.resolve().relative_to(self._folder).as_posix() if inside else file.name
@@ -60,7 +60,11 @@ class SchemaFile:
 
     def retrieve(self, uri: str) -> Any:
         if uri not in self._retrieved:
-            self._retrieved[uri] = self._find(uri)
+            schema = self._find(uri)
+            # Resolved against the file's own place, `common/a.json` would become `common/common/`.
+            if isinstance(schema, dict) and ":" not in str(schema.get("$id", ":")):
+                schema["$id"] = uri
+            self._retrieved[uri] = schema
         return self._retrieved[uri]
 
     def _find(self, uri: str) -> Any:

@@ -12,7 +12,7 @@ from stepline import App, load_app
 from stepline.operators.local.servers import RedisServer
 from stepline.schemas.definition_parts import Definition
 from stepline.state.redis_store import RedisStore
-from stepline.testing import FakeTool, ScriptedModel, call, simulate, simulate_async
+from stepline.testing import FakeTool, ScriptedModel, call, simulate
 from tests.support.stage import ROOT, run_cli
 from tests.support.world import DROP, calls, says
 
@@ -98,6 +98,17 @@ def test_the_tools(yaml_of):
     assert "tracking" in model.seen[2]
 
 
+def test_the_gateway(yaml_of):
+    app = yaml_of("docs/gateway.md", CLIENT_SECRET="client-secret", ASSERTION_KEY="k" * 32)
+    account, model = (
+        FakeTool({"plan": "gold", "email": "c@example.org"}),
+        ScriptedModel(call("account"), "Gold."),
+    )
+    event = {"customer": "c-1", "shop": "north", "channel": "chat"}
+    simulate(app, event, model=model, tools={"account": account})
+    assert (account.calls, '"email":"[email]"' in model.seen[1]) == ([{"customer": "c-1"}], True)
+
+
 async def test_the_refund_agent(stage, world, yaml_of):
     yaml_of(
         "docs/writes.md", SHOP_HOST="127.0.0.1", SHOP_URL=world.url, MODEL_URL=f"{world.url}/model"
@@ -131,18 +142,6 @@ def test_the_job(yaml_of):
     assert (status.calls, '"rows":7' in model.seen[1]) == ([{"id": "x"}] * 2, True)
 
 
-async def test_the_stock_example(world, monkeypatch):
-    urls = {"ERP_URL": world.url, "DESK_URL": world.url, "MODEL_URL": f"{world.url}/model"}
-    for name, value in (urls | {"MODEL_KEY": "key"}).items():
-        monkeypatch.setenv(name, value)
-    orders = {"items": [{"id": 1, "status": "open"}], "total": 1}
-    world.routes |= {"stock": {"availableQty": 12}, "orders": orders, "tickets": {"id": "r"}}
-    reads = calls(("stock", {"sku": "A"}), ("open_orders", {}))
-    world.script(reads, calls(("reply", {"ticket": "T", "text": "12"})), says("done"))
-    assert (await simulate_async(ROOT / "examples/stock.yaml", {"id": 1})).status == "completed"
-    assert [result["status"] for result in world.at("model")[-1].results] == ["ok"] * 3
-
-
 async def test_the_redis_settings_raise_no_warning(tmp_path):
     careless = ["--appendonly", "no", "--maxmemory-policy", "allkeys-lru", "--appendfsync", "no"]
     server = RedisServer(
@@ -158,10 +157,11 @@ async def test_the_redis_settings_raise_no_warning(tmp_path):
 
 
 def test_every_key_is_in_the_reference():
-    reference = (ROOT / "docs/configuration.md").read_text()
-    for model in Definition.__subclasses__():
-        for name, field in model.model_fields.items():
-            assert f"`{field.alias or name}`" in reference
+    manual = "".join(page.read_text() for page in PAGES)
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", manual.replace("```", "")))))
+    models = [m for own in Definition.__subclasses__() for m in (own, *own.__subclasses__())]
+    keys = {field.alias or name for m in models for name, field in m.model_fields.items()}
+    assert keys - words == set()
 
 
 def test_every_public_name_exists_and_is_documented():

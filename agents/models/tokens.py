@@ -37,7 +37,8 @@ def fewest(text: str) -> int:
 
 def most(text: str) -> int:
     raw = text.encode(errors="replace")
-    return _SMALLEST_PIECE.subn(b"", raw)[1] + _UNSPEAKABLE.subn(b"", raw)[1]
+    pieces = _SMALLEST_PIECE.subn(b"", raw)[1] + _UNSPEAKABLE.subn(b"", raw)[1]
+    return pieces + pieces // 10  # Random text, such as base64, needs the extra tenth.
 
 
 def most_in(value: Any) -> int:

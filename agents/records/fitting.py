@@ -62,7 +62,7 @@ class Fitting:
             await self._read_in_batches(path, choice["batches"])
 
     def _facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"list": self.listing.name, "count": len(self._items)}
+        facts: dict[str, Any] = {"list": self._name_of_items(), "count": len(self._items)}
         if self._choices == 1 and self.listing.name == EVENT_LIST:
             facts["ids"] = list(self._items)  # A tool's are in its result.
         if self._choices == 1 and (counts := self.listing.control_characters()):

@@ -1,6 +1,7 @@
 """Opt-in tests, which need data or a server that the repository does not hold."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -11,3 +12,8 @@ def setting():
         return os.environ.get(name) or pytest.skip(f"{name} is not set; see docs/development.md")
 
     return read
+
+
+@pytest.fixture
+def data(setting):
+    return Path(setting("STEPLINE_TEST_DATA")).resolve()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stepline import Client
 from tests.support.apps import app
 
 SCHEMA = {
@@ -56,3 +57,20 @@ async def test_overflow(ask):
 
 async def test_the_output_limit(ask):
     assert (await ask("Tell a story.", {"max_output_tokens": 2}))["cause"] == "output_cut_off"
+
+
+@pytest.mark.parametrize("note", ["The parcel did not arrive on time.", "包裹没有按时到达。"])
+async def test_batches_fit_the_real_window_and_raise_no_alarm(ask, note):
+    event = {"orders": [{"id": f"o-{n}", "note": note * 4} for n in range(30)]}
+    limits = {"context_tokens": 2048, "max_output_tokens": 400}
+    # The grammar keeps this small model's notes short.
+    limits["options"] = {"temperature": 0, "grammar": "root ::= [A-Za-z ]{20,40}"}
+    outcome = await ask(event, limits, records={"items": "/orders", "id": "/id"})
+    assert outcome["status"] == "completed"
+    assert (outcome["records"][0]["shown_as"], outcome["records"][0]["in_requests"]) == (
+        "batches",
+        30,
+    )
+    async with Client() as client:
+        for sent in (await client.diagnose(outcome["task_id"]))["requests"]:
+            assert sent["fewest_tokens"] <= sent["reported_tokens"] <= sent["most_tokens"]

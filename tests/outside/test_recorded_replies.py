@@ -1,7 +1,6 @@
 """Real providers' replies, as recorded by the pydantic-ai project."""
 
 import json
-from pathlib import Path
 
 from stepline import Model
 from stepline.agents.models import anthropic_messages, openai_chat
@@ -24,8 +23,8 @@ NOT_FINISHED = {
 }
 
 
-def test_every_recorded_reply_is_parsed_or_classified(setting):
-    folder = Path(setting("STEPLINE_TEST_REPLIES"))
+def test_every_recorded_reply_is_parsed_or_classified(data):
+    folder = data / "model-replies"
     index = json.loads((folder / "index.json").read_text())
     assert len(index) > len(NOT_FINISHED)
     for item in index:

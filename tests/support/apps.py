@@ -1,5 +1,12 @@
 """Builds app definitions as plain data."""
 
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from stepline import App
+from stepline.testing import simulate_async
+
 
 def app(tools=None, execution=None, **agent):
     tools = tools or {}
@@ -34,3 +41,17 @@ def write_tool(world, name, method="POST", **options):
         "approval": "never",
     }
     return read_tool(world, name) | write | options
+
+
+def example(name, **agent):
+    """An app of `examples/`, with its one agent named as the stage expects."""
+    definition = YAML(typ="safe").load(Path(__file__).parents[2] / "examples" / name / "app.yaml")
+    (own,) = definition["agents"].values()
+    changes = {"agents": {"a": own | {"start": "earliest"} | agent}}
+    return definition | changes | {"worker": {"session_timeout_seconds": 3}}
+
+
+async def converse(world, tools=None, event=None, *, settings=None, how=None, **agent):
+    """Simulate one event against the world's model. `settings` are the app's own keys."""
+    definition = App.model_validate(model_app(world, tools, **agent) | (settings or {}))
+    return await simulate_async(definition, {} if event is None else event, **(how or {}))

@@ -1,0 +1,124 @@
+"""Quotas, Retry-After and budgets, which hold across workers."""
+
+import time
+from collections import deque
+from email.utils import formatdate
+
+import pytest
+
+from stepline.tools.faults import retry_after
+from tests.support.apps import app, model_app, read_tool, write_tool
+from tests.support.handlers import obey
+from tests.support.waiting import until
+from tests.support.world import calls, in_turn, says, status
+
+OBEY = "tests.support.handlers:obey"
+
+
+def reads(ids, **more):
+    return ({"id": n, "do": [["crm", {"id": n}]]} | more for n in ids)
+
+
+async def test_three_workers_fill_a_quota_and_never_exceed_it(stage, world):
+    window, refused = deque(), []
+
+    def limited(request):
+        while window and window[0] <= request.at - 1:
+            window.popleft()
+        if len(window) >= 20:
+            refused.append(request)
+            return status(429)
+        window.append(request.at)
+        return {}
+
+    world.routes["crm"] = limited
+    tools = {"crm": read_tool(world, "crm", downstream="crm")}
+    definition = app(tools, handler=OBEY, event_id="/id")
+    definition["quotas"] = [{"downstream": "crm", "calls": 20, "seconds": 1}]
+    await stage.create_topic(partitions=6)
+    workers = [await stage.spawn(definition) for _ in range(3)]
+    await stage.publish(*reads(range(500)))
+    outcomes = await stage.outcomes(500)
+    assert {outcome["status"] for outcome in outcomes.values()} == {"completed"}
+    assert (refused, len(world.received)) == ([], 500)
+    assert all(worker.lines("finished") for worker in workers)
+    # The median ignores the seconds in which other tests have the machine's cores.
+    gaps = sorted(b.at - a.at for a, b in zip(world.received, world.received[20:], strict=False))
+    print("share of the quota used:", 480 / 20 / (world.received[-1].at - world.received[19].at))
+    assert gaps[len(gaps) // 2] < 1 / 0.9
+
+
+@pytest.mark.parametrize("per", [None, "tenant"])
+async def test_one_tenants_backlog_does_not_starve_another(stage, world, per):
+    world.routes["crm"] = {}
+    tools = {"crm": read_tool(world, "crm", downstream="crm")}
+    identity = {"tenant": "event.tenant"}
+    definition = app(tools, handler=obey, event_id="/id", identity=identity, max_in_flight=20)
+    definition["quotas"] = [{"downstream": "crm", "per": per, "calls": 5, "seconds": 1}]
+    await stage.publish(*reads(range(200), tenant="large"), *reads(["late"], tenant="small"))
+    await stage.run(definition)
+    await stage.task("late", status="completed")
+    assert len(world.received) < 60
+
+
+async def test_a_token_quota_defers_a_models_turn(stage, world):
+    world.script(says("done", prompt_tokens=100, completion_tokens=900))
+    definition = model_app(world, model={"max_output_tokens": 900}, event_id="/id")
+    definition["quotas"] = [{"downstream": "openai:test", "tokens": 2500, "seconds": 3600}]
+    await stage.publish(*({"id": n} for n in range(3)), key="in order")
+    await stage.run(definition)
+    task = await stage.task("2", status="waiting")
+    assert ("quota of openai:test" in task["why"], len(world.received)) == (True, 2)
+
+
+async def test_retry_after_holds_every_worker(stage, world):
+    world.routes["crm"] = in_turn(status(429, retry_after="600"), {})
+    definition = app({"crm": read_tool(world, "crm")}, handler=obey, event_id="/id")
+    await stage.publish(*reads(["first"]))
+    worker = await stage.run(definition)
+    await stage.task("first", status="waiting")
+    await worker.stop()
+    await stage.publish(*reads(["second"]))
+    await stage.run(definition)
+    assert "Retry-After" in (await stage.task("second", status="waiting"))["why"]
+    assert len(world.received) == 1
+
+
+def test_retry_after_as_a_date_a_fraction_or_nonsense():
+    assert 50 < retry_after(formatdate(time.time() + 60, usegmt=True)) <= 60
+    given = ["0.503", "99999999", "-5", "soon", "nan"]
+    assert list(map(retry_after, given)) == [0.503, 3600, 0, None, None]
+
+
+async def test_a_spent_budget_moves_its_task_type_to_a_cheaper_model(stage, world):
+    world.routes["model"] = lambda r: says(r.json["model"], prompt_tokens=10, completion_tokens=90)
+    prices = {"prices": {"input": 10_000, "output": 10_000}}
+    cheaper = {"name": "openai:cheap", "base_url": f"{world.url}/model"} | prices
+    budget = {"task_type": "bulk", "money": 1.5, "then": "cheaper_model", "model": cheaper}
+    types = ["bulk", "bulk", "urgent", "bulk"]
+    await stage.publish(*({"id": n, "type": t} for n, t in enumerate(types)), key="in order")
+    agent = {"event_id": "/id", "task_type": "event.type", "budgets": [budget]}
+    await stage.run(model_app(world, model=prices, **agent))
+    assert [o["output"] for o in (await stage.outcomes(4)).values()] == ["test"] * 3 + ["cheap"]
+
+
+async def test_a_spent_budget_can_leave_only_reads(stage, world):
+    world.routes |= {"crm": {}, "mail": {"id": "m"}}
+    world.script(calls(("crm", {}), ("mail", {})), says("done"))
+    tools = {"crm": read_tool(world, "crm"), "mail": write_tool(world, "mail")}
+    await stage.publish({})
+    await stage.run(model_app(world, tools, budgets=[{"calls": 1, "then": "read_only"}]))
+    await stage.outcome()
+    assert [r.get("cause") for r in world.at("model")[-1].results] == [None, "over_budget"]
+
+
+async def test_a_spent_budget_can_ask_a_person(stage, world):
+    world.script(says("done", prompt_tokens=60, completion_tokens=60))
+    await stage.publish(*({"id": n} for n in range(3)), key="in order")
+    await stage.run(model_app(world, event_id="/id", budgets=[{"tokens": 100}]))
+    (request,) = await stage.requests()
+    assert "120 of 100 tokens" in (await stage.cli("approvals", "list"))[1]
+    await stage.client.approve(request["task_id"], by="lead")
+    await until(lambda: len(world.received) == 2)
+    await stage.client.reject((await stage.requests())[0]["task_id"], by="lead", reason="")
+    assert [o["cause"] for o in (await stage.outcomes(3)).values()] == [None, None, "over_budget"]
