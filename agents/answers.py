@@ -32,8 +32,7 @@ class Answers:
     def __init__(self, run: Run, shape: Shape | None, max_retries: int) -> None:
         self._run = run
         self._shape = shape
-        # An operator's retry grants the allowance again.
-        self._retries_left = (max_retries + 1) * run.journal.generation - 1
+        self._retries_left = (max_retries + 1) * run.journal.tries - 1
 
     async def accept(self, path: str, turn: Turn, prompt: Prompt) -> Any:
         """The answer as text, or as JSON if there is a schema. Raises WrongAnswer."""

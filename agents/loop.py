@@ -17,8 +17,7 @@ async def converse(context: Context) -> Any:
     program, run = context.program, context.run
     conversation = Conversation(context)
     final = answers.Answers(run, program.output_shape, context.agent.max_output_retries)
-    # An operator's retry grants the allowance again.
-    calls_left = program.max_tool_calls * run.journal.generation
+    calls_left = program.max_tool_calls * run.journal.tries
     news = [await conversation.observe_event()]
 
     for round in itertools.count(1):

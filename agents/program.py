@@ -1,5 +1,6 @@
 """An agent's definition, prepared once for all of its tasks, and what one task works with."""
 
+from stepline.agents.memory import TaskMemory
 from stepline.agents.models import tokens
 from stepline.agents.models.client import Complete, HttpModel
 from stepline.agents.models.steps import ModelSteps, ReadyModel
@@ -11,6 +12,7 @@ from stepline.schemas.shapes import Shape
 from stepline.state.run import Run
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.gateway import Gateway
+from stepline.tools.recording import Recording
 from stepline.tools.retries import Downstream
 
 _DETAILS_PARAMETERS: dict[str, object] = {
@@ -79,12 +81,13 @@ def _offer(name: str, description: str, parameters: dict[str, object]) -> ToolOf
 class Context:
     """One task's run, with its ways to tools and to the model."""
 
-    def __init__(self, program: Program, run: Run, event: Event) -> None:
+    def __init__(self, program: Program, run: Run, event: Event, shadow: Recording | None) -> None:
         self.program = program
         self.agent = program.agent
         self.run = run
         self.event = event
         self.screen = program.catalogue.screen
-        self.gateway = Gateway(program.catalogue, self.agent, run, event)
+        self.gateway = Gateway(program.catalogue, self.agent, run, event, shadow)
+        self.memory = TaskMemory(self.agent.memory, run, event) if self.agent.memory else None
         spending = self.gateway.spending
         self.model = ModelSteps(program.models, run, event, spending, self.agent.capture)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stepline.agents import admission
 from stepline.agents.loop import converse
 from stepline.agents.program import Context, Program
 from stepline.agents.records import ledger
@@ -12,7 +13,7 @@ from stepline.schemas.errors import BadEvent, StepFailed
 from stepline.schemas.events import Event
 from stepline.schemas.identity import Identity
 from stepline.schemas.logs import stack
-from stepline.schemas.messages import Outcome, Status
+from stepline.schemas.messages import Outcome, Skip, Status
 from stepline.schemas.records import Record, bytes_to_json
 from stepline.schemas.secrets import brief, describe_in_code, scrub
 from stepline.schemas.shapes import ShapeError
@@ -20,18 +21,19 @@ from stepline.state.entries import Entry, UnusableJournal
 from stepline.state.journal import UNCONFIRMED
 from stepline.state.run import Run, Suspended, Wait
 from stepline.state.store import CANCEL, NewTask, OwnershipLost
-from stepline.tools.calls import task_variables
+from stepline.tools.calls import FALLBACK_PATH, task_variables
 from stepline.tools.gates import first_unconfirmed
-from stepline.tools.gateway import FALLBACK_PATH
 from stepline.tools.intents import unknown_writes
+from stepline.tools.recording import Recording
 
 EVENT, OUTCOME = "/event", "/outcome"
+_NOBODY = Identity()
 _NOT_CONFIRMED = "The information that is needed could not be confirmed."
 
 
-def new_task(program: Program, event: Event) -> NewTask:
-    stored = {"id": event.id, "version": program.version, "record": event.record.to_json()}
-    if event.identity != Identity():
+def new_task(event: Event, version: str, max_queue: int = 0) -> NewTask:
+    stored = {"id": event.id, "version": version, "record": event.record.to_json()}
+    if event.identity != _NOBODY:
         stored["identity"] = event.identity.to_json()
     if event.task_type:
         stored["task_type"] = event.task_type
@@ -40,7 +42,8 @@ def new_task(program: Program, event: Event) -> NewTask:
         key=event.record.key,
         fingerprint=exact_json.digest(event.data)[:16],
         first_entry=Entry(EVENT, "event", stored, clock.now_ms()).encode(),
-        max_queue=program.agent.max_key_queue,
+        max_queue=max_queue,
+        trace_id=parent[0] if (parent := event.parent) else "",
     )
 
 
@@ -57,13 +60,24 @@ def stored_event(task_id: str, first: Entry | None) -> Event:
 
 
 class Runner:
-    def __init__(self, program: Program, run: Run, event: Event) -> None:
+    def __init__(
+        self,
+        program: Program,
+        run: Run,
+        event: Event,
+        has_newer: admission.HasNewer | None = None,
+        shadow: Recording | None = None,
+    ) -> None:
+        self._has_newer = has_newer
+        self._shadow = shadow
         self._program = program
         self._run = run
         self._journal = run.journal
         self._event = event
         first = self._journal.get(EVENT)
-        self._version = first.value["version"] if first else program.version
+        self._version = (self._journal.replay or (first.value if first else {})).get(
+            "version", program.version
+        )
 
     async def to_outcome(self) -> Entry:
         """Raises Suspended, OwnershipLost or UnusableJournal if there is none yet."""
@@ -74,6 +88,9 @@ class Runner:
                 return await self._conclude("completed", output=output, verdicts=verdicts)
         except StepFailed as error:
             return await self.fail(error)
+        except admission.Skipped as skipped:
+            skip = Skip(**self._about(), cause=skipped.cause, reason=str(skipped))
+            return await self._record(skip, "")
         except (Suspended, UnusableJournal):
             if not self._journal.cancel_requested:
                 raise
@@ -99,14 +116,15 @@ class Runner:
     async def _attempt(self) -> Any:
         try:
             return await self._run.drive(self._code())
-        except (StepFailed, Suspended, OwnershipLost, UnusableJournal):
+        except (StepFailed, Suspended, admission.Skipped, OwnershipLost, UnusableJournal):
             raise
         except Exception as error:
             raise await self._after_exception(error) from None
 
     async def _code(self) -> Any:
         """Whatever the model or the handler makes of an unconfirmed reply, it ends the task."""
-        context = Context(self._program, self._run, self._event)
+        context = Context(self._program, self._run, self._event, self._shadow)
+        await admission.admit(context, self._has_newer)
         try:
             output = await (self._handle(context) if context.agent.handler else converse(context))
         except (OwnershipLost, UnusableJournal):
@@ -115,6 +133,10 @@ class Runner:
             await self._end_if_unconfirmed(context)
             raise
         await self._end_if_unconfirmed(context)
+        memory, terms = context.memory, context.agent.memory
+        if memory and terms and terms.after_task:
+            changes = memory.evaluate(terms.after_task, memory.data, output=output)
+            await memory.remember("/remembered", changes)
         return output
 
     async def _end_if_unconfirmed(self, context: Context) -> None:
@@ -170,30 +192,40 @@ class Runner:
         self._run.waits = [Wait(reason, retry_at)]
         return Suspended()
 
+    def _about(self) -> dict[str, Any]:
+        event = self._event
+        return {
+            "task_id": event.task_id,
+            "generation": self._journal.generation,
+            "agent": self._program.name,
+            "event_id": event.id,
+            "key": bytes_to_json(event.record.key),
+            "position": event.record.position,
+            "trace_id": event.trace_id,
+            "finished_at": clock.to_text(self._journal.now_ms()),
+        }
+
     async def _conclude(self, status: Status, *, step: str = "", **details: Any) -> Entry:
         event, journal = self._event, self._journal
-        outcome = Outcome.model_validate(
-            {
-                "task_id": event.task_id,
-                "generation": journal.generation,
-                "agent": self._program.name,
-                "agent_version": self._version,
-                "event_id": event.id,
-                "key": bytes_to_json(event.record.key),
-                "position": event.record.position,
-                "trace_id": event.trace_id,
-                "user": event.identity.user,
-                "tenant": event.identity.tenant,
-                "task_type": event.task_type,
-                "status": status,
-                "records": ledger.counts(journal),
-                "usage": journal.usage,
-                "unknown_writes": unknown_writes(journal),
-                "finished_at": clock.to_text(journal.now_ms()),
-                **details,
-            }
-        )
-        message = exact_json.dumps(outcome.model_dump()).decode()
+        details |= {
+            "agent_version": self._version,
+            "replay": journal.replay["id"] if journal.replay else None,
+            "user": event.identity.user,
+            "tenant": event.identity.tenant,
+            "task_type": event.task_type,
+            "status": status,
+            "records": ledger.counts(journal),
+            "usage": journal.usage,
+            "unknown_writes": unknown_writes(journal),
+        }
+        return await self._record(Outcome.model_validate(self._about() | details), step)
+
+    async def _record(self, ending: Outcome | Skip, step: str) -> Entry:
         # Kept as text, so that every delivery has the same bytes whichever release sends it.
-        value = {"status": status, "step": step, "message": message}
+        message = exact_json.dumps(ending.model_dump()).decode()
+        value = {"status": ending.status, "step": step, "message": message}
         return await self._run.record(OUTCOME, "outcome", value)
+
+
+def message_in(outcome: Entry) -> dict[str, Any]:
+    return dict(exact_json.loads(outcome.value["message"], max_depth=exact_json.ENVELOPE_DEPTH))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import time
 from collections import Counter
@@ -40,6 +41,7 @@ class Task:
         self.attributes = event.attributes
         self.user, self.tenant = event.identity.user, event.identity.tenant
         self.version = version
+        self.memory: dict[str, Any] = copy.deepcopy(event.memory) if event.memory else {}
         self._context = context
         self._program = program
         self._run = run
@@ -47,6 +49,7 @@ class Task:
         self._gateway = context.gateway
         self._uses: Counter[str] = Counter()
         self._rounds = itertools.count(1)
+        self._remembering = asyncio.Lock()
 
     def _use(self, name: str) -> int:
         if _inside_step.get():
@@ -69,6 +72,8 @@ class Task:
             )
 
         async def attempt() -> Any:
+            if self._gateway.shadow:
+                return self._gateway.shadow.step(path)
             inside = _inside_step.set(True)
             try:
                 return secrets.scrub(await call_function(function, args, kwargs))
@@ -129,6 +134,16 @@ class Task:
                 answer = await final.accept(path, turn, conversation)
                 return shape.parse(answer) if shape else answer
 
+    async def remember(self, **fields: Any) -> None:
+        """Set fields of the key's memory, for its later events to find."""
+        if self._context.memory is None:
+            name = self._program.name
+            raise DefinitionError(f"task.remember needs a memory. Give '{name}' `memory: {{}}`.")
+        path = f"remember@{self._use('remember@')}"
+        async with self._remembering:
+            await self._context.memory.remember(path, fields)
+        self.memory |= {name: copy.deepcopy(self._context.memory.data.get(name)) for name in fields}
+
     async def sleep(self, duration: float | timedelta) -> None:
         """Wait for some seconds, or weeks. The task is parked and holds nothing meanwhile."""
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
@@ -139,7 +154,8 @@ class Task:
         run, path = self._run, f"{name}{self._use(name)}"
 
         async def record() -> Entry:
-            await run.sleep_until(await run.deadline(f"{path}/timer", seconds), "sleeping")
+            if not self._gateway.shadow:
+                await run.sleep_until(await run.deadline(f"{path}/timer", seconds), "sleeping")
             return await run.record(path, "step", None)
 
         await run.step(path, "step", record)

@@ -18,6 +18,7 @@ from stepline.operators.local.processes import Child
 from stepline.operators.local.servers import Servers
 from stepline.producers import topics
 from stepline.producers.publishing import publish_all
+from stepline.producers.sender import Outgoing
 
 PARTITIONS = 4
 _keys = itertools.count()
@@ -35,8 +36,8 @@ class Rig:
         """Seconds and the worker's CPU seconds, from the first publish to the last commit."""
         started, cpu = time.monotonic(), sum(self.process.cpu_times()[:2])
         value = orjson.dumps(event)
-        events = ((b"%d" % next(_keys), value) for _ in range(count))
-        self._published += await publish_all(self._kafka, "events", events)
+        events = (Outgoing("events", b"%d" % next(_keys), value) for _ in range(count))
+        self._published += await publish_all(self._kafka, events)
         while await self.lag():
             self._worker.check_alive()
             await asyncio.sleep(0.1)

@@ -1,15 +1,19 @@
 """Reads and commits the partitions that this worker has between two rebalances."""
 
 import asyncio
+import time
 from collections.abc import Collection
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from stepline.consumers import positions
 from stepline.consumers.outbox import Outbox
+from stepline.consumers.oversight import Oversight
 from stepline.consumers.progress import Progress
+from stepline.consumers.rewinds import Rewinds
 from stepline.consumers.scheduler import Scheduler
+from stepline.producers.reader import record_of
 from stepline.schemas.agent_definition import Agent
 from stepline.schemas.logs import Logger
 from stepline.schemas.records import Record
@@ -33,6 +37,8 @@ class Assignment:
         agent: Agent,
         scheduler: Scheduler,
         outbox: Outbox,
+        oversight: Oversight,
+        rewinds: Rewinds,
         log: Logger,
     ) -> None:
         self._consumer = consumer
@@ -40,10 +46,16 @@ class Assignment:
         self._agent = agent
         self._scheduler = scheduler
         self._outbox = outbox
+        self._oversight = oversight
+        self._rewinds = rewinds
         self._log = log
+        # When it last polled. None while it has no room for records.
+        self.polled_at: float | None = time.monotonic()
         self._progress: dict[TopicPartition, Progress] = {}
 
     async def run(self) -> None:
+        # The last owner's commits are checked before ours replace them.
+        await self._oversight.check()
         await self._find_positions()
         self._log.info("assigned", partitions=sorted(f"{t}:{n}" for t, n in self._partitions))
         async with asyncio.TaskGroup() as group:
@@ -66,6 +78,7 @@ class Assignment:
         )
         added = [tp for tp in self._partitions if tp not in committed]
         starts = committed | (await consumer.beginning_offsets(added) if added else {})
+        await self._rewinds.load(starts)
         for tp, offset in starts.items():
             max_records = max(BUFFER_RECORDS // count, _FEWEST_RECORDS)
             self._progress[tp] = Progress(
@@ -86,9 +99,11 @@ class Assignment:
             wanted = [tp for tp, progress in self._progress.items() if not progress.full]
             scheduler.start_offered(crowded=len(wanted) < len(self._progress))
             if self._progress and not wanted:
+                self.polled_at = None
                 scheduler.room.clear()
                 await scheduler.room.wait()
                 continue
+            self.polled_at = time.monotonic()
             try:
                 await self._poll(wanted, _POLL_RECORDS)
             except OffsetOutOfRangeError:
@@ -103,7 +118,7 @@ class Assignment:
             progress = self._progress[tp]
             for message in messages:
                 if progress.receive(message.offset):
-                    self._scheduler.offer(_record(message), progress)
+                    self._scheduler.offer(record_of(message), progress)
         for tp in wanted:
             self._progress[tp].pass_gap(await self._consumer.position(tp))
         return sum(map(len, batches.values()))
@@ -153,32 +168,24 @@ class Assignment:
             await self._commit()
 
     async def _commit(self) -> None:
+        has_news = self._oversight.has_news
         moved = [
             (tp, p, p.safe_offset)
             for tp, p in self._progress.items()
-            if p.safe_offset != p.committed
+            if has_news or p.safe_offset != p.committed
         ]
         if not moved:
             return
         try:
             async with asyncio.timeout(_COMMIT_SECONDS):
-                await self._consumer.commit({tp: offset for tp, _, offset in moved})
+                if (testimony := await self._oversight.testimony()) is None:
+                    return
+                await self._consumer.commit({tp: (at, testimony) for tp, _, at in moved})
+                await self._rewinds.note({tp: at for tp, p, at in moved if at != p.committed})
         except (KafkaError, TimeoutError) as error:
             # Routine in a rebalance. Whoever reads these records again finds their tasks finished.
             report = self._log.warning if isinstance(error, TimeoutError) else self._log.info
-            report("commit failed", service="kafka", reason=describe(error))
+            report("commit failed", reason=describe(error))
             return
         for _, progress, offset in moved:
             progress.committed = offset
-
-
-def _record(message: ConsumerRecord) -> Record:
-    return Record(
-        message.topic,
-        message.partition,
-        message.offset,
-        message.timestamp or 0,
-        message.key,
-        message.value,
-        message.headers,
-    )

@@ -1,16 +1,20 @@
 """Claims a task, runs it, and leaves it either finished and delivered, or parked."""
 
 import itertools
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 
-from stepline.agents import runner
+from stepline.agents import runner, spending
 from stepline.agents.program import Program
+from stepline.consumers import conflation
 from stepline.consumers.announcer import Announcer
+from stepline.consumers.backup import Backup
 from stepline.consumers.floor import Floor
 from stepline.consumers.outbox import Outbox
-from stepline.schemas import exact_json
+from stepline.consumers.rewinds import Rewinds
+from stepline.schemas import clock
 from stepline.schemas.errors import BadEvent, StepFailed, Unavailable
 from stepline.schemas.events import Event
 from stepline.schemas.logs import log
@@ -28,6 +32,14 @@ _CONFLICT = (
     "An earlier event had the same ID but other content. If event_id names the ticket, order or "
     "user, point it at the event's own ID instead."
 )
+_REWOUND = (
+    "Its offsets were set back to events that are older than deduplicate_seconds, so it cannot "
+    "tell what has been done. Run `stepline replay APP --mode recover --from earliest`, or set the "
+    "offsets forward again."
+)
+_HELD_UP_SECONDS = 5
+# Takes a run that has ended, its event, and the index of its first new entry.
+Observer = Callable[[Journal, Event, int], None]
 
 
 class _Left(Enum):
@@ -45,7 +57,11 @@ class Executor:
         outbox: Outbox,
         announcer: Announcer,
         floor: Floor,
+        rewinds: Rewinds,
+        observers: Sequence[Observer],
     ) -> None:
+        self.rewinds = rewinds
+        self._observers = observers
         self._program = program
         self._worker = worker
         self._store = store
@@ -60,17 +76,31 @@ class Executor:
         self.attempts: dict[str, Run | None] = {}
         self.counts: Counter[str] = Counter()
         self.on_successor: Callable[[list[str]], None] = lambda _: None
+        self.waiting_with: Callable[[bytes], Iterable[Record]] = lambda _: ()
+        self.runs_ended = 0
+        self._held_up = ("", 0.0)
+
+    @property
+    def held_up_by(self) -> str:
+        reason, at = self._held_up
+        return reason if time.monotonic() - at < _HELD_UP_SECONDS else ""
+
+    def _hold_up(self, service: str, reason: str) -> None:
+        if reason != self.held_up_by:
+            self._log.warning("paused", service=service, reason=reason)
+        self._held_up = (reason, time.monotonic())
 
     async def handle(self, record: Record, placed: Callable[[], None]) -> bool:
         try:
             try:
                 return await self._handle(record, placed)
             except BadEvent as bad:
-                await self._outbox.dead_letter(record, bad.cause, str(bad))
-                self.counts["dead_letters"] += 1
+                if not self.rewinds.was_read(record):
+                    await self._outbox.dead_letter(record, bad.cause, str(bad))
+                    self.counts["dead_letters"] += 1
                 return True
         except Unavailable as error:
-            self._log.warning("paused", service="kafka", reason=str(error))
+            self._hold_up("kafka", str(error))
             return False
 
     async def _handle(self, record: Record, placed: Callable[[], None]) -> bool:
@@ -78,6 +108,15 @@ class Executor:
         if event is None:
             self.counts["tombstones" if record.value is None else "filtered"] += 1
             return True
+        if self.rewinds.was_read(record):
+            if self.rewinds.is_covered(record) or await self._store.read(
+                event.task_id, last_entry=0
+            ):
+                self.counts["already_finished"] += 1
+                return True
+            if clock.now_ms() - record.timestamp >= self._program.agent.deduplicate_seconds * 1000:
+                self._hold_up("agent", _REWOUND)
+                return False
         left = await self._claim_and_run(event.task_id, event, placed)
         if left is Denied.CONFLICT:
             raise BadEvent("id_conflict", _CONFLICT)
@@ -94,13 +133,17 @@ class Executor:
     async def _claim_and_run(
         self, task_id: str, event: Event | None, placed: Callable[[], None]
     ) -> Denied | _Left:
-        new = runner.new_task(self._program, event) if event else None
+        new = (
+            runner.new_task(event, self._program.version, self._program.agent.max_key_queue)
+            if event
+            else None
+        )
         token = f"{self._worker}/{next(self._tokens)}"
         ticket = Ticket(task_id, self._worker, token, self.lease_ms)
         self.attempts[token] = None
         try:
             claimed = await self._store.claim(ticket, self._stalls_after_ms, new)
-            if claimed is not Denied.FULL:
+            if claimed not in (Denied.FULL, Denied.LOST):
                 placed()
             if claimed is Denied.NEWER:
                 self._log.warning("left to a newer release", task_id=task_id)
@@ -113,6 +156,7 @@ class Executor:
             self._log.warning("taken over by another worker", task_id=task_id)
             return _Left.UNFINISHED
         finally:
+            self.runs_ended += 1
             del self.attempts[token]
 
     async def _run(self, ticket: Ticket, stored: StoredTask, event: Event | None) -> _Left:
@@ -122,39 +166,55 @@ class Executor:
             event = event or runner.stored_event(ticket.task_id, journal.get(runner.EVENT))
             run = Run(journal, self._log.bind(task_id=ticket.task_id, trace_id=event.trace_id))
             self.attempts[ticket.token] = run
+            backup = Backup(self._outbox, journal, event)
+            journal.back_up, first_new = backup.save, len(journal.history)
             try:
                 outcome = await self._to_outcome(run, event, stored)
             except Suspended:
-                return await self._park(run, event)
-            await self._deliver(run, event, outcome)
+                left = await self._park(run, event, backup)
+            else:
+                left = await self._deliver(run, event, backup, outcome)
+            for observe in self._observers:
+                observe(journal, event, first_new)
+            return left
         except UnusableJournal as error:
             self._log.error("task stopped", task_id=ticket.task_id, reason=str(error))
             await self._release(journal, _RECHECK_UNUSABLE_MS, f"stopped: {error}")
             return _Left.PARKED
         except Unavailable as error:
             # If only this worker is cut off from Kafka, another one can deliver it.
-            self._log.warning("paused", service="kafka", reason=str(error))
+            self._hold_up("kafka", str(error))
             await self._release(journal, 0, str(error))
             return _Left.UNFINISHED
-        return _Left.FINISHED
 
     async def _to_outcome(self, run: Run, event: Event, stored: StoredTask) -> Entry:
         snapshot = stored.snapshot
-        task = runner.Runner(self._program, run, event)
+        task = runner.Runner(
+            self._program,
+            run,
+            event,
+            lambda: conflation.has_newer(self._program, self._store, event, self.waiting_with),
+        )
         if snapshot.crashes:
+            run.follows_crash = True
+            self.counts["takeovers"] += 1
             run.log.info("taking over", after_step=snapshot.step or None)
         if outcome := run.journal.get(runner.OUTCOME):
             return outcome
+        if snapshot.crashes and snapshot.strikes < CRASHES_ALONE:
+            await run.journal.append(f"/takeover{snapshot.takeovers}", "takeover", self._worker)
         if snapshot.strikes >= CRASHES_ALONE:
             reason = f"Its worker died {snapshot.strikes} times while this task ran alone."
             return await task.fail(StepFailed(reason, cause="kills_worker"))
         async with self._floor.enter(run, alone=snapshot.crashes >= CRASHES_BEFORE_ALONE):
             return await task.to_outcome()
 
-    async def _park(self, run: Run, event: Event) -> _Left:
+    async def _park(self, run: Run, event: Event, backup: Backup) -> _Left:
         await self._announcer.announce(run, event)
-        if await self._publish_audit(run, event):
-            await run.journal.append(f"/audited{len(run.journal.history)}", audit.PUBLISHED, None)
+        await self._outbox.audit(event, audit.unpublished(event, run.journal.history))
+        await backup.save()
+        if run.journal.history[-1].kind != audit.PUBLISHED:
+            await run.journal.append(f"/published{len(run.journal.history)}", audit.PUBLISHED, None)
         if run.handing_over or not run.waits:
             await self._release(run.journal, 0, "")
             return _Left.UNFINISHED
@@ -162,13 +222,9 @@ class Executor:
         after_ms = max(1, min(times) - run.journal.now_ms()) if times else None
         reason = "; ".join(dict.fromkeys(wait.reason for wait in run.waits))
         await self._release(run.journal, after_ms, reason)
+        self.counts["waits"] += 1
         run.log.info("waiting", reason=reason)
         return _Left.PARKED
-
-    async def _publish_audit(self, run: Run, event: Event) -> bool:
-        records = audit.unpublished(event, run.journal.history)
-        await self._outbox.audit(event, records)
-        return bool(records)
 
     async def _release(self, journal: Journal, after_ms: int | None, reason: str) -> None:
         hold_key = self._program.agent.hold_key_while_waiting
@@ -176,25 +232,22 @@ class Executor:
         if successor := await self._store.release(journal.ticket, wake):
             self.on_successor([successor])
 
-    async def _deliver(self, run: Run, event: Event, outcome: Entry) -> None:
-        agent, status, message = (
-            self._program.agent,
-            outcome.value["status"],
-            outcome.value["message"],
-        )
-        reason = ""
+    async def _deliver(self, run: Run, event: Event, backup: Backup, outcome: Entry) -> _Left:
+        agent, status, reason = self._program.agent, outcome.value["status"], ""
         if status != "completed":
-            details = exact_json.loads(message, max_depth=exact_json.ENVELOPE_DEPTH)
+            details = runner.message_in(outcome)
             reason = details["reason"]
             if status == "failed":
                 task = {name: details[name] for name in ("task_id", "generation", "event_id")}
                 await self._outbox.dead_letter(event.record, details["cause"], reason, **task)
-        await self._publish_audit(run, event)
-        await self._outbox.outcome(event, message.encode())
+        archive = await backup.finish(status, outcome.value["message"].encode())
         window_ms = int(agent.deduplicate_seconds * 1000)
-        keep_ms = min(int(agent.keep_journal_seconds * 1000), window_ms)
-        ending = Ending(status, reason, keep_ms, window_ms)
+        ending = Ending(status, reason, 0, window_ms, archive)
+        if status != "skipped":
+            ending.keep_journal_ms = min(int(agent.keep_journal_seconds * 1000), window_ms)
+            ending.costs = spending.rows(event, run.journal.this_generation)
         if successor := await self._store.close(run.journal.ticket, ending):
             self.on_successor([successor])
         self.counts[status] += 1
-        run.log.info("finished", status=status)
+        (run.log.debug if status == "skipped" else run.log.info)("finished", status=status)
+        return _Left.FINISHED

@@ -52,6 +52,9 @@ class Lanes(Generic[T]):
         lane.started -= 1
         self._file(key, lane)
 
+    def waiting(self, key: Hashable) -> deque[T]:
+        return self._lanes[key].waiting if key in self._lanes else deque()
+
     def drop_waiting(self) -> None:
         for key, lane in list(self._lanes.items()):
             lane.waiting.clear()

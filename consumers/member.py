@@ -1,6 +1,7 @@
 """An agent's membership of its consumer group."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,6 +9,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError
 
 from stepline.consumers.assignment import Assignment
+from stepline.producers.kafka import client_options
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.logs import Logger
 from stepline.schemas.secrets import describe
@@ -57,7 +59,18 @@ class Member:
         self._consumer: AIOKafkaConsumer = None
         self._current: tuple[Assignment, asyncio.Task[None]] | None = None
         self._changed = asyncio.Event()
+        self._left_at = time.monotonic()
         self._stopping: set[asyncio.Future[Any]] = set()
+
+    @property
+    def is_in_group(self) -> bool:
+        return self._current is not None
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long it has been out of the group, or in it and not polling for no reason."""
+        since = self._current[0].polled_at if self._current else self._left_at
+        return time.monotonic() - since if since else 0
 
     async def run(self) -> None:
         """Stay in the group until cancelled. After any fault, start over from the last commit."""
@@ -82,8 +95,7 @@ class Member:
 
     def _new_consumer(self) -> AIOKafkaConsumer:
         return AIOKafkaConsumer(
-            bootstrap_servers=self._servers,
-            client_id="stepline",
+            **client_options(self._servers),
             group_id=self._group,
             enable_auto_commit=False,
             auto_offset_reset="none",
@@ -120,6 +132,7 @@ class Member:
     async def end_assignment(self) -> None:
         if self._current:
             (assignment, task), self._current = self._current, None
+            self._left_at = time.monotonic()
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
             await assignment.revoke()

@@ -1,35 +1,61 @@
 """What is checked before an agent reads its first record."""
 
-import difflib
+import dataclasses
+from collections.abc import Collection
+from typing import Any
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 
 from stepline.consumers import positions
 from stepline.producers import topics
+from stepline.producers.kafka import client_options
 from stepline.schemas.app_definition import App
+from stepline.schemas.definition_parts import DAY
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.settings import KafkaNames
+
+KEPT_SECONDS = 30 * DAY
 
 
-async def prepare_topics(
-    admin: AIOKafkaAdminClient, app: App, names: dict[str, KafkaNames]
-) -> None:
+async def prepare_topics(admin: AIOKafkaAdminClient, app: App, names: Collection[str]) -> None:
     """Create our own topics, and insist on the input topics."""
     counts = await topics.partition_counts(admin)
     # One agent's outcomes may be another's input.
-    ours = {topic for agent_names in names.values() for topic in agent_names.topics}
+    ours = {topic for name in names for topic in own_topics(app, name)}
     for name in names:
         for topic in set(app.agents[name].topics) - counts.keys() - ours:
-            nearest = difflib.get_close_matches(topic, counts, n=1)
             raise SteplineError(
-                f"The agent '{name}' reads the topic '{topic}', which does not exist. "
-                + (f"Did you mean '{nearest[0]}'? " if nearest else "")
-                + f"Create it with Kafka's tools, or with `stepline publish {topic} FILE --create`."
+                f"The agent '{name}' cannot read. {topics.no_such_topic(topic, counts)}"
             )
-    for name, agent_names in names.items():
+    for name in names:
         partitions = max(counts.get(topic, 1) for topic in app.agents[name].topics)
-        await topics.create_missing(admin, agent_names.topics, partitions)
+        await topics.create_missing(admin, own_topics(app, name), partitions)
+
+
+def own_topics(app: App, name: str) -> dict[str, dict[str, str]]:
+    """The topics that an agent writes, with the settings that recovery relies on."""
+    agent, names = app.agents[name], app.kafka_names(name)
+    kept = {"retention.ms": str(int(max(agent.deduplicate_seconds, KEPT_SECONDS) * 1000))}
+    own = dict.fromkeys([names.outcomes, names.dead_letters, names.parked, names.journals], kept)
+    own |= {names.approvals: {}, names.audit: kept}
+    if agent.latest_only or agent.max_age_seconds or agent.memory:
+        own[names.skipped] = kept
+    if agent.memory:
+        retention = str(int(agent.memory.keep_seconds * 1000))
+        own[names.memory] = {"cleanup.policy": "compact,delete", "retention.ms": retention}
+    return own
+
+
+def facts(app: App, name: str) -> dict[str, Any]:
+    """What commands need to know of an agent when they are given no app."""
+    agent = app.agents[name]
+    return {
+        "name": name,
+        "version": app.agent_version(name),
+        "topics": agent.topics,
+        "kafka": dataclasses.asdict(app.kafka_names(name)),
+        "models": {model.name: model.price_facts for model in agent.models},
+    }
 
 
 async def refuse_unplanned_backlog(
@@ -41,7 +67,7 @@ async def refuse_unplanned_backlog(
         return
     counts = await topics.partition_counts(admin)
     async with AIOKafkaConsumer(
-        bootstrap_servers=servers, group_id=group, enable_auto_commit=False
+        **client_options(servers), group_id=group, enable_auto_commit=False
     ) as consumer:
         for topic in agent.topics:
             partitions = [TopicPartition(topic, number) for number in range(counts[topic])]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -41,6 +41,7 @@ class Scheduler:
         self._active: set[asyncio.Task[None]] = set()
         self._crowded = False
         self._closed = False
+        self._paused = False
         self.room = asyncio.Event()
         self.no_woken_left = asyncio.Event()
 
@@ -66,6 +67,14 @@ class Scheduler:
         """Forget the records that have not started. Whoever gets their partition reads them."""
         self._lanes.drop_waiting()
 
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._fill()
+
+    def waiting_with(self, key: bytes) -> Iterator[Record]:
+        """The key's records that have been fetched but not started, newest first."""
+        return (delivery.record for delivery in reversed(self._lanes.waiting(key)))
+
     def close(self) -> None:
         self._closed = True
 
@@ -79,7 +88,11 @@ class Scheduler:
             task.cancel()
 
     def _fill(self) -> None:
-        while len(self._active) < self._slots and not self._closed and (job := self._next_job()):
+        while (
+            len(self._active) < self._slots
+            and not (self._closed or self._paused)
+            and (job := self._next_job())
+        ):
             task = asyncio.create_task(job)
             self._active.add(task)
             task.add_done_callback(self._free_slot)

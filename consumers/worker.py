@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import os
-import socket
 from collections.abc import Collection
 
 from stepline.agents.program import Program
-from stepline.consumers import preflight
+from stepline.consumers import preflight, traces
 from stepline.consumers.agent_worker import AgentWorker, Shared
+from stepline.consumers.executor import Observer
 from stepline.consumers.floor import Floor
-from stepline.producers import topics
+from stepline.producers.reader import reading
 from stepline.producers.sender import Sender
 from stepline.schemas import settings
 from stepline.schemas.app_definition import App
@@ -21,44 +20,59 @@ from stepline.tools.catalogue import Catalogue
 from stepline.tools.transport import Transport
 
 
-async def run_worker(app: App, agent_names: Collection[str], stop: asyncio.Event) -> None:
-    """Work until `stop` is set, then drain."""
-    servers, redis_url, namespace = (
-        settings.kafka_servers(),
-        settings.redis_url(),
-        settings.namespace(),
-    )
-    names = {
-        name: settings.KafkaNames.of(namespace, name, app.agent_id(name)) for name in agent_names
-    }
+async def run_worker(
+    app: App, names: Collection[str], stop: asyncio.Event, listen: tuple[str, int] | None = None
+) -> None:
+    """Work until `stop` is set, then drain. Metrics and probes are served at `listen`."""
+    servers, redis_url = settings.kafka_servers(), settings.redis_url()
     async with contextlib.AsyncExitStack() as stack:
         transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
         catalogue = await stack.enter_async_context(contextlib.aclosing(Catalogue(app, transport)))
         await catalogue.start(names)
         programs = [Program(catalogue, name) for name in names]
 
-        store = await RedisStore.open(redis_url, namespace, patient=True)
+        store = await RedisStore.open(redis_url, settings.namespace(), patient=True)
         stack.push_async_callback(store.aclose)
         for risk in await store.durability_risks():
             log.warning("redis may lose journals", reason=risk)
-        async with topics.admin_client(servers) as admin:
-            await preflight.prepare_topics(admin, app, names)
-            for program in programs:
-                group = names[program.name].group
-                await preflight.refuse_unplanned_backlog(admin, servers, app, program.name, group)
-                await store.register_agent(program.id)
+
+        reader = await stack.enter_async_context(reading(servers))
+        await preflight.prepare_topics(reader.admin, app, names)
+        for name in names:
+            group = app.kafka_names(name).group
+            await preflight.refuse_unplanned_backlog(reader.admin, servers, app, name, group)
+            await store.register_agent(app.agent_id(name), preflight.facts(app, name))
 
         sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
-        # Containers reuse host names and process IDs, and a lease must not outlive its process.
-        worker = f"{socket.gethostname()[:40]}:{os.getpid()}:{os.urandom(3).hex()}"
-        shared = Shared(worker, servers, store, sender, transport, Floor())
-        log.info("started", worker=worker, agents=list(names))
-        try:
-            async with asyncio.TaskGroup() as agents:
-                for program in programs:
-                    agents.create_task(AgentWorker(program, names[program.name], shared).run(stop))
-        except* SteplineError as errors:
-            error: BaseException = errors
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            raise error from None
+        shared = Shared(settings.process_name(), servers, store, reader, sender, transport, Floor())
+        observers: dict[str, list[Observer]] = {name: [] for name in names}
+        agents = [
+            AgentWorker(p, app.kafka_names(p.name), shared, observers[p.name]) for p in programs
+        ]
+        if traces.is_configured():
+            exporter = stack.enter_context(contextlib.closing(traces.Traces()))
+            for name, own in observers.items():
+                own.append(exporter.observer(name, app.kafka_names(name).group))
+        if listen:
+            from stepline.consumers import metrics, monitoring
+            from stepline.producers.serving import listening
+
+            measures = metrics.Metrics(app)
+            for name, own in observers.items():
+                own.append(measures.observer(name))
+            server = monitoring.routes(agents, shared, catalogue, measures)
+            await stack.enter_async_context(listening(server, *listen))
+        log.info("started", worker=shared.worker, agents=list(names))
+        await _run_all(agents, stop)
+
+
+async def _run_all(agents: list[AgentWorker], stop: asyncio.Event) -> None:
+    try:
+        async with asyncio.TaskGroup() as group:
+            for agent in agents:
+                group.create_task(agent.run(stop))
+    except* SteplineError as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None

@@ -1,62 +1,114 @@
 """What a person can do to tasks, from Python or through the command line."""
 
+import contextlib
 import os
+from collections.abc import Collection
 from typing import Any, Self
 
-from stepline.operators import diagnosis, reports
+from stepline.operators import costs, dead_letters, diagnosis, overview, reports, retrying
 from stepline.operators.reports import Report
+from stepline.operators.servers import Servers
 from stepline.schemas import clock, exact_json, settings, task_ids
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.shapes import Shape, ShapeError
-from stepline.state.entries import Entry
 from stepline.state.redis_store import RedisStore
-from stepline.state.store import CANCEL, UNFINISHED
+from stepline.state.store import CANCEL
 from stepline.tools import audit
 
 _YES_OR_NO = ("approval", "confirmation", "budget")
 
 
 class Client:
-    """Looks at tasks and decides for them. It needs only Redis: `async with Client() as client`."""
+    """Looks at tasks and decides for them: `async with Client() as client`."""
 
-    def __init__(self, redis: str | None = None, *, namespace: str | None = None) -> None:
+    def __init__(
+        self, redis: str | None = None, *, kafka: str | None = None, namespace: str | None = None
+    ) -> None:
         self._url = redis or settings.redis_url()
+        self._kafka = kafka
         self._namespace = settings.namespace() if namespace is None else namespace
+        self._stack = contextlib.AsyncExitStack()
         self._store: RedisStore
+        self._servers: Servers
 
     async def __aenter__(self) -> Self:
         self._store = await RedisStore.open(self._url, self._namespace)
+        self._stack.push_async_callback(self._store.aclose)
+        self._servers = Servers(self._store, self._kafka, self._stack)
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._store.aclose()
+    async def __aexit__(self, *error: Any) -> None:
+        await self._stack.__aexit__(*error)
+
+    async def agents(self) -> list[Report]:
+        """Each agent's lag, counts of tasks, workers, and what holds it up."""
+        return await overview.of_agents(self._servers)
+
+    async def pause(self, agent: str, *, by: str, reason: str = "") -> None:
+        """Stop the agent on all workers, once its calls in flight have been journaled."""
+        await self._set_paused(agent, {"by": by, "reason": reason})
+
+    async def resume(self, agent: str, *, by: str) -> None:
+        await self._set_paused(agent, None, resumed_by=by)
+
+    async def _set_paused(self, agent: str, paused: Report | None, **more: str) -> None:
+        for agent_id in await self._servers.agents(agent):
+            await self._store.control(agent_id).set_flags({"paused": paused, **more})
+
+    async def costs(self, *, days: int = 7, agent: str | None = None) -> Report:
+        """What the last days cost, against as many days before them."""
+        return await costs.report(self._servers, days, agent)
+
+    async def dead_letters(
+        self, *, agent: str | None = None, cause: str | None = None, limit: int = 20
+    ) -> list[Report]:
+        """By agent and cause, those that have not been redriven: their count and the newest."""
+        return await dead_letters.grouped(self._servers, agent, cause, limit)
+
+    async def dead_letter(self, letter_id: str) -> Report:
+        return await dead_letters.one(self._servers, letter_id)
+
+    async def redrive(
+        self,
+        ids: Collection[str] = (),
+        *,
+        by: str,
+        agent: str | None = None,
+        cause: str | None = None,
+    ) -> Report:
+        """Run dead letters again: those with these IDs, or else all that match."""
+        return await dead_letters.redrive(self._servers, ids, agent, cause, by)
+
+    async def search(self, text: str, *, limit: int = 50) -> list[Report]:
+        """The tasks with this task ID, event ID, key or trace ID."""
+        return await reports.search(self._servers, text, limit)
 
     async def tasks(
         self, *, agent: str | None = None, status: str | None = None, limit: int = 50
     ) -> list[Report]:
         """Unfinished tasks, then finished ones, each newest first."""
-        return await reports.list_tasks(self._store, agent, status, limit)
+        return await reports.list_tasks(self._servers, agent, status, limit)
 
     async def find(self, event_id: str) -> list[str]:
         """The IDs of an event's tasks. Raises SteplineError if there are none."""
-        return await reports.find(self._store, event_id)
+        return await reports.find(self._servers, event_id)
 
     async def task(self, task_id: str) -> Report:
         """One task, with its journal, its outcome and its open requests."""
-        return await reports.details(self._store, task_id)
+        return await reports.details(self._servers, task_id)
 
-    async def requests(self, *, agent: str | None = None) -> list[Report]:
+    async def requests(self, *, agent: str | None = None, limit: int | None = None) -> list[Report]:
         """Every question that waits for a person, oldest first."""
-        return await reports.list_requests(self._store, agent)
+        return await reports.list_requests(self._servers, agent, limit)
 
     async def audit(self, task_id: str) -> list[Report]:
         """A task's calls, refusals, requests and decisions, as on the audit topic."""
-        event, journal = await reports.journal_of(self._store, task_id)
+        event, journal = await reports.journal_of(self._servers, task_id)
         return [record.model_dump() for record in audit.trail(event, journal.history)]
 
     async def diagnose(self, task_id: str) -> Report:
         """The count of each list of records at each hop, and the hop that lost any."""
-        _, journal = await reports.journal_of(self._store, task_id)
+        _, journal = await reports.journal_of(self._servers, task_id)
         return diagnosis.diagnose(list(journal), (await self.task(task_id))["outcome"])
 
     async def contracts(self, tool: str | None = None) -> list[Report]:
@@ -74,7 +126,7 @@ class Client:
             stored = await self._store.read(task_id, last_entry=0)
             if stored and stored.snapshot.status not in ("insufficient_information", "failed"):
                 counts["needed_no_retry"] += 1
-            elif stored and stored.entries:
+            elif stored and (await reports.read(self._servers, task_id)).entries:
                 await self.retry(task_id, by=by)
                 counts["retried"] += 1
             else:
@@ -157,30 +209,16 @@ class Client:
 
     async def retry(self, task_id: str, *, by: str) -> int:
         """Go on from the step that ended a task, as a new generation. Returns its number."""
-        task = await self.task(task_id)
-        if task["status"] in (*UNFINISHED, "stalled", "completed"):
-            raise SteplineError(
-                f"The task is {task['status']}. Only one that failed, was cancelled or had "
-                "insufficient information can be retried."
-            )
-        generation: int = task["generation"] + 1
-        if task["outcome"]:
-            value = {"by": by, "step": task["journal"][-1]["value"]["step"]}
-            entry = Entry(f"/generation{generation}", "retry", value, clock.now_ms())
-            if await self._store.retry(task_id, task["generation"], entry.encode()):
-                return generation
-        raise SteplineError(
-            "The task's journal has expired (see keep_journal_seconds), so its writes are no "
-            "longer known. Publish the event again under a new ID if it is safe to start over."
-        )
+        return await retrying.retry(self._servers, task_id, by)
 
     async def _open_request(
         self, task_id: str, kinds: tuple[str, ...], request_id: str | None, group: str | None
     ) -> Report:
         task = await self.task(task_id)
+        replays = [n for n, entry in enumerate(task["journal"]) if entry["kind"] == "replay"]
         ever_asked = {
             entry["path"]
-            for entry in task["journal"]
+            for entry in task["journal"][max(replays, default=0) :]
             if entry["kind"] == "request" and entry["value"]["kind"] in kinds
         }
         found = [

@@ -19,7 +19,7 @@ _HOP_OF_CAUSE = {
 }
 _ADVICE = {
     "source": "Compare the source's paging, and what this identity may see, with another account.",
-    "contract": "A record breaks the contract. See `stepline contracts`.",
+    "contract": "A page or a record breaks the contract. See `stepline contracts`.",
     "request": "Something changed the request after it was built. Check the model's `options`.",
     "window": "It does not fit. Raise context_tokens, or list fewer fields.",
     "gateway": "Something on the way cuts the body. `stepline drill` finds the size.",
@@ -63,6 +63,7 @@ def _follow(counts: RecordCounts, journal: dict[str, Entry], turns: list[Entry])
     planned = sum(len(e.value.get("batches", ())) for e in own if e.kind == "fit")
     return counts.model_dump() | {
         "stated_total": source.get("total"),
+        "is_counted": source.get("is_counted", True),
         "pages": source.get("pages"),
         "identity": source.get("identity"),
         "parameters": source.get("parameters"),

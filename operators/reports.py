@@ -1,70 +1,83 @@
 """Says where tasks stand: which step they reached, who owns them, and why they are not moving."""
 
 import asyncio
-import dataclasses
+import contextlib
 import itertools
+import re
+from collections.abc import AsyncIterator
 from typing import Any
 
-from stepline.agents.runner import EVENT, stored_event
+from stepline.agents.runner import EVENT, message_in, stored_event
+from stepline.consumers import generations
 from stepline.consumers.announcer import full_request
+from stepline.operators.servers import Servers
+from stepline.producers.reader import Reader
 from stepline.schemas import clock, exact_json, task_ids
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.events import Event
+from stepline.schemas.records import bytes_from_json
 from stepline.state.entries import Entry, UnusableJournal
+from stepline.state.indexes import Indexes
 from stepline.state.journal import Journal
-from stepline.state.redis_store import Index, RedisStore
-from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, StoredTask, Ticket, Whereabouts
+from stepline.state.redis_store import RedisStore
+from stepline.state.store import CANCEL, FORMAT_VERSION, StoredTask, Ticket, Whereabouts
 
-_PAGE = 100
+_MOST_MATCHES = 1000
+_INDEXES: dict[str | None, list[str]] = {
+    None: ["open", "done"],
+    "completed": ["done"],
+    "queued": ["open"],
+    "ready": ["open"],
+    "waiting": ["open"],
+}
 _QUEUED_EVENTS_SHOWN = 20
 
 Report = dict[str, Any]
 
 
-async def agents(store: RedisStore, only: str | None) -> list[str]:
-    known = await store.agents()
-    if only and only not in known:
-        raise SteplineError(f"No agent '{only}' has run here. Known: {', '.join(known) or 'none'}.")
-    return [only] if only else known
-
-
 async def list_tasks(
-    store: RedisStore, agent: str | None, status: str | None, limit: int
+    servers: Servers, agent: str | None, status: str | None, limit: int
 ) -> list[Report]:
     """Unfinished tasks, then finished ones, each newest first."""
-    indexes: list[Index] = ["open", "done"]
-    if status:
-        indexes = ["open"] if status in (*UNFINISHED, "stalled") else ["done"]
-    agent_ids = await agents(store, agent)
+    indexes = [servers.store.indexes(agent_id) for agent_id in await servers.agents(agent)]
     found: list[Report] = []
-    for index in indexes:
-        for start in itertools.count(0, max(limit, _PAGE)):
-            pages = [
-                await store.newest(name, index, start, max(limit, _PAGE)) for name in agent_ids
-            ]
-            candidates = [task_id for _, task_id in sorted(itertools.chain(*pages), reverse=True)]
-            for at in range(0, len(candidates), _PAGE):
-                batch = await asyncio.gather(
-                    *(summary(store, t) for t in candidates[at : at + _PAGE])
-                )
-                found += [task for task in batch if task and status in (None, task["status"])]
-                if len(found) >= limit:
-                    return found[:limit]
-            if not candidates:
-                break
+    async for candidates in _candidates(indexes, status, limit):
+        for at in range(0, len(candidates), limit):
+            batch = await asyncio.gather(
+                *(summary(servers.store, t) for t in candidates[at : at + limit])
+            )
+            found += [task for task in batch if task and status in (None, task["status"])]
+            if len(found) >= limit:
+                return found[:limit]
     return found
 
 
-async def find(store: RedisStore, reference: str) -> list[str]:
+async def _candidates(
+    agents: list[Indexes], status: str | None, page: int
+) -> AsyncIterator[list[str]]:
+    if status in ("running", "stalled"):
+        yield [task_id for agent in agents for task_id in await agent.running()]
+        return
+    for index in _INDEXES.get(status, [f"done:{status}"]):
+        for start in itertools.count(0, page):
+            pages = [await agent.newest(index, start, page) for agent in agents]
+            if not any(pages):
+                break
+            yield [task_id for _, task_id in sorted(itertools.chain(*pages), reverse=True)]
+
+
+async def find(servers: Servers, reference: str) -> list[str]:
     """The tasks that a task ID or an event ID names."""
-    if task_ids.is_task_id(reference) and await store.read(reference, last_entry=0):
+    if task_ids.is_task_id(reference) and await servers.store.read(reference, last_entry=0):
         return [reference]
     found = set()
-    indexes: list[Index] = ["open", "done"]
-    for agent_id, index in itertools.product(await store.agents(), indexes):
-        async for task_id in store.scan(agent_id, index, task_ids.event_prefix(reference)):
-            stored = await store.read(task_id, last_entry=0)
-            if stored and stored.snapshot.event_id == reference:
+    for agent_id in await servers.agents():
+        for task_id in await servers.store.indexes(agent_id).beginning_with(
+            task_ids.event_prefix(reference)
+        ):
+            stored = await servers.store.read(task_id, last_entry=0)
+            # A marker has only the hash.
+            if stored and stored.snapshot.event_id in (reference, ""):
                 found.add(task_id)
     if not found:
         raise SteplineError(
@@ -75,23 +88,65 @@ async def find(store: RedisStore, reference: str) -> list[str]:
     return sorted(found)
 
 
+async def search(servers: Servers, text: str, limit: int) -> list[Report]:
+    """By task ID, event ID, key or trace ID. Those that Redis still holds whole come first."""
+    found: list[str] = []
+    with contextlib.suppress(SteplineError):
+        found += await find(servers, text)
+    for agent_id in await servers.agents():
+        indexes = servers.store.indexes(agent_id)
+        found += await indexes.with_key(text.encode(errors="replace"))
+        found += await indexes.in_trace(text) if re.fullmatch(r"[0-9a-f]{32}", text) else []
+    ids = list(dict.fromkeys(found))[:_MOST_MATCHES]
+    tasks = filter(
+        None, await asyncio.gather(*(summary(servers.store, task_id) for task_id in ids))
+    )
+    return sorted(tasks, key=lambda task: task["updated_at"] or "", reverse=True)[:limit]
+
+
 async def summary(store: RedisStore, task_id: str) -> Report | None:
     stored = await store.read(task_id, last_entry=0)
     return _summarise(stored, await store.locate(task_id)) if stored else None
 
 
-async def _read(store: RedisStore, task_id: str) -> StoredTask:
-    stored = await store.read(task_ids.check(task_id))
+async def read(servers: Servers, task_id: str) -> StoredTask:
+    """With its journal, from Kafka if that has left Redis."""
+    stored = await servers.store.read(task_ids.check(task_id))
     if stored is None:
         raise SteplineError(f"There is no task {task_id}. `stepline tasks list` shows them.")
+    if not stored.entries and stored.snapshot.archive:
+        (facts,) = (await servers.agents(task_ids.split(task_id)[0])).values()
+        await _unarchive(await servers.reader(), facts["kafka"], stored)
     return stored
 
 
-async def journal_of(store: RedisStore, task_id: str) -> tuple[Event, Journal]:
+async def _unarchive(reader: Reader, topics: dict[str, str], stored: StoredTask) -> None:
+    snapshot = stored.snapshot
+    if snapshot.status == "skipped":
+        record = await reader.at(topics["skipped"], *map(int, snapshot.archive.split(":")))
+        ending = exact_json.loads(record.value or b"") if record else None
+    else:
+        stored.entries = await generations.journal_of(
+            reader, topics["journals"], snapshot.task_id, stored
+        )
+        ending = _outcome([_readable(raw, 0) for raw in stored.entries[-1:]])
+    if ending:
+        snapshot.event_id, snapshot.reason = ending["event_id"], ending["reason"] or ""
+        snapshot.key = (bytes_from_json(ending["key"]) or b"").decode(errors="backslashreplace")
+        snapshot.created = snapshot.updated = clock.from_text(ending["finished_at"])
+        snapshot.usage = exact_json.dumps(ending.get("usage", {})).decode()
+    if stored.entries:
+        snapshot.created = _readable(stored.entries[0], 0).at
+        snapshot.takeovers = sum(_readable(raw, 0).kind == "takeover" for raw in stored.entries)
+
+
+async def journal_of(servers: Servers, task_id: str) -> tuple[Event, Journal]:
     """To read only: its ticket owns nothing."""
-    stored = await _read(store, task_id)
+    stored, store = await read(servers, task_id), servers.store
     if not stored.entries:
-        raise SteplineError("The task's journal has expired; see keep_journal_seconds.")
+        raise SteplineError(
+            "The task has no journal: it was skipped, or Kafka's retention took it."
+        )
     journal = Journal(store, Ticket(task_id, "", "", 0), stored)
     try:
         journal.load()
@@ -100,25 +155,35 @@ async def journal_of(store: RedisStore, task_id: str) -> tuple[Event, Journal]:
         raise SteplineError(str(error)) from None
 
 
-async def details(store: RedisStore, task_id: str) -> Report:
-    stored = await _read(store, task_id)
-    whereabouts = await store.locate(task_id)
+async def details(servers: Servers, task_id: str) -> Report:
+    stored, whereabouts = await read(servers, task_id), await servers.store.locate(task_id)
     entries = [_readable(raw, index) for index, raw in enumerate(stored.entries)]
-    last = entries[-1] if entries else None
+    trace_id = None
+    with contextlib.suppress(UnusableJournal):
+        trace_id = stored_event(task_id, entries[0] if entries else None).trace_id
     return _summarise(stored, whereabouts) | {
-        "outcome": _outcome(last) if last and last.kind == "outcome" else None,
-        "requests": await open_requests(store, stored, whereabouts),
-        "journal": [dataclasses.asdict(e) | {"at": clock.to_text(e.at)} for e in entries],
+        "trace_id": trace_id,
+        "outcome": _outcome(entries),
+        "requests": await open_requests(servers.store, stored, whereabouts),
+        "journal": [
+            {name: getattr(e, name) for name in ("path", "kind", "value", "duration_ms", "usage")}
+            | {"at": clock.to_text(e.at)}
+            for e in entries
+        ],
     }
 
 
-async def list_requests(store: RedisStore, agent: str | None) -> list[Report]:
-    found = []
-    for agent_id in await agents(store, agent):
-        async for task_id in store.scan(agent_id, "asking"):
-            if stored := await store.read(task_id, last_entry=0):
-                found += await open_requests(store, stored, await store.locate(task_id))
-    return sorted(found, key=lambda request: request["asked_at"])
+async def list_requests(servers: Servers, agent: str | None, limit: int | None) -> list[Report]:
+    store, asking = servers.store, []
+    for agent_id in await servers.agents(agent):
+        asking += await store.indexes(agent_id).oldest("asking", limit or 0)
+
+    async def of(task_id: str) -> list[Report]:
+        stored = await store.read(task_id, last_entry=0)
+        return await open_requests(store, stored, await store.locate(task_id)) if stored else []
+
+    found = await asyncio.gather(*(of(task_id) for _, task_id in sorted(asking)[:limit]))
+    return sorted(itertools.chain(*found), key=lambda request: request["asked_at"])
 
 
 async def open_requests(store: RedisStore, stored: StoredTask, where: Whereabouts) -> list[Report]:
@@ -144,8 +209,8 @@ def _readable(raw: bytes, index: int) -> Entry:
         return Entry(f"/entry{index}", "unreadable", str(error), 0)
 
 
-def _outcome(entry: Entry) -> Any:
-    return exact_json.loads(entry.value["message"], max_depth=exact_json.ENVELOPE_DEPTH)
+def _outcome(entries: list[Entry]) -> Report | None:
+    return message_in(entries[-1]) if entries and entries[-1].kind == "outcome" else None
 
 
 def _summarise(stored: StoredTask, where: Whereabouts) -> Report:
@@ -163,8 +228,8 @@ def _summarise(stored: StoredTask, where: Whereabouts) -> Report:
         "why": why or None,
         "takeovers": snapshot.takeovers,
         "usage": exact_json.loads(snapshot.usage or "{}"),
-        "created_at": clock.to_text(snapshot.created),
-        "updated_at": clock.to_text(snapshot.updated),
+        "created_at": clock.to_text(snapshot.created) if snapshot.created else None,
+        "updated_at": clock.to_text(snapshot.updated) if snapshot.updated else None,
     }
 
 

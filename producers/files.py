@@ -2,36 +2,50 @@
 
 import csv
 import itertools
+import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import ijson
+
 from stepline.schemas import exact_json
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.logs import log
+from stepline.tools.contracts import MISSING, find
 
 MAX_LINE_CHARS = 1024 * 1024
-MAX_DOCUMENT_CHARS = 64 * 1024 * 1024
+_MAX_INDENTED_CHARS = 8 * MAX_LINE_CHARS
 _DELIMITERS = ",;\t|"
 _LINES_SAMPLED = 50
 
 Numbered = Iterator[tuple[int, Any]]
 
 
-def read_events(path: Path) -> Numbered:
-    """Each event with its line, or with its place in a JSON array."""
-    suffix = path.suffix.lower()
-    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+FORMATS = ("jsonl", "json", "csv", "tsv")
+STANDARD_INPUT = Path("-")
+
+
+def format_of(path: Path) -> str:
+    suffix = (
+        "jsonl" if path == STANDARD_INPUT else path.suffix.lower()[1:].replace("ndjson", "jsonl")
+    )
+    if suffix not in FORMATS:
         raise SteplineError(
             f"Cannot tell the format of {path}. End its name in .jsonl, .json, .csv or .tsv."
         )
+    return suffix
+
+
+def read_events(path: Path, format: str | None = None) -> Numbered:
+    """Each event with its line."""
+    read = {"jsonl": _json_lines, "json": _document}.get(format or format_of(path), _table)
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            if suffix in (".csv", ".tsv"):
-                yield from _table(path, file)
-            else:
-                yield from _document(path, file) if suffix == ".json" else _json_lines(path, file)
+        with open(
+            os.dup(0) if path == STANDARD_INPUT else path, encoding="utf-8-sig", newline=""
+        ) as file:
+            yield from read(path, file)
     except OSError as error:
         raise SteplineError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -39,11 +53,13 @@ def read_events(path: Path) -> Numbered:
 
 
 def field(event: Any, name: str) -> Any:
-    """A top-level field by its name in any case, or None."""
+    """A top-level field by its name in any case, or what a JSON Pointer names, or None."""
     if not isinstance(event, dict):
         return None
-    name = name if name in event else name.removeprefix("/")  # As in the pointer /ticket.
-    return event[name] if name in event else event.get(name.lower())
+    if name in event or not name.startswith("/"):
+        return event[name] if name in event else event.get(name.lower())
+    found = find(event, name)
+    return event.get(name[1:].lower()) if found is MISSING else found
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -62,16 +78,39 @@ def _json_lines(path: Path, file: TextIO) -> Numbered:
                 raise SteplineError(f"{path}:{number}: expected one JSON value: {error}") from None
 
 
+class _Feed:
+    """Hands the parser a line at a time, so that the line of an event or an error is known."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path = path
+        self._file = file
+        self._at_line_start = True
+        self.line = 0
+        self.since_event = 0
+
+    def read(self, size: int) -> bytes:
+        text = self._file.readline(size)
+        if text:
+            self.line += self._at_line_start
+            self._at_line_start = text.endswith(("\n", "\r"))
+        self.since_event += len(text)
+        if self.since_event > _MAX_INDENTED_CHARS:
+            raise SteplineError(f"{self._path}:{self.line}: an event is too large for Kafka.")
+        return text.encode()
+
+
 def _document(path: Path, file: TextIO) -> Numbered:
-    text = file.read(MAX_DOCUMENT_CHARS + 1)
-    if len(text) > MAX_DOCUMENT_CHARS:
-        raise SteplineError(f"{path} is over {MAX_DOCUMENT_CHARS} characters. Use JSON Lines.")
+    feed = _Feed(path, file)
     try:
-        document = exact_json.loads(text)
-    except exact_json.JsonError as error:
-        hint = " If each line is an event, end its name in .jsonl." * ("Extra data" in str(error))
-        raise SteplineError(f"{path} is not JSON: {error}.{hint}") from None
-    yield from enumerate(document if isinstance(document, list) else [document], 1)
+        first = next(parsed := ijson.parse(feed))
+        prefix = "item" if first[1] == "start_array" else ""
+        for event in ijson.items(itertools.chain([first], parsed), prefix):
+            feed.since_event = 0
+            yield feed.line, exact_json.loads(exact_json.dumps(event))
+    except (ijson.JSONError, exact_json.JsonError) as error:
+        problem = str(error).splitlines()[0].rstrip(".")
+        hint = " If each line is an event, end its name in .jsonl." * ("trailing" in problem)
+        raise SteplineError(f"{path}:{feed.line}: this is not JSON: {problem}.{hint}") from None
 
 
 def _table(path: Path, file: TextIO) -> Numbered:

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError, MessageSizeTooLargeError, RecordListTooLargeError
+from aiokafka.structs import RecordMetadata
 
+from stepline.producers.kafka import client_options
 from stepline.schemas.errors import SteplineError, Unavailable
 from stepline.schemas.secrets import describe
 
@@ -25,6 +28,13 @@ class _BatchTooLarge(TooLarge):
     pass
 
 
+class Outgoing(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes
+    headers: Headers = ()
+
+
 class Sender:
     def __init__(self, servers: str) -> None:
         self._servers = servers
@@ -32,29 +42,34 @@ class Sender:
         self._starting = asyncio.Lock()
         self._stopping: set[asyncio.Task[None]] = set()
 
-    async def send(
-        self, topic: str, key: bytes | None, value: bytes, headers: Headers = ()
-    ) -> None:
+    async def send(self, record: Outgoing, seconds: float = _SEND_SECONDS) -> RecordMetadata:
         """Raises TooLarge, or Unavailable, after which the record may still arrive."""
         try:
-            await self._send(topic, key, value, headers)
+            return (await self.send_all([record], seconds))[0]
         except _BatchTooLarge:
             # The broker refuses a whole batch, so only a record sent alone is known to be at fault.
             async with contextlib.aclosing(Sender(self._servers)) as alone:
-                await alone._send(topic, key, value, headers)
+                return (await alone.send_all([record], seconds))[0]
 
-    async def _send(self, topic: str, key: bytes | None, value: bytes, headers: Headers) -> None:
-        producer = delivery = None
+    async def send_all(
+        self, records: Iterable[Outgoing], seconds: float = _SEND_SECONDS
+    ) -> list[RecordMetadata]:
+        """In order. If this raises, any of them may have arrived."""
+        producer, queued = None, False
+        topic, value = "", b""
+        deliveries = []
         try:
-            async with asyncio.timeout(_SEND_SECONDS):
+            async with asyncio.timeout(seconds):
                 producer = self._producer or await self._start()
-                delivery = await producer.send(topic, value, key, headers=list(headers))
-                await asyncio.shield(delivery)
+                for topic, key, value, headers in records:
+                    deliveries.append(await producer.send(topic, value, key, headers=list(headers)))
+                queued = True
+                return [await (d if d.done() else asyncio.shield(d)) for d in deliveries]
         except TimeoutError:
-            raise Unavailable(f"Kafka did not acknowledge a record for {topic} in time") from None
+            raise Unavailable(f"Kafka did not acknowledge {topic or 'a record'} in time") from None
         except KafkaError as error:
             too_large = f"Kafka refuses a record of {len(value)} bytes for {topic}"
-            if isinstance(error, _TOO_LARGE) and delivery is None:
+            if isinstance(error, _TOO_LARGE) and not queued:
                 raise TooLarge(too_large) from None
             # A failed batch leaves a gap in the sequence numbers that the producer never closes.
             if producer is self._producer:
@@ -67,8 +82,7 @@ class Sender:
         async with self._starting:
             if self._producer is None:
                 producer = AIOKafkaProducer(
-                    bootstrap_servers=self._servers,
-                    client_id="stepline",
+                    **client_options(self._servers),
                     enable_idempotence=True,
                     linger_ms=2,
                 )

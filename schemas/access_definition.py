@@ -75,7 +75,10 @@ class TokenExchange(OAuthClient):
                 "signing with a private key needs `pip install cryptography`"
             ) from None
         except (jwt.PyJWTError, ValueError, TypeError, AttributeError):
-            raise ValueError(f"assertion_key is no key for {self.assertion_algorithm}") from None
+            raise ValueError(
+                f"assertion_key is no key for {self.assertion_algorithm}; "
+                "for a shared secret, set assertion_algorithm: HS256"
+            ) from None
 
 
 class Auth(Definition):

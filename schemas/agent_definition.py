@@ -18,15 +18,15 @@ from stepline.schemas.definition_parts import (
     Seconds,
     ShapeOrFile,
     ShapeSource,
+    TopicName,
     rule,
 )
 from stepline.schemas.expressions import Expression
 from stepline.schemas.limit_definition import Budget
+from stepline.schemas.memory_definition import Memory
 from stepline.schemas.model_definition import Model
 from stepline.schemas.records_definition import RecordList
 from stepline.schemas.tool_definition import Tool
-
-TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 
 
 class Fallback(Definition):
@@ -59,6 +59,9 @@ class Agent(Definition):
     identity: IdentityRules = Field(default_factory=IdentityRules)
     task_type: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
     records: RecordList | None = None
+    latest_only: bool = False
+    max_age_seconds: Seconds | None = None
+    memory: Memory | None = None
     instructions: str = ""
     model: Model | None = None
     tools: list[Name] = []
@@ -96,6 +99,8 @@ class Agent(Definition):
             raise ValueError("an agent needs 'instructions' and 'model', or a 'handler'")
         if self.handler and not inspect.iscoroutinefunction(self.handler):
             raise ValueError("the handler must be declared as `async def name(task)`")
+        if self.memory and not self.hold_key_while_waiting:
+            raise ValueError("'memory' needs a key's tasks in order; keep hold_key_while_waiting")
         if self.handler and (self.verdict_schema or self.records):
             raise ValueError("'records' and 'verdict_schema' belong to the model loop")
         return self

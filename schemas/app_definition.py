@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from stepline.schemas import exact_json, hosts
 from stepline.schemas.access_definition import Screening
 from stepline.schemas.agent_definition import Agent
+from stepline.schemas.console_definition import Console
 from stepline.schemas.definition_parts import (
     DAY,
     Backoff,
@@ -19,7 +20,9 @@ from stepline.schemas.definition_parts import (
     Secret,
     SigningSecret,
 )
+from stepline.schemas.ingest_definition import Route, Stream
 from stepline.schemas.limit_definition import Quota
+from stepline.schemas.settings import KafkaNames, namespace
 from stepline.schemas.source_definition import McpServer
 from stepline.schemas.tool_definition import Tool
 
@@ -81,6 +84,9 @@ class App(Definition):
     mcp_servers: dict[Name, McpServer] = {}
     quotas: list[Quota] = []
     screening: Screening = Field(default_factory=Screening)
+    webhooks: dict[Name, Route] = {}
+    streams: dict[Name, Stream] = {}
+    console: Console = Field(default_factory=Console)
     approval_webhook: Webhook | None = None
     tool_execution: ToolExecution = Field(default_factory=ToolExecution)
     agent_session: AgentSession = Field(default_factory=AgentSession)
@@ -187,6 +193,9 @@ class App(Definition):
 
     def agent_id(self, name: str) -> str:
         return self.agents[name].id or name
+
+    def kafka_names(self, name: str) -> KafkaNames:
+        return KafkaNames.of(namespace(), name, self.agent_id(name))
 
     def agent_version(self, name: str) -> str:
         agent = self.agents[name]

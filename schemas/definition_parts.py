@@ -25,7 +25,7 @@ from stepline.schemas.settings import NAME_PATTERN
 DAY = 86_400
 MAX_SECONDS = 3650 * DAY
 EVENT_VARIABLES = ("event", "key", "attributes", "headers")
-TASK_VARIABLES = ("event", "key", "identity", "results")
+TASK_VARIABLES = ("event", "key", "identity", "results", "memory")
 CALL_VARIABLES = (*TASK_VARIABLES, "arguments")
 
 
@@ -127,6 +127,8 @@ def rule(*variables: str) -> PlainValidator:
 
 
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+Json = Annotated[Any, AfterValidator(lambda value: exact_json.round_trip(value)[1])]
+TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 Pointer = Annotated[str, AfterValidator(_pointer)]
 Secret = Annotated[SecretStr, AfterValidator(_secret)]

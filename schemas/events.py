@@ -16,10 +16,11 @@ from stepline.schemas.records import Record
 from stepline.schemas.secrets import brief, describe
 from stepline.schemas.shapes import Shape, ShapeError
 
+EVENT_ID_HEADER = "stepline-event-id"
 MAX_KEY_BYTES = 4096
 MAX_EVENT_ID_CHARS = 1024
 MAX_LABEL_CHARS = 256
-_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
 
 
 @dataclass(slots=True)
@@ -31,15 +32,40 @@ class Event:
     attributes: dict[str, Any]
     identity: Identity = field(default_factory=Identity)
     task_type: str | None = None
+    # The key's memory before this event, once the task has been admitted.
+    memory: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def parent(self) -> tuple[str, str] | None:
+        """The producer's trace and span, if the event carries them."""
+        if not (self.record.headers or self.attributes):
+            return None
+        carried = [value for name, value in self.record.headers if name.lower() == "traceparent"]
+        for value in (*carried, str(self.attributes.get("traceparent", "")).encode()):
+            if value and (match := TRACEPARENT.match(value)):
+                return match[1].decode(), match[2].decode()
+        return None
 
     @property
     def trace_id(self) -> str:
         """The producer's trace, or else one that stays the same across takeovers."""
-        carried = [value for name, value in self.record.headers if name.lower() == "traceparent"]
-        for value in (*carried, str(self.attributes.get("traceparent", "")).encode()):
-            if value and (match := _TRACEPARENT.match(value)):
-                return match[1].decode()
-        return task_ids.split(self.task_id)[2]
+        return (self.parent or task_ids.split(self.task_id)[2:])[0]
+
+    def span_id(self, generation: int, path: str = "") -> str:
+        """The same on every worker, so that one trace survives crashes and waits."""
+        return hashlib.sha256(f"{self.task_id} {generation} {path}".encode()).hexdigest()[:16]
+
+    def traceparent(self, generation: int, path: str = "") -> str:
+        return f"00-{self.trace_id}-{self.span_id(generation, path)}-01"
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return _variables(self.record, self.data, self.attributes)
+
+
+def _variables(record: Record, data: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    headers = envelopes.text_headers(record)
+    return {"event": data, "key": record.key_text, "attributes": attributes, "headers": headers}
 
 
 class Intake:
@@ -54,12 +80,16 @@ class Intake:
         self._check_size(record)
         data, attributes = envelopes.unwrap(record)
         # The filter comes first: a shared topic carries events that this agent's schema rejects.
-        headers = envelopes.text_headers(record)
-        seen = {"event": data, "key": record.key_text, "attributes": attributes, "headers": headers}
+        seen = _variables(record, data, attributes)
         if not self._wanted(seen):
             return None
         self.typed(data)
-        event_id = attributes.get("id") or self._named_id(data) or _positional_id(record)
+        if self._agent.memory and not record.key:
+            raise BadEvent("no_key", "The agent keeps a memory per key. Publish with a key.")
+        stated = (
+            attributes.get("id") or self._named_id(data) or seen["headers"].get(EVENT_ID_HEADER)
+        )
+        event_id = stated or _positional_id(record)
         if len(event_id) > MAX_EVENT_ID_CHARS:
             raise BadEvent("bad_event_id", f"The ID is over {MAX_EVENT_ID_CHARS} characters long.")
         task_id = task_ids.make(self._agent_id, record.key, attributes.get("source", ""), event_id)

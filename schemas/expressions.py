@@ -16,6 +16,9 @@ _CEL_TYPES = ("bool", "bytes", "double", "int", "list", "map", "null_type", "str
 class ExpressionError(SteplineError):
     """A rule could not be evaluated, for instance because a field is missing."""
 
+    #: The cause without any value, which the message may quote.
+    missing = "it could not be evaluated"
+
 
 @cache
 def _compile(expression: Expression) -> tuple[Callable[[dict[str, Any]], Any], list[str]]:
@@ -50,7 +53,10 @@ def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
     try:
         return run({name: available[name] for name in wanted if name in available})
     except KeyError as error:
-        raise ExpressionError(f"the field {error} is missing") from None
+        failure = ExpressionError(f"the field {error} is missing")
+        if isinstance(expression, str) and f".{error.args[0]}" in expression:
+            failure.missing = str(failure)
+        raise failure from None
     except Exception as error:
         raise ExpressionError(describe(error)) from None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import httpx
 
-_DEFAULT_PORTS = {"http": 80, "https": 443, "smtp": 587, "smtps": 465}
+_DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "smtp": 587, "smtps": 465}
 
 
 def origin(url: str | httpx.URL) -> tuple[str, str, int]:

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from stepline.schemas import secrets
+from stepline.schemas import secrets, settings
 from stepline.schemas.app_definition import App
 from stepline.schemas.definition_parts import Definition, import_object
 from stepline.schemas.errors import DefinitionError
@@ -111,7 +111,8 @@ class _File:
         escaped, name, default = match.groups()
         if escaped:
             return match[0][1:]
-        value = os.environ.get(name, default)
+        value = settings.variable(name)
+        value = default if value is None else value
         if value is None:
             problem = f"the environment variable {name} is not set; set it, or use ${{{name}:-x}}"
             raise DefinitionError(self._at(place, problem))

@@ -16,6 +16,9 @@ class Position(BaseModel):
     partition: int
     offset: int
 
+    def __str__(self) -> str:
+        return f"{self.topic}:{self.partition}:{self.offset}"
+
 
 class Usage(BaseModel):
     """Input tokens include the cached ones."""
@@ -25,6 +28,7 @@ class Usage(BaseModel):
     cached_tokens: int = 0
     model_calls: int = 0
     tool_calls: int = 0
+    lost_calls: int = 0
 
 
 class RecordCounts(BaseModel):
@@ -53,6 +57,7 @@ class Outcome(BaseModel):
     generation: int
     agent: str
     agent_version: str
+    replay: str | None = None
     event_id: str
     key: JsonBytes
     position: Position
@@ -70,6 +75,35 @@ class Outcome(BaseModel):
     verdicts: list[Verdict] | None = None
     finished_at: str
     omitted: str | None = None
+
+
+class Skip(BaseModel):
+    """An event that was passed over because of what came before or after it."""
+
+    version: int = FORMAT_VERSION
+    task_id: str
+    generation: int
+    agent: str
+    event_id: str
+    key: JsonBytes
+    position: Position
+    trace_id: str
+    status: Literal["skipped"] = "skipped"
+    cause: Literal["filtered", "superseded", "too_old"]
+    reason: str
+    finished_at: str
+
+
+class Gap(BaseModel):
+    """Messages of a stream that its source did not, or may not have, delivered."""
+
+    version: int = FORMAT_VERSION
+    stream: str
+    at: str
+    reason: str
+    after_cursor: Any = None
+    first_missing: int | None = None
+    last_missing: int | None = None
 
 
 class DeadLetter(BaseModel):

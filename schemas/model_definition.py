@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field, field_validator, model_validator
 
+from stepline.schemas import hosts
 from stepline.schemas.definition_parts import Definition, HttpUrl, Seconds, Secret
 
 
@@ -53,6 +54,11 @@ class Model(Definition):
                 "for any compatible server, use openai:MODEL with base_url"
             )
         return name
+
+    @property
+    def price_facts(self) -> dict[str, Any]:
+        server = f"https://{hosts.origin(self.base_url)[1]}" if self.base_url else None
+        return {"server": server, "prices": self.prices and self.prices.model_dump()}
 
     @property
     def downstream_name(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jsonpointer import JsonPointer, resolve_pointer
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from stepline.schemas import exact_json, json_schemas
 from stepline.schemas.source_definition import Operation
@@ -43,6 +43,8 @@ def _read(file: Path, _modified: int) -> Any:
         if file.suffix.lower() == ".json":
             return exact_json.loads(file.read_bytes())
         return YAML(typ="safe", pure=True).load(file.read_bytes())
+    except MarkedYAMLError as error:
+        raise ValueError(f"{file.name}:{error.problem_mark.line + 1}: {error.problem}") from None
     except (YAMLError, exact_json.JsonError) as error:
         raise ValueError(f"{file.name} cannot be parsed: {error}") from None
 

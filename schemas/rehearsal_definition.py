@@ -1,14 +1,13 @@
 """How the samples of a rehearsal are saved."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from jsonpointer import resolve_pointer
+from pydantic import Field, model_validator
 
-from stepline.schemas import exact_json
-from stepline.schemas.definition_parts import Definition, Name, Pointer
+from stepline.schemas.definition_parts import Definition, Json, Name, Pointer
 
-Json = Annotated[Any, AfterValidator(lambda value: exact_json.round_trip(value)[1])]
 Phrases = list[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]]
 
 
@@ -28,6 +27,18 @@ class Sample(Definition):
     derive: bool = False
     meaning: list[Pointer] | None = None
     never_zero: list[Pointer] = []
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> Self:
+        expect = self.expect
+        if expect.status == "completed" and not {"data", "error"} & expect.model_fields_set:
+            raise ValueError("say under 'expect' which 'data' or 'error' may reach the model")
+        if self.derive and (expect.status != "completed" or expect.data is None or expect.error):
+            raise ValueError("'derive' needs a sample that expects completed, with 'data'")
+        for pointer in (*(self.meaning or ()), *self.never_zero):
+            if resolve_pointer(self.reply, pointer, self) is self:
+                raise ValueError(f"the reply has nothing at {pointer}")
+        return self
 
 
 class Rehearsal(Definition):

@@ -5,10 +5,11 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+MASK = "[secret]"
 # Shorter values are placeholders such as "none", and masking them would garble ordinary words.
 _SHORTEST = 8
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
@@ -69,21 +70,21 @@ def remember_environment() -> None:
 
 def mask(text: str) -> str:
     for secret in (*_in_use.get(), *_known):
-        text = text.replace(secret, "[secret]")
+        text = text.replace(secret, MASK)
     return text
 
 
-def map_text(value: Any, change: Callable[[str], str]) -> Any:
-    """JSON data with each text changed. Keys stay, since contracts and rules name them."""
-    if isinstance(value, dict):
-        return {key: map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
 def scrub(value: Any) -> Any:
-    return map_text(value, mask) if _known or _in_use.get() else value
+    """JSON data with every secret masked."""
+    return _scrubbed(value) if _known or _in_use.get() else value
+
+
+def _scrubbed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_scrubbed(key): _scrubbed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item) for item in value]
+    return mask(value) if isinstance(value, str) else value
 
 
 def redact(text: str) -> str:

@@ -2,15 +2,39 @@
 
 import os
 import re
+import socket
 from dataclasses import dataclass
+from pathlib import Path
 
+from stepline.schemas import secrets
 from stepline.schemas.errors import SteplineError
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 
 
+def read_file(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeDecodeError) as error:
+        raise SteplineError(f"Cannot read {path}: {secrets.describe(error)}") from None
+
+
+def variable(name: str) -> str | None:
+    """The environment variable, or else the content of the file that NAME_FILE names."""
+    if name in os.environ or not os.environ.get(f"{name}_FILE"):
+        return os.environ.get(name)
+    value = read_file(os.environ[f"{name}_FILE"])
+    secrets.remember_named({name: value})
+    return value
+
+
+def process_name() -> str:
+    # Containers reuse host names and process IDs, and a lease must not outlive its process.
+    return f"{socket.gethostname()[:40]}:{os.getpid()}:{os.urandom(3).hex()}"
+
+
 def _required(name: str, example: str) -> str:
-    value = os.environ.get(name, "").strip()
+    value = (variable(name) or "").strip()
     if not value:
         raise SteplineError(
             f"{name} is not set. Set it to something like {example}, "
@@ -42,6 +66,9 @@ class KafkaNames:
     parked: str
     approvals: str
     audit: str
+    journals: str
+    skipped: str
+    memory: str
 
     @classmethod
     def of(cls, namespace: str, agent_name: str, agent_id: str) -> "KafkaNames":
@@ -54,8 +81,7 @@ class KafkaNames:
             parked=topic + "parked",
             approvals=topic + "approvals",
             audit=topic + "audit",
+            journals=topic + "journals",
+            skipped=topic + "skipped",
+            memory=topic + "memory",
         )
-
-    @property
-    def topics(self) -> list[str]:
-        return [self.outcomes, self.dead_letters, self.parked, self.approvals, self.audit]

@@ -1,6 +1,7 @@
 """Checks a JSON value against a JSON Schema or a Python type. Messages never quote the value."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from stepline.schemas import exact_json, json_schemas
 from stepline.schemas.json_schemas import SchemaFile
+from stepline.schemas.logs import log
 
 _MAX_PROBLEMS = 5
 _JSON_TYPES = {
@@ -55,8 +57,16 @@ def check_schema(source: dict[str, Any] | SchemaFile) -> None:
         # Python's own regular expressions lack some of what JSON Schema's have.
         dialect.check_schema(schema, format_checker=None)
         Shape(source)
+        json_schemas.rewrite(schema, lambda part: _warn_of_typos(part, dialect.VALIDATORS))
     except (jsonschema.SchemaError, jsonschema_rs.ValidationError) as error:
         raise ValueError(f"this is not a valid JSON Schema: {error.message}") from None
+
+
+def _warn_of_typos(part: dict[str, Any], keywords: Collection[str]) -> None:
+    """JSON Schema ignores a keyword that it does not know, and the check with it."""
+    for name in part.keys() - {*keywords, "minContains", "maxContains"}:
+        for nearest in difflib.get_close_matches(name, keywords, n=1, cutoff=0.85):
+            log.error("a schema has an unknown keyword", keyword=name, did_you_mean=nearest)
 
 
 def _prepared(schema: Any) -> Any:

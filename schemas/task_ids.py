@@ -22,9 +22,13 @@ def event_prefix(event_id: str) -> str:
     return _hash(event_id.encode())[:8]
 
 
+def bucket_of(hashed: str) -> str:
+    return BUCKETS[int(hashed[:4], 16) % len(BUCKETS)]
+
+
 def make(agent_id: str, key: bytes | None, source: str, event_id: str) -> str:
     prefix = event_prefix(event_id)
-    bucket = BUCKETS[int((key_hash(key) if key else prefix)[:4], 16) % len(BUCKETS)]
+    bucket = bucket_of(key_hash(key) if key else prefix)
     rest = _hash(agent_id.encode(), key or b"", source.encode(), event_id.encode())[:24]
     return f"{agent_id}-{bucket}-{prefix}{rest}"
 

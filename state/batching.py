@@ -14,7 +14,7 @@ from typing import Any
 import hiredis
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import NoScriptError, ResponseError
+from redis.exceptions import NoScriptError, ReadOnlyError, ResponseError
 
 from stepline.schemas.errors import Unavailable
 from stepline.schemas.logs import log
@@ -42,6 +42,14 @@ class Script:
         """The named files of `state/lua/`, one after the other."""
         sources = [(files("stepline.state") / "lua" / f"{name}.lua").read_text() for name in names]
         return Script("\n".join([f"#!lua flags={flags}", *sources] if flags else sources))
+
+
+_COMMAND = Script("return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))")
+
+
+def pairs(flat: Sequence[bytes]) -> dict[str, bytes]:
+    """A hash, or members with their scores, as a script returns them."""
+    return {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)}
 
 
 @dataclass(slots=True)
@@ -78,6 +86,10 @@ class Batcher:
         self._waiting.append(_Call(script, keys, arguments, reply))
         self._start_sender()
         return reply
+
+    def command(self, name: str, key: str, *arguments: Argument) -> asyncio.Future[Any]:
+        """One plain command on one key."""
+        return self.run(_COMMAND, (key,), (name, *arguments))
 
     async def run_replicated(
         self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], replicas: int
@@ -194,6 +206,8 @@ class Batcher:
 async def _read_reply(connection: AbstractConnection) -> Any:
     try:
         return await connection.read_response(timeout=math.inf)
+    except ReadOnlyError:
+        raise  # It has become a replica, so the connection is of no more use.
     except ResponseError as error:
         return error
 

@@ -1,9 +1,12 @@
 """Opens Redis, single or Cluster, and says whether it would keep what it is given."""
 
 from typing import Any
+from urllib.parse import urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException, RedisError
 
@@ -19,7 +22,13 @@ async def connect(url: str) -> Client:
     # Retries are ours, so that they are reported and keep to one rule.
     options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "protocol": 2}
     try:
-        single = Redis.from_pool(BlockingConnectionPool.from_url(url, **options))
+        is_watched = url.partition(":")[0].endswith("+sentinel")
+        pool = (
+            _through_sentinels(url, options)
+            if is_watched
+            else BlockingConnectionPool.from_url(url, **options)
+        )
+        single = Redis.from_pool(pool)
         try:
             if not (await single.info("cluster")).get("cluster_enabled"):
                 return single
@@ -33,6 +42,25 @@ async def connect(url: str) -> Client:
             f"Cannot use Redis at {redact(url)}: {describe(error)}\n"
             "Check STEPLINE_REDIS, or start local servers with `stepline dev`."
         ) from None
+
+
+def _through_sentinels(url: str, options: dict[str, Any]) -> SentinelConnectionPool:
+    """`redis+sentinel://[USER:PASSWORD@]HOST:PORT,HOST:PORT/NAME`, or `rediss+` for TLS."""
+    parts = urlsplit(url)
+    login, _, hosts = parts.netloc.rpartition("@")
+    if not (name := parts.path.strip("/")):
+        raise ValueError("end the URL with the name under which the sentinels know the primary")
+    scheme = parts.scheme.removesuffix("+sentinel")
+    shared: dict[str, Any] = options | dict(parse_url(f"{scheme}://{login}@host?{parts.query}"))
+    del shared["host"]
+    uses_tls = shared.pop("connection_class", None) is not None
+    own_login = {n: shared.pop(f"sentinel_{n}", None) for n in ("username", "password")}
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    sentinels: Any = Sentinel(
+        [(address.hostname or "", address.port or 26379) for address in addresses],
+        sentinel_kwargs=shared | own_login | {"ssl": uses_tls, "socket_timeout": 1},
+    )
+    return SentinelConnectionPool(name, sentinels, ssl=uses_tls, **shared)  # type: ignore[no-untyped-call]
 
 
 async def durability_risks(client: Client) -> list[str]:

@@ -10,7 +10,6 @@ MAX_FIELDS = 1000
 _MAX_FINDINGS = 100
 _MAX_TASKS = 100_000
 _KEEP_MS = 30 * 86_400_000
-_ADD = Script("return redis.call('SADD', KEYS[1], ARGV[1])")
 
 
 class Drift:
@@ -23,7 +22,7 @@ class Drift:
         return [f"{self._prefix}{part}:{tool}" for part in ("fields", "findings", "tasks")]
 
     async def _register(self, tool: str) -> None:
-        await self._batcher.run(_ADD, (f"{self._prefix}tools",), (tool,))
+        await self._batcher.command("SADD", f"{self._prefix}tools", tool)
 
     async def note_fields(self, tool: str, paths: Collection[str]) -> None:
         arguments: list[Argument] = [clock.now_ms(), MAX_FIELDS, *paths]

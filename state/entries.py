@@ -7,7 +7,7 @@ from stepline.schemas import exact_json
 from stepline.state.store import FORMAT_VERSION
 
 # Entries of these kinds are finished steps. The others note what happened on the way to one.
-STEP_KINDS = frozenset({"step", "model", "tool", "page", "failure", "answer", "outcome"})
+STEP_KINDS = frozenset({"step", "model", "tool", "page", "memory", "failure", "answer", "outcome"})
 
 
 class UnusableJournal(Exception):
@@ -22,6 +22,8 @@ class Entry:
     at: int
     duration_ms: int = 0
     usage: dict[str, int] | None = None
+    # Its place in the journal, once it is in one.
+    index: int = 0
 
     @property
     def root(self) -> str:

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from stepline.schemas import clock, exact_json
 from stepline.state.entries import STEP_KINDS, Entry, root_of
-from stepline.state.store import CANCEL, OwnershipLost, Store, StoredTask, Ticket
+from stepline.state.store import CANCEL, MemoryWrite, OwnershipLost, Store, StoredTask, Ticket
 
 # The causes of a broken contract: one ends the task as insufficient_information, one as failed.
 UNCONFIRMED, VIOLATION = "unconfirmed", "contract_violation"
@@ -26,7 +26,16 @@ class Journal:
         self.optional_roots: set[str] = set()
         # Every entry in order, including those that a retry has superseded.
         self.history: list[Entry] = []
+        # The same as stored bytes, as far as the store has acknowledged them.
+        self.raw = list(stored.entries)
+        # The terms of the replay that began this run of generations, and all that came before it.
+        self.replay: dict[str, Any] | None = None
+        self.before_replay: list[Entry] = []
+        # Each retry by an operator grants the allowances of calls and answers again.
+        self.tries = 1
         self.has_written = False
+        # Copies the journal to where it outlives the store.
+        self.back_up: Callable[[], Awaitable[None]] | None = None
         self._parents: set[str] = set()
         self._unread = stored.entries
         self._length = len(stored.entries)
@@ -45,13 +54,30 @@ class Journal:
 
     def _add(self, entry: Entry) -> None:
         if entry.kind == "retry":
+            self.tries += 1
             self._forget_failure(entry.value["step"])
+        elif entry.kind == "replay":
+            self._start_over(entry.value)
         if entry.usage:
             self.usage.update(entry.usage)
         self._entries[entry.path] = entry
         self._parents.add(entry.path.rpartition("/")[0])
+        entry.index = len(self.history)
         self.history.append(entry)
         self.has_written |= entry.kind == "intent"
+
+    def _start_over(self, terms: dict[str, Any]) -> None:
+        self.replay, self.before_replay, self.tries = terms, list(self.history), 1
+        self._entries = {path: e for path, e in self._entries.items() if e.kind == "event"}
+        self._parents, self.optional_roots = set(), set()
+        self.usage.clear()
+
+    @property
+    def this_generation(self) -> list[Entry]:
+        if self.generation == 1:
+            return self.history
+        starts = [n for n, entry in enumerate(self.history) if entry.kind in ("retry", "replay")]
+        return self.history[max(starts, default=0) :]
 
     def _forget_failure(self, failed_step: str) -> None:
         """A new generation keeps what succeeded, and tries again what ended the last one."""
@@ -119,6 +145,7 @@ class Journal:
         duration_ms: int = 0,
         usage: dict[str, int] | None = None,
         replicas: int = 0,
+        memory: MemoryWrite | None = None,
     ) -> Entry:
         """Store an entry, and return it as a resumed task would read it."""
         entry = Entry(path, kind, value, self.now_ms(), duration_ms, usage)
@@ -130,9 +157,16 @@ class Journal:
             self.touched_at = entry.at
             totals = exact_json.dumps(dict(self.usage)).decode() if self.usage else ""
             step = path if kind in STEP_KINDS else ""
-            if await self.store.append(self.ticket, index, raw, step, totals, replicas):
+            if await self.store.append(self.ticket, index, raw, step, totals, replicas, memory):
                 self.cancel_requested = True
+            self.raw.append(raw)
         return entry
+
+    async def secure(self) -> None:
+        """Make what has been journaled survive the loss of the store. Raises Unavailable."""
+        await self.store.attest(self.ticket)
+        if self.back_up:
+            await self.back_up()
 
     async def explain(self, reason: str, *, alone: bool = False, requests: bytes = b"") -> None:
         if await self.store.explain(self.ticket, reason, alone=alone, requests=requests):

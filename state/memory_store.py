@@ -1,4 +1,4 @@
-"""The store in one process's memory, for `stepline try` and users' tests."""
+"""The store in one process's memory, for `stepline try`, shadow runs and users' tests."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -6,11 +6,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 
 from stepline.schemas import clock, task_ids
+from stepline.state.meters import Meters
 from stepline.state.store import (
     CANCEL,
     UNFINISHED,
     Denied,
     Ending,
+    MemoryWrite,
     NewTask,
     OwnershipLost,
     Snapshot,
@@ -35,7 +37,7 @@ class _Task(StoredTask):
 
 
 class MemoryStore:
-    meters = None
+    meters: Meters | None = None
     drift = None
 
     def __init__(self, now: Callable[[], int] = clock.now_ms) -> None:
@@ -119,13 +121,23 @@ class MemoryStore:
         return deepcopy(task)
 
     async def append(
-        self, ticket: Ticket, index: int, entry: bytes, step: str, usage: str, replicas: int = 0
+        self,
+        ticket: Ticket,
+        index: int,
+        entry: bytes,
+        step: str,
+        usage: str,
+        replicas: int = 0,
+        memory: MemoryWrite | None = None,
     ) -> bool:
         task = self._owned(ticket)
         if len(task.entries) < index:
             raise OwnershipLost
         if len(task.entries) == index:
             task.entries.append(entry)
+            if memory:
+                name = f"memory:{task_ids.split(ticket.task_id)[0]}:{memory.key.hex()}"
+                self._shared[name] = (memory.value, self._now() + memory.keep_ms)
         snapshot = task.snapshot
         snapshot.updated, snapshot.usage = self._now(), usage
         if step:
@@ -194,19 +206,10 @@ class MemoryStore:
             self._set_status(task, "ready")
         return task.signals.setdefault(name, payload)
 
-    async def retry(self, task_id: str, generation: int, entry: bytes) -> bool:
-        task = self._find(task_id)
-        if task is None or task.snapshot.generation != generation:
-            return task is not None and task.snapshot.generation == generation + 1
-        if task.snapshot.status in UNFINISHED or not task.entries:
-            return False
-        task.entries.append(entry)
-        task.expires_at = task.journal_expires_at = None
-        task.snapshot.generation += 1
-        task.snapshot.reason, task.snapshot.crashes, task.snapshot.strikes = "", 0, 0
-        if self._join_queue(task):
-            self._set_status(task, "ready")
-        return True
+    async def attest(self, ticket: Ticket) -> None: ...
+
+    async def recall(self, agent_id: str, key: bytes) -> bytes | None:
+        return await self.get(f"memory:{agent_id}:{key.hex()}")
 
     async def read(self, task_id: str, *, last_entry: int = -1) -> StoredTask | None:
         if task := deepcopy(self._find(task_id)):

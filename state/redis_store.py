@@ -1,19 +1,22 @@
 """The store on Redis. The rules are in the Lua scripts; this file only passes values."""
 
-import asyncio
 import dataclasses
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
-from stepline.schemas import task_ids
+from stepline.schemas import clock, exact_json, task_ids
 from stepline.state import connection
-from stepline.state.batching import Argument, Batcher, Script
+from stepline.state.batching import Argument, Batcher, Script, pairs
+from stepline.state.buckets import Buckets
+from stepline.state.control import Control
 from stepline.state.drift import Drift
+from stepline.state.indexes import Indexes
 from stepline.state.meters import Meters
 from stepline.state.store import (
     FORMAT_VERSION,
     Denied,
     Ending,
+    MemoryWrite,
     NewTask,
     OwnershipLost,
     Snapshot,
@@ -23,20 +26,18 @@ from stepline.state.store import (
     Wake,
     Whereabouts,
 )
+from stepline.state.witness import Witness
 
-Index = Literal["open", "done", "asking"]
 _KEY_TEXT_CHARS = 64
 _QUEUE_SHOWN = 1001
-_GET = Script("return redis.call('GET', KEYS[1])")
-_ADD = Script("return redis.call('SADD', KEYS[1], ARGV[1])")
 _SNAPSHOT_FIELDS = {field.name: field.type for field in dataclasses.fields(Snapshot)}
-
-
-def _script(name: str) -> Script:
-    if name in ("append", "swap"):
-        return Script.of(name)
-    # Leases must be renewed while Redis is full, or every task would change hands afterwards.
-    return Script.of("prelude", name, flags="allow-oom" if name == "sweep" else "")
+_MARKED_STATUSES = {
+    "c": "completed",
+    "i": "insufficient_information",
+    "f": "failed",
+    "x": "cancelled",
+    "s": "skipped",
+}
 
 
 class RedisStore:
@@ -45,6 +46,9 @@ class RedisStore:
         self._namespace = namespace
         self._agents_key = f"stepline:{{{namespace}}}:agents"
         self._batcher = Batcher(client, patient=patient)
+        self._buckets = Buckets(self._batcher, namespace)
+        self._on_task = self._buckets.on_task
+        self._witnesses: dict[str, Witness] = {}
         self.meters = Meters(self._batcher, namespace)
         self.drift = Drift(self._batcher, client, namespace)
 
@@ -55,11 +59,18 @@ class RedisStore:
     async def aclose(self) -> None:
         await self._batcher.aclose()
 
+    def indexes(self, agent_id: str) -> Indexes:
+        return Indexes(self._buckets, agent_id)
+
+    def control(self, agent_id: str) -> Control:
+        return Control(self._batcher, self._namespace, agent_id)
+
+    def witness(self, agent_id: str, worker: str) -> Witness:
+        """From now on, the agent's claims through this store are checked against it."""
+        return self._witnesses.setdefault(agent_id, Witness(self._buckets, agent_id, worker))
+
     async def durability_risks(self) -> list[str]:
         return await connection.durability_risks(self._client)
-
-    def _bucket(self, agent_id: str, bucket: str) -> str:
-        return f"stepline:{{{self._namespace}:{agent_id}:{bucket}}}:"
 
     def _send(
         self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], replicas: int = 0
@@ -68,40 +79,57 @@ class RedisStore:
             return self._batcher.run_replicated(script, keys, arguments, replicas)
         return self._batcher.run(script, keys, arguments)
 
-    def _on_task(self, name: str, task_id: str, *arguments: Argument) -> Any:
-        agent_id, bucket, local_id = task_ids.split(task_id)
-        prefix = self._bucket(agent_id, bucket)
-        keys = (prefix, f"{prefix}t:{local_id}")
-        return self._send(_script(name), keys, (local_id, *arguments))
-
     async def claim(
         self, ticket: Ticket, stalls_after_ms: int, new: NewTask | None = None
     ) -> StoredTask | Denied:
-        arguments: list[Argument] = [ticket.worker, ticket.token, ticket.lease_ms]
-        arguments += [stalls_after_ms, FORMAT_VERSION]
-        key = ""
+        agent_id, bucket, _ = task_ids.split(ticket.task_id)
+        witness = self._witnesses.get(agent_id)
+        arguments: list[Argument] = [ticket.worker, ticket.token, ticket.lease_ms, stalls_after_ms]
+        arguments += [FORMAT_VERSION, *(witness.known[bucket] if witness else (0, 0))]
         if new:
-            gate = task_ids.key_hash(new.key) if new.key else ""
-            key = (new.key or b"").decode(errors="backslashreplace")[:_KEY_TEXT_CHARS]
-            arguments += [new.fingerprint, gate, new.event_id, key, new.first_entry, new.max_queue]
+            arguments += [*_described(new), new.first_entry, new.max_queue]
         reply = await self._on_task("claim", ticket.task_id, *arguments)
         if isinstance(reply, bytes):
             return Denied(reply.decode())
         if new and isinstance(reply, int):
-            snapshot = Snapshot(
-                ticket.task_id, event_id=new.event_id, key=key, created=reply, owner=ticket.worker
-            )
+            snapshot = Snapshot(ticket.task_id, event_id=new.event_id, key=_key_text(new.key))
+            snapshot.created, snapshot.owner = reply, ticket.worker
             return StoredTask(snapshot, [new.first_entry])
         return _stored_task(ticket.task_id, reply)
 
     async def append(
-        self, ticket: Ticket, index: int, entry: bytes, step: str, usage: str, replicas: int = 0
+        self,
+        ticket: Ticket,
+        index: int,
+        entry: bytes,
+        step: str,
+        usage: str,
+        replicas: int = 0,
+        memory: MemoryWrite | None = None,
     ) -> bool:
         agent_id, bucket, local_id = task_ids.split(ticket.task_id)
-        prefix = self._bucket(agent_id, bucket)
-        keys = (f"{prefix}t:{local_id}", f"{prefix}j:{local_id}", f"{prefix}s:{local_id}")
-        arguments = (ticket.token, index, entry, step, usage)
-        return _fenced(await self._send(_script("append"), keys, arguments, replicas))
+        prefix = self._buckets.prefix(agent_id, bucket)
+        keys = [f"{prefix}t:{local_id}", f"{prefix}j:{local_id}", f"{prefix}s:{local_id}"]
+        arguments: list[Argument] = [ticket.token, index, entry, step, usage]
+        if memory:
+            keys.append(self._memory_key(agent_id, memory.key))
+            arguments += [memory.version, memory.value, memory.keep_ms]
+        return _fenced(await self._send(Script.of("append"), keys, arguments, replicas))
+
+    async def attest(self, ticket: Ticket) -> None:
+        agent_id, bucket, _ = task_ids.split(ticket.task_id)
+        if agent_id in self._witnesses and not await self._witnesses[agent_id].attest(bucket):
+            raise OwnershipLost
+
+    def _memory_key(self, agent_id: str, key: bytes) -> str:
+        gate = task_ids.key_hash(key)
+        return f"{self._buckets.prefix(agent_id, task_ids.bucket_of(gate))}m:{gate}"
+
+    async def recall(self, agent_id: str, key: bytes) -> bytes | None:
+        value: bytes | None = await self._batcher.command(
+            "HGET", self._memory_key(agent_id, key), "value"
+        )
+        return value
 
     async def explain(
         self, ticket: Ticket, reason: str, *, alone: bool = False, requests: bytes = b""
@@ -116,7 +144,10 @@ class RedisStore:
 
     async def close(self, ticket: Ticket, ending: Ending) -> str | None:
         arguments = (ending.status, ending.reason, ending.keep_journal_ms, ending.deduplicate_ms)
-        return await self._let_go("close", ticket, *arguments)
+        return await self._let_go("close", ticket, *arguments, ending.archive, *ending.costs)
+
+    async def add_costs(self, task_id: str, costs: Sequence[bytes]) -> None:
+        await self._buckets.run("add_costs", *task_ids.split(task_id)[:2], *costs)
 
     async def _let_go(self, name: str, ticket: Ticket, *arguments: Argument) -> str | None:
         successor = await self._on_task(
@@ -127,20 +158,16 @@ class RedisStore:
     async def sweep(
         self, agent_id: str, worker: str, lease_ms: int, *, lapsed_before: int, limit: int
     ) -> Sweep:
-        arguments = (worker, lease_ms, lapsed_before, limit)
-        prefixes = [self._bucket(agent_id, bucket) for bucket in task_ids.BUCKETS]
-        replies = await asyncio.gather(
-            *(self._send(_script("sweep"), (p, f"{p}due"), arguments) for p in prefixes)
+        replies = await self._buckets.on_all(
+            "sweep", agent_id, worker, lease_ms, lapsed_before, limit
         )
         found = Sweep(min(reply[0] for reply in replies), [], [])
         due_times: dict[str, int] = {}
         for bucket, (_, due, held) in zip(task_ids.BUCKETS, replies, strict=True):
-            due_times |= {
-                f"{agent_id}-{bucket}-{name}": int(at) for name, at in _pairs(due).items()
-            }
+            due_times |= {f"{agent_id}-{bucket}-{name}": int(at) for name, at in pairs(due).items()}
             found.held += [
                 Ticket(f"{agent_id}-{bucket}-{local_id}", worker, token.decode(), lease_ms)
-                for local_id, token in _pairs(held).items()
+                for local_id, token in pairs(held).items()
             ]
         found.due = sorted(due_times, key=due_times.__getitem__)
         return found
@@ -149,12 +176,52 @@ class RedisStore:
         first: bytes | None = await self._on_task("signal", task_id, name, payload)
         return first
 
-    async def retry(self, task_id: str, generation: int, entry: bytes) -> bool:
-        return bool(await self._on_task("retry", task_id, generation, entry))
+    async def restore(
+        self,
+        task_id: str,
+        new: NewTask,
+        entries: list[bytes],
+        generation: int,
+        *,
+        overrule: bool = False,
+    ) -> bool:
+        """Queue a generation that has not begun. With `overrule`, also lengthen a journal."""
+        arguments: list[Argument] = [
+            FORMAT_VERSION,
+            generation,
+            int(overrule),
+            *_described(new),
+            *entries,
+        ]
+        return bool(await self._on_task("restore", task_id, *arguments))
+
+    async def restore_ending(
+        self,
+        task_id: str,
+        key: bytes | None,
+        fingerprint: str,
+        generation: int,
+        at: int,
+        ending: Ending,
+    ) -> None:
+        gate = task_ids.key_hash(key) if key else ""
+        details = (ending.status, generation, ending.archive, at, ending.deduplicate_ms)
+        await self._on_task("mark", task_id, fingerprint, gate, *details)
+
+    async def restore_memory(self, agent_id: str, memory: MemoryWrite) -> None:
+        # A version is the time of its write.
+        left_ms = memory.version + memory.keep_ms - clock.now_ms()
+        keys, arguments = (self._memory_key(agent_id, memory.key),), (memory.version, memory.value)
+        await self._send(Script.of("restore_memory"), keys, (*arguments, left_ms))
 
     async def read(self, task_id: str, *, last_entry: int = -1) -> StoredTask | None:
         reply = await self._on_task("read", task_id, last_entry)
-        return _stored_task(task_id, reply) if reply[0] else None
+        if isinstance(reply, bytes):
+            *_, letter, generation, _, archive = reply.decode().split(",")
+            snapshot = Snapshot(task_id, generation=int(generation), archive=archive)
+            snapshot.status = _MARKED_STATUSES[letter]
+            return StoredTask(snapshot, [])
+        return _stored_task(task_id, reply) if reply else None
 
     async def locate(self, task_id: str) -> Whereabouts:
         now, lease_ends, wakes_at, queue = await self._on_task("locate", task_id, _QUEUE_SHOWN)
@@ -169,7 +236,7 @@ class RedisStore:
         return f"stepline:{{{self._namespace}:{name}}}:shared"
 
     async def get(self, name: str) -> bytes | None:
-        value: bytes | None = await self._send(_GET, (self._shared_key(name),), ())
+        value: bytes | None = await self._batcher.command("GET", self._shared_key(name))
         return value
 
     async def swap(
@@ -177,31 +244,24 @@ class RedisStore:
     ) -> bytes | None:
         arguments = (old or b"", new or b"", keep_ms)
         keys = (self._shared_key(name),)
-        return await self._send(_script("swap"), keys, arguments, replicas) or None
+        return await self._send(Script.of("swap"), keys, arguments, replicas) or None
 
-    async def register_agent(self, agent_id: str) -> None:
-        await self._send(_ADD, (self._agents_key,), (agent_id,))
+    async def register_agent(self, agent_id: str, facts: dict[str, Any]) -> None:
+        """What commands need to know of an agent when they are given no app."""
+        await self._batcher.command("HSET", self._agents_key, agent_id, exact_json.dumps(facts))
 
-    async def agents(self) -> list[str]:
-        return sorted(name.decode() for name in await self._client.smembers(self._agents_key))
+    async def agents(self) -> dict[str, dict[str, Any]]:
+        found = pairs(await self._batcher.command("HGETALL", self._agents_key))
+        return {agent_id: exact_json.loads(found[agent_id]) for agent_id in sorted(found)}
 
-    async def newest(
-        self, agent_id: str, index: Index, start: int, count: int
-    ) -> list[tuple[float, str]]:
-        """A slice of each bucket's index, newest first, as times and task IDs."""
-        found = []
-        for bucket in task_ids.BUCKETS:
-            key = self._bucket(agent_id, bucket) + index
-            members = await self._client.zrevrange(key, start, start + count - 1, withscores=True)
-            found += [(at, f"{agent_id}-{bucket}-{member.decode()}") for member, at in members]
-        return found
 
-    async def scan(self, agent_id: str, index: Index, prefix: str = "") -> AsyncIterator[str]:
-        """The tasks in an index whose hash begins with `prefix`."""
-        for bucket in task_ids.BUCKETS:
-            key = self._bucket(agent_id, bucket) + index
-            async for member, _ in self._client.zscan_iter(key, match=f"{prefix}*", count=5000):
-                yield f"{agent_id}-{bucket}-{member.decode()}"
+def _key_text(key: bytes | None) -> str:
+    return (key or b"").decode(errors="backslashreplace")[:_KEY_TEXT_CHARS]
+
+
+def _described(new: NewTask) -> tuple[str, ...]:
+    gate = task_ids.key_hash(new.key) if new.key else ""
+    return new.fingerprint, gate, new.event_id, _key_text(new.key), new.trace_id
 
 
 def _sibling(task_id: str, local_id: bytes) -> str:
@@ -215,15 +275,11 @@ def _fenced(reply: int) -> bool:
     return bool(reply)
 
 
-def _pairs(flat: Sequence[bytes]) -> dict[str, bytes]:
-    return {name.decode(): value for name, value in zip(flat[::2], flat[1::2], strict=True)}
-
-
 def _stored_task(task_id: str, reply: Any) -> StoredTask:
     fields, entries, signals = reply
     known: dict[str, Any] = {
         name: int(value) if _SNAPSHOT_FIELDS[name] is int else value.decode()
-        for name, value in _pairs(fields).items()
+        for name, value in pairs(fields).items()
         if name in _SNAPSHOT_FIELDS
     }
-    return StoredTask(Snapshot(task_id, **known), entries, _pairs(signals))
+    return StoredTask(Snapshot(task_id, **known), entries, pairs(signals))

@@ -51,6 +51,8 @@ class Run:
         self.log = log
         self.waits: list[Wait] = []
         self.handing_over = False
+        # Until its first new step ends, it may be repeating what a dead worker had begun.
+        self.follows_crash = False
         # Called whenever the task shows that it does not bring its worker down.
         self.on_harmless: Callable[[], None] | None = None
         self._unvisited = {entry.root for entry in journal} - {""} - journal.optional_roots
@@ -64,6 +66,18 @@ class Run:
         self._closed = False
         self._changed = asyncio.Event()
         self._explained = ("", 0.0)
+
+    @property
+    def moved_at(self) -> int:
+        """When it last journaled, or last waited out an outage."""
+        paused_ms_ago = int((time.monotonic() - self._explained[1]) * 1000)
+        return max(self.journal.touched_at, self.journal.now_ms() - paused_ms_ago)
+
+    @property
+    def held_up_by(self) -> str:
+        """The reason for a pause in place that is under way."""
+        reason, at = self._explained
+        return reason if time.monotonic() - at < 2 * _EXPLAIN_EVERY_SECONDS else ""
 
     async def drive(self, code: Coroutine[Any, Any, T]) -> T:
         """Run the task's code. Raises Suspended, OwnershipLost or UnusableJournal if it stops."""
@@ -176,7 +190,7 @@ class Run:
     async def record(self, path: str, kind: str, value: Any, **details: Any) -> Entry:
         entry = await self.journal.append(path, kind, value, **details)
         if kind in STEP_KINDS:
-            self._explained = ("", 0.0)
+            self._explained, self.follows_crash = ("", 0.0), False
             if self.on_harmless:
                 self.on_harmless()
         return entry

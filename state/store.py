@@ -1,5 +1,6 @@
 """What Stepline asks of a store. Every operation is atomic and safe to repeat."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
@@ -27,6 +28,7 @@ class Denied(StrEnum):
     FULL = "full"  # The key's queue is at its bound; the event was not stored.
     NEWER = "newer"  # It was stored in a format that this release does not know.
     GONE = "gone"
+    LOST = "lost"  # The store has lost data, and must be recovered first.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,18 @@ class NewTask:
     fingerprint: str
     first_entry: bytes
     max_queue: int
+    # The producer's trace, if the event carries one.
+    trace_id: str = ""
+
+
+@dataclass(slots=True)
+class MemoryWrite:
+    """A key's new memory. When copies are restored, the highest version stands."""
+
+    key: bytes
+    version: int
+    value: bytes
+    keep_ms: int
 
 
 @dataclass(slots=True)
@@ -70,6 +84,8 @@ class Snapshot:
     crashes: int = 0
     strikes: int = 0
     stalls_after: int = 0
+    # Once only its marker is left: `PARTITION:OFFSET` of its journal, or of its skip, on Kafka.
+    archive: str = ""
 
 
 @dataclass(slots=True)
@@ -105,6 +121,9 @@ class Ending:
     reason: str
     keep_journal_ms: int
     deduplicate_ms: int
+    archive: str = ""
+    # Names and numbers in turn, as `agents/spending.py` makes them.
+    costs: Sequence[bytes] = ()
 
 
 @dataclass(slots=True)
@@ -128,7 +147,14 @@ class Store(Protocol):
         """Own a task if it is free to run. With `new`, store it first if it is unknown."""
 
     async def append(
-        self, ticket: Ticket, index: int, entry: bytes, step: str, usage: str, replicas: int = 0
+        self,
+        ticket: Ticket,
+        index: int,
+        entry: bytes,
+        step: str,
+        usage: str,
+        replicas: int = 0,
+        memory: MemoryWrite | None = None,
     ) -> bool:
         """Add a journal entry; `step` names it if it is progress. True if asked to cancel."""
 
@@ -151,8 +177,11 @@ class Store(Protocol):
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:
         """Wake a task with a message. Returns the first of that name, or None if it has ended."""
 
-    async def retry(self, task_id: str, generation: int, entry: bytes) -> bool:
-        """Start the generation after this one, at the end of the key's queue."""
+    async def attest(self, ticket: Ticket) -> None:
+        """Make sure that a loss of what the task has stored would be noticed. Fenced, as append."""
+
+    async def recall(self, agent_id: str, key: bytes) -> bytes | None:
+        """A key's memory."""
 
     async def read(self, task_id: str, *, last_entry: int = -1) -> StoredTask | None: ...
 

@@ -6,7 +6,7 @@ from stepline.schemas import expressions, task_ids
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.tool_definition import Approval
 from stepline.state.meters import Window
-from stepline.tools import questions
+from stepline.tools import questions, recording
 from stepline.tools.calls import Call, ReadyTool
 
 _HOUR_MS = 3_600_000
@@ -27,7 +27,11 @@ async def approved_arguments(call: Call, tool: ReadyTool) -> Any:
 
     # A request that was made stands, even if today's definition would not have made it.
     if not journal.get(path):
-        reason = _outside_the_rule(call, tool.definition.approval) or await _too_many_writers(call)
+        reason = (
+            recording.reason_to_ask(call)
+            or _outside_the_rule(call, tool.definition.approval)
+            or await _too_many_writers(call)
+        )
         if reason is None:
             return call.arguments
         await _ask(call, tool, path, reason)

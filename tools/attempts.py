@@ -28,9 +28,9 @@ class Clearance:
             with secrets.in_use(self.context.token):
                 reply = await tool.invoker.invoke(Attempt(call.arguments, self.context, **options))
                 reply.body = secrets.scrub(reply.body)
-            if 200 <= reply.status < 300:
-                await tool.drift.note_reply(call.run, reply.body)
-            return check(reply)
+                if 200 <= reply.status < 300:
+                    await tool.drift.note_reply(call.run, reply.body)
+                return check(reply)
         except BrokenContract as error:
             await tool.drift.note_violation(call.run, call.event, error)
             raise
@@ -44,6 +44,7 @@ async def cleared(call: Call, tool: ReadyTool) -> AsyncIterator[Clearance]:
     if credential:
         headers = context.headers | {"Authorization": f"{credential.scheme} {credential.token}"}
         context = dataclasses.replace(context, headers=headers, token=credential.token)
+    may_be_stale = bool(credential and credential.may_be_stale)
     per_user = bool(credentials and credentials.per_user)
     try:
         async with tool.limiter.admitted(call.run, call.event, per_user=per_user):
@@ -51,7 +52,7 @@ async def cleared(call: Call, tool: ReadyTool) -> AsyncIterator[Clearance]:
     except CredentialRefused:
         if credentials and credential:
             credentials.forget(context, credential)
-            if credential.may_be_stale:
+            if may_be_stale:
                 raise TryAgain from None
         if per_user:
             await _wait_for_grant(call, "the server refuses the user's token")

@@ -8,8 +8,8 @@ from stepline.schemas.events import Event
 from stepline.schemas.messages import AuditRecord
 from stepline.state.entries import Entry
 
-# An entry of this kind says that everything before it is on the audit topic.
-PUBLISHED = "audited"
+# An entry of this kind says that everything before it is on Kafka, and so is its audit trail.
+PUBLISHED = "published"
 _REFUSALS = frozenset(
     {
         *("unknown_tool", "invalid_arguments", "unbound_argument", "missing_prerequisite"),
@@ -40,7 +40,7 @@ def trail(event: Event, entries: Sequence[Entry], start: int = 0) -> Iterator[Au
 
 def unpublished(event: Event, entries: Sequence[Entry]) -> list[AuditRecord]:
     # A retry follows an outcome, before which the trail was published.
-    marks = [n for n, entry in enumerate(entries) if entry.kind in (PUBLISHED, "retry")]
+    marks = [n for n, entry in enumerate(entries) if entry.kind in (PUBLISHED, "retry", "replay")]
     return list(trail(event, entries, max(marks, default=0)))
 
 
@@ -49,6 +49,8 @@ def _describe(entry: Entry, requests: dict[str, Any]) -> tuple[Any, dict[str, An
     if entry.kind in ("tool", "failure", "check") and "tool" in value:
         result = value.get("cause") or ("cached" if value.get("cached") else "ok")
         return value, {"action": "refusal" if result in _REFUSALS else "call", "result": result}
+    if entry.kind == "intent" and "tool" in value:
+        return value, {"action": "call", "result": "sending"}
     if entry.kind == "request":
         return value, {"action": "request", "result": value["kind"]}
     if entry.kind == "answer" and (request := requests.get(entry.path.removesuffix("/answer"))):

@@ -1,12 +1,14 @@
 """A business key lets one write through, whichever task or agent asks for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from stepline.schemas import exact_json, expressions
+from stepline.schemas import clock, exact_json, expressions
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.expressions import Expression
+from stepline.state.entries import Entry
 from stepline.state.run import Wait
-from stepline.state.store import UNFINISHED, StoredTask
+from stepline.state.store import UNFINISHED, Store, StoredTask
 from stepline.tools.calls import Call
 from stepline.tools.intents import Intents
 
@@ -34,11 +36,40 @@ def _one_spelling(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
+async def restore(store: Store, task_id: str, entries: Sequence[Entry]) -> None:
+    """Store again the keys that a journal shows as held or used. A result outranks a holder."""
+    writes: dict[tuple[str, str], tuple[Entry, Entry | None]] = {}
+    keys: dict[str, str] = {}
+    for entry in entries:
+        path = entry.path.removesuffix("/job")
+        if entry.kind == "intent" and entry.value.get("business_key"):
+            path = entry.path.rpartition("/")[0]
+            keys[path] = entry.value["key"]
+            writes[path, keys[path]] = (entry, None)
+        elif entry.kind in ("tool", "page", "failure") and path in keys:
+            key = keys.pop(path)
+            writes[path, key] = (writes[path, key][0], entry)
+        elif entry.kind == "replay":
+            keys.clear()
+    for (path, key), (intent, result) in writes.items():
+        name, state = f"write:{key}", {"task_id": task_id, "step": path}
+        current = await store.get(name)
+        if result is None and current is None:
+            arguments = intent.value.get("inherited", intent.value)["arguments"]
+            await store.swap(name, None, exact_json.dumps(state | {"arguments": arguments}))
+        elif result and result.kind != "failure":
+            left_ms = result.at + int(intent.value["business_key"] * 1000) - clock.now_ms()
+            if left_ms > 0:
+                done = exact_json.dumps(state | {"data": result.value["data"]})
+                await store.swap(name, current, done, left_ms)
+
+
 class BusinessKey:
     """The shared value names its holder, with the `arguments` being sent or the `data` got."""
 
-    def __init__(self, call: Call, key: str) -> None:
+    def __init__(self, call: Call, key: str, seconds: float) -> None:
         self._call = call
+        self._seconds = seconds
         self._store = call.run.journal.store
         self._replicas = call.execution.wait_for_replicas
         self._name = f"write:{key}"
@@ -65,9 +96,11 @@ class BusinessKey:
                 self._held = wanted
                 return None
 
-    async def keep(self, data: Any, seconds: float) -> None:
+    async def keep(self, data: Any) -> None:
         done = exact_json.dumps(self._holder | {"data": data})
-        await self._store.swap(self._name, self._held, done, int(seconds * 1000), self._replicas)
+        await self._store.swap(
+            self._name, self._held, done, int(self._seconds * 1000), self._replicas
+        )
 
     async def free(self) -> None:
         if self._held:
@@ -117,7 +150,7 @@ class BusinessKey:
             "arguments": call.arguments,
             "key": call.idempotency_key,
             "send_by": call.run.journal.now_ms() + int(call.execution.send_within_seconds * 1000),
-            "business_key": True,
+            "business_key": self._seconds,
             "inherited": state,
         }
         await intents.add(details, self._replicas)

@@ -1,6 +1,5 @@
 """One call of one tool by one task, as the parts of the gateway see it."""
 
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -21,6 +20,8 @@ from stepline.tools.invoker import CallContext, Invoker
 from stepline.tools.quotas import Limiter
 from stepline.tools.retries import Downstream
 from stepline.tools.screening import Screen
+
+FALLBACK_PATH = "/fallback"
 
 
 @dataclass(slots=True)
@@ -104,7 +105,7 @@ class Call:
     def context(self, tool: Tool) -> CallContext:
         task_id, identity = self.event.task_id, self.event.identity
         headers = {
-            "traceparent": f"00-{self.event.trace_id}-{os.urandom(8).hex()}-01",
+            "traceparent": self.event.traceparent(self.run.journal.generation, self.path),
             "X-Agent-Task-Id": task_id,
             "X-Agent-Tool": self.name,
             "X-Agent-Round": str(self.round),
@@ -120,5 +121,6 @@ def task_variables(run: Run, event: Event, results: dict[str, Any]) -> dict[str,
         "key": event.record.key_text,
         "identity": event.identity.for_rules,
         "results": results,
+        "memory": event.memory,
         "now": datetime.fromtimestamp(run.journal.now_ms() / 1000, UTC),
     }

@@ -85,8 +85,8 @@ def _select_within(fields: Fields, value: Any, at: str) -> Any:
 def _verdict(rule: Meaning, variables: Variables) -> str:
     try:
         return "true" if expressions.holds(rule.holds, variables) else "false"
-    except expressions.ExpressionError:
-        return "an error, such as a missing field"  # The error's own text may quote a value.
+    except expressions.ExpressionError as error:
+        return f"an error: {error.missing}"
 
 
 class Edition:
@@ -128,14 +128,14 @@ class Edition:
                 _check_shape(shape, reply.body, "")
             raise Declined(error.name, _select(error.fields, reply.body, ""), reply.status)
 
-    def refuse_undeclared_error(self, body: Any) -> None:
+    def refuse_undeclared_error(self, body: Any, is_page: bool) -> None:
         """An error inside a 200 may come with defaults, such as 0, in the fields of a success."""
         if self.fields is None or not isinstance(body, dict):
             return
         signs = [name for name in ("error", "errors") if body.get(name)]
         signs += [name for name in ("success", "ok") if body.get(name) is False]
         listed = {part for field in self.fields.values() for part in parts_of(field.path)[:1]}
-        for name in set(signs) - listed:
+        for name in signs if is_page else set(signs) - listed:  # A page's fields are a record's.
             expected = "a success, or an error that the contract declares"
             raise BrokenContract(Violation(f"/{name}", expected, "a business error"))
 
@@ -163,6 +163,11 @@ class ContractCheck:
         }
 
     @property
+    def placeholder(self) -> dict[str, str]:
+        """The result of a write that only seems to be sent: each field says what it is."""
+        return dict.fromkeys(self.result_schema.get("required", ()), "not sent")
+
+    @property
     def null_meanings(self) -> dict[str, str]:
         found: dict[str, str] = {}
         pending = [edition.fields or {} for edition in self.editions]
@@ -176,7 +181,9 @@ class ContractCheck:
         detected = (edition for version, edition in self._versions if _detects(version, reply))
         return next(detected, None) if self._versions else self._shared
 
-    def open(self, reply: RawReply, variables: Variables) -> tuple[Edition, Any]:
+    def open(
+        self, reply: RawReply, variables: Variables, *, is_page: bool = False
+    ) -> tuple[Edition, Any]:
         """The terms for a successful reply, and its body. Raises what any other reply means."""
         self._shared.raise_declared_error(reply, variables)
         matching = [pair for pair in self._versions if _detects(pair[0], reply)]
@@ -184,7 +191,7 @@ class ContractCheck:
             matching[0][1].raise_declared_error(reply, variables)
         check_status(reply.status, reply.headers)
         edition = self._edition(matching, variables) if self._versions else self._shared
-        edition.refuse_undeclared_error(reply.body)
+        edition.refuse_undeclared_error(reply.body, is_page)
         if self._returns is None:
             return edition, reply.body
         listed = _check_shape(self._returns, reply.body, "", listed=True)

@@ -32,6 +32,10 @@ class Uncertain(Exception):
         self.retry_after = retry_after
 
 
+class NoReply(Uncertain):
+    """The request left, and the connection then broke or timed out."""
+
+
 class RefusedByServer(Refused):
     def __init__(self, status: int) -> None:
         super().__init__(f"The server refused the call with HTTP {status}.")

@@ -4,7 +4,7 @@ from typing import Any
 
 from stepline.schemas import exact_json, expressions
 from stepline.schemas.errors import StepFailed
-from stepline.state.entries import Entry
+from stepline.state.entries import Entry, root_of
 from stepline.state.journal import UNCONFIRMED, VIOLATION, Journal
 from stepline.tools.calls import Call, ReadyTool
 
@@ -44,8 +44,9 @@ def with_bound_arguments(call: Call, tool: ReadyTool) -> dict[str, Any]:
             raise StepFailed(reason, cause="invalid_arguments")
         try:
             value = exact_json.round_trip(expressions.evaluate(rule, call.variables()))[1]
-        except (expressions.ExpressionError, exact_json.JsonError):
-            reason = f"The rule that binds '{name}' failed; what it reads may be missing."
+        except (expressions.ExpressionError, exact_json.JsonError) as error:
+            problem = error.missing if isinstance(error, expressions.ExpressionError) else "no JSON"
+            reason = f"The rule that binds '{name}' failed: {problem}."
             raise StepFailed(reason, cause="unbound_argument") from None
         if value is not None:
             arguments[name] = value
@@ -55,11 +56,13 @@ def with_bound_arguments(call: Call, tool: ReadyTool) -> dict[str, Any]:
 def refuse_repeat(call: Call, tool: ReadyTool, earlier: list[str], window_seconds: float) -> None:
     """`earlier` has the paths of the model's previous calls with this tool and these arguments."""
     journal = call.run.journal
+    # Measured to when the model asked, since a call may have waited long for its turn.
+    turn = journal.get(root_of(call.path))
     for path in reversed(earlier if window_seconds else []):
         entry = journal.get(path)
         if entry and entry.value.get("cause") in ("repeated_call", "missing_prerequisite"):
             continue
-        if entry and journal.now_ms() - entry.at >= window_seconds * 1000:
+        if entry and turn and turn.at - entry.at >= window_seconds * 1000:
             return
         # After a write, the same read may have a new answer.
         if entry and tool.definition.effect == "read" and journal.wrote_since(entry):

@@ -19,27 +19,35 @@ from stepline.schemas import exact_json
 from stepline.schemas.agent_definition import Agent
 from stepline.schemas.errors import BusinessError, Refused, StepFailed, Unavailable
 from stepline.schemas.events import Event
-from stepline.schemas.secrets import brief
+from stepline.schemas.secrets import brief, scrub
 from stepline.state.entries import Entry
 from stepline.state.journal import UNCONFIRMED, VIOLATION
 from stepline.state.run import Run
-from stepline.tools import doubts, gates, jobs, reads
+from stepline.tools import doubts, gates, jobs, reads, recording
 from stepline.tools.budgets import Spending
-from stepline.tools.calls import Call, ReadyTool
+from stepline.tools.calls import FALLBACK_PATH, Call, ReadyTool
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.faults import BrokenContract, Declined, RecordsLost, TryAgain, Uncertain
 from stepline.tools.intents import Intents
+from stepline.tools.recording import KEY_CHARS, Recording
 from stepline.tools.schedule import Schedule
 from stepline.tools.writes import Write
 
-FALLBACK_PATH = "/fallback"
 _FAULTS = (StepFailed, Refused, Uncertain, BrokenContract)
 
 
 class Gateway:
     """One task's way to its tools."""
 
-    def __init__(self, catalogue: Catalogue, agent: Agent, run: Run, event: Event) -> None:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        agent: Agent,
+        run: Run,
+        event: Event,
+        shadow: Recording | None = None,
+    ) -> None:
+        self.shadow = shadow
         self._catalogue = catalogue
         self._agent = agent
         self._run = run
@@ -47,8 +55,9 @@ class Gateway:
         self._schedule = Schedule(catalogue.app.agent_session.max_parallel_calls)
         self._occurrences: Counter[str] = Counter()
         self._paths_by_content: defaultdict[str, list[str]] = defaultdict(list)
-        self.spending = Spending(agent.budgets, run, event)
+        self.spending = Spending([] if shadow else agent.budgets, run, event)
         self.results: dict[str, Any] = {}
+        self._latest: dict[str, int] = {}
 
     def identify(self, name: str, arguments: Any) -> str:
         """The idempotency key of the next call with these arguments."""
@@ -81,7 +90,9 @@ class Gateway:
         writes = tool is not None and tool.definition.effect == "write"
         requires = tool.definition.requires if tool else []
         try:
-            async with self._schedule.turn(name, requires, run.journal.has_begun(path)):
+            async with self._schedule.turn(
+                name, requires, run.journal.has_begun(path), bool(run.journal.get(path))
+            ):
                 step = run.step(
                     path, "tool", lambda: self._record(call, tool, same_calls), writes=writes
                 )
@@ -90,11 +101,23 @@ class Gateway:
                 result = await step
         except StepFailed:
             failure = run.journal.get(path)
+            self._note_result(name, failure)
             if failure and "error" in failure.value:
                 raise BusinessError(failure.value["error"], failure.value["data"], path) from None
             raise
-        self.results[name] = result["data"]
+        self._note_result(name, run.journal.get(path))
         return result
+
+    def _note_result(self, name: str, entry: Entry | None) -> None:
+        """The journal's order decides, as it is the same after a crash. A failure leaves none."""
+        if entry and entry.index >= self._latest.get(name, 0):
+            if entry.kind == "tool":
+                self.results[name] = entry.value["data"]
+            elif entry.value["cause"] == "repeated_call":
+                return
+            else:
+                self.results.pop(name, None)
+            self._latest[name] = entry.index
 
     def _note_content(self, call: Call) -> list[str]:
         """The model's earlier calls that were just like this one. A handler's repeats are meant."""
@@ -109,13 +132,19 @@ class Gateway:
         # A call that began as a write stays one, whatever today's definition says.
         begun = Intents(run.journal, call.path).count > 0
         write = Write(call, tool) if tool and (begun or tool.definition.effect == "write") else None
+        asked = {"arguments": scrub(call.arguments), "key": call.idempotency_key[:KEY_CHARS]}
         try:
             if tool and not (write and write.recall()):
                 await self._admit(call, tool, same_calls)
-            kind, value = "tool", await self._perform(call, tool, write)
+            if tool and self.shadow:
+                kind, value = self.shadow.answer(call, tool, asked["arguments"])
+            else:
+                kind, value = "tool", await self._perform(call, tool, write)
         except _FAULTS as error:
             kind, value = "failure", _failure(call, tool, error)
-        value = {"tool": call.name, "round": call.round} | value
+        value = value | {"tool": call.name, "round": call.round} | asked
+        if kind == "tool":
+            value["bytes"] = len(exact_json.dumps(value["data"]))
         ms = int((time.monotonic() - started) * 1000)
         entry = await run.record(call.path, kind, value, duration_ms=ms, usage={"tool_calls": 1})
         if write and kind == "failure":
@@ -140,6 +169,8 @@ class Gateway:
     async def _perform(
         self, call: Call, tool: ReadyTool | None, write: Write | None
     ) -> dict[str, Any]:
+        if write and (earlier := recording.earlier_write(call)):
+            return earlier
         job_path = f"{call.path}/job"
         job = tool.definition.job if tool else None
         created = self._run.journal.get(job_path)
@@ -216,6 +247,8 @@ def _failure(call: Call, tool: ReadyTool | None, error: Exception) -> dict[str, 
     contract = tool.definition.contract if tool else None
     optional = bool(tool and tool.definition.optional)
     stops = contract is not None and contract.on_failure == "stop" and not optional
+    incident = {"hop": "contract"} if tool and tool.definition.records else None
+    incident = error.details if isinstance(error, RecordsLost) else incident
     return {
         "cause": VIOLATION if stops else UNCONFIRMED,
         "reason": f"The reply of {call.name} could not be confirmed: {brief(str(error))}",
@@ -223,4 +256,4 @@ def _failure(call: Call, tool: ReadyTool | None, error: Exception) -> dict[str, 
         "violations": [violation._asdict() for violation in error.violations],
         "optional": optional,
         "message": contract.message if contract else None,
-    } | ({"incident": error.details} if isinstance(error, RecordsLost) else {})
+    } | ({"incident": incident} if incident else {})

@@ -45,7 +45,7 @@ def _first_place(turn: NextPage | None) -> dict[str, Any]:
 
 def _read_page(call: Call, tool: ReadyTool, records: Records, reply: RawReply) -> Page:
     variables = call.variables()
-    edition, body = tool.contract.open(reply, variables)
+    edition, body = tool.contract.open(reply, variables, is_page=True)
     items, ids = record_lists.read(records, body)
     page: Page = {"records": [], "ids": ids, "total": record_lists.total(records, body)}
     if records.total_header:
@@ -173,4 +173,5 @@ class _Tally:
     def result(self) -> Page:
         ids = list(self._found)[: self._records.limit]
         source = {"ids": ids, "total": self._total, "more": self._more} | self._asked()
+        source["is_counted"] = self._total is not None or self._records.expected is not None
         return {"data": [self._found[record_id] for record_id in ids], "source": source}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
@@ -46,6 +46,7 @@ class Limiter:
         # Only the first of a line asks Redis. Each tenant has its own, so that they take turns.
         self._lines: dict[str, deque[asyncio.Event]] = {}
         self._logged_until = 0.0
+        self.counts: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
     async def admitted(
@@ -106,6 +107,7 @@ class Limiter:
         if admission.line not in self._lines:
             wait_ms, held = await self._ask(meters, admission)
         reason = f"waiting for room in the quota of {self._downstream}"
+        self.counts["deferred"] += bool(wait_ms)
         ahead = len(self._lines.get(admission.line, ()))
         if wait_ms and not held and ahead * admission.spacing_ms < admission.patience * 1000:
             wait_ms, held = await self._stand_in_line(run, meters, admission, reason)
@@ -151,4 +153,5 @@ class Limiter:
     async def _settle(self, meters: Meters, admission: Admission) -> None:
         costs = {w: admission.tokens if tokens else 1 for w, tokens in admission.windows.items()}
         if costs:
+            self.counts.update(calls=1, tokens=admission.tokens)
             await meters.settle(self._downstream, admission.id, costs)

@@ -63,7 +63,7 @@ class Downstream:
             try:
                 result = await attempt()
             except TryAgain:
-                continue
+                await run.checkpoint()
             except BrokenContract as fault:
                 self._violations += 1
                 if self._violations >= _VIOLATIONS_IN_A_RUN:

@@ -18,7 +18,7 @@ from httpx_aiohttp import AiohttpTransport
 
 from stepline.schemas.errors import Unavailable
 from stepline.schemas.secrets import describe
-from stepline.tools.faults import BrokenContract, Uncertain, Violation
+from stepline.tools.faults import BrokenContract, NoReply, Violation
 
 MAX_REPLY_BYTES = 10 * 1024 * 1024
 _HEADERS = {"user-agent": "stepline", "accept": "application/json", "accept-encoding": "identity"}
@@ -117,8 +117,8 @@ def _fault(request: httpx.Request, error: Exception, sent: bool) -> Exception:
     if not sent:
         return Unavailable(f"cannot connect to {server}: {describe(error)}")
     if isinstance(error, TimeoutError):
-        return Uncertain(f"{server} timed out")
-    return Uncertain(f"the connection to {server} broke ({type(error).__name__})")
+        return NoReply(f"{server} timed out")
+    return NoReply(f"the connection to {server} broke ({type(error).__name__})")
 
 
 async def _exchange(

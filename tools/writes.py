@@ -5,9 +5,9 @@ from typing import Any
 
 from stepline.schemas.errors import Refused, StepFailed, Unavailable
 from stepline.schemas.secrets import brief
-from stepline.tools import approvals, attempts, business_keys, doubts
+from stepline.tools import approvals, attempts, business_keys, doubts, gates
 from stepline.tools.business_keys import BusinessKey
-from stepline.tools.calls import Call, ReadyTool
+from stepline.tools.calls import FALLBACK_PATH, Call, ReadyTool
 from stepline.tools.faults import (
     BrokenContract,
     RefusedByServer,
@@ -55,8 +55,8 @@ class Write:
         call, intent = self._call, self._intents.get("intent")
         if intent:
             call.arguments, call.idempotency_key = intent.value["arguments"], intent.value["key"]
-            if intent.value.get("business_key"):
-                self._business_key = BusinessKey(call, call.idempotency_key)
+            if seconds := intent.value.get("business_key"):
+                self._business_key = BusinessKey(call, call.idempotency_key, seconds)
         return intent is not None
 
     def _refuse_if_abandoned(self) -> None:
@@ -73,7 +73,7 @@ class Write:
             return None
         key = business_keys.key_of(self._call, self._definition.business_key)
         self._call.idempotency_key = key
-        return BusinessKey(self._call, key)
+        return BusinessKey(self._call, key, self._definition.business_key_seconds)
 
     async def _until_known(self) -> dict[str, Any]:
         call, intents = self._call, self._intents
@@ -98,7 +98,7 @@ class Write:
 
     async def _keep(self, result: dict[str, Any]) -> dict[str, Any]:
         if self._business_key:
-            await self._business_key.keep(result["data"], self._definition.business_key_seconds)
+            await self._business_key.keep(result["data"])
         return result
 
     def _may_resend(self) -> bool:
@@ -113,7 +113,7 @@ class Write:
     def _give_up_if_never_applied(self) -> None:
         intents = self._intents
         absences = sum(bool(intents.get("absent", n)) for n in range(1, intents.count + 1))
-        allowed = (self._call.execution.max_retries + 1) * self._call.run.journal.generation
+        allowed = (self._call.execution.max_retries + 1) * self._call.run.journal.tries
         if absences >= allowed:
             raise StepFailed(
                 f"The call was sent {absences} times and never took effect.", cause="tool_failed"
@@ -126,6 +126,8 @@ class Write:
             resending = bool(self._intents.doubtful)
             if resending and not self._may_resend():
                 raise _CannotResend("the server no longer keeps its idempotency key")
+            if not resending and self._call.path != FALLBACK_PATH:
+                gates.refuse_write_on_unconfirmed_data(self._call)  # It may have waited since.
             self._tool.check(self._call.arguments)
             try:
                 return await self._attempt(clearance)
@@ -148,12 +150,13 @@ class Write:
         send_within = call.execution.send_within_seconds
         now, deadline = journal.now_ms(), time.monotonic() + send_within
         send_by = now + int(send_within * 1000)
-        details = {"arguments": call.arguments, "key": call.idempotency_key, "send_by": send_by}
+        details = call.as_question() | {"key": call.idempotency_key, "send_by": send_by}
         if self._definition.idempotent:
             details["key_kept_until"] = now + int(self._definition.idempotent_for_seconds * 1000)
         if self._business_key:
-            details["business_key"] = True
+            details["business_key"] = self._definition.business_key_seconds
         await self._intents.add(details, call.execution.wait_for_replicas)
+        await journal.secure()
 
         def last_check() -> None:
             # The wall clock can be set back, and the monotonic one stops while a host sleeps.

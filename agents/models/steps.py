@@ -1,6 +1,7 @@
 """Asks a model for its next turn, as a durable step, and checks the way there and back."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from stepline.schemas.model_definition import Model
 from stepline.state.entries import Entry
 from stepline.state.run import Run
 from stepline.tools.budgets import Spending
-from stepline.tools.faults import Uncertain
+from stepline.tools.faults import NoReply, Uncertain
 from stepline.tools.quotas import Limiter
 from stepline.tools.retries import Downstream
 
@@ -80,11 +81,13 @@ class ModelSteps:
         run, started = self._run, time.monotonic()
         model, turn = self._models[0], None
         sent: dict[str, Any] = {}
+        # A provider may charge for a request whose answer never reached the journal.
+        lost = Counter(lost_calls=int(run.follows_crash))
         value: dict[str, Any]
         try:
             cheaper = await self._spending.model_to_use()
             model = next((ready for ready in self._models if ready.definition is cheaper), model)
-            turn = await self._send(model, path, prompt, sent)
+            turn = await self._send(model, path, prompt, sent, lost)
             _check_usable(model.definition, turn, sent)
             value = turn.to_json()
         except integrity.Dropped as error:
@@ -99,6 +102,7 @@ class ModelSteps:
         usage = (
             {name: n for name, n in turn.usage.items() if n} | {"model_calls": 1} if turn else {}
         )
+        usage |= +lost
         value |= {"model": model.definition.name, "sent": sent}
         ms = int((time.monotonic() - started) * 1000)
         entry = await run.record(path, kind, value, duration_ms=ms, usage=usage)
@@ -112,7 +116,7 @@ class ModelSteps:
         return entry
 
     async def _send(
-        self, model: ReadyModel, path: str, prompt: Prompt, sent: dict[str, Any]
+        self, model: ReadyModel, path: str, prompt: Prompt, sent: dict[str, Any], lost: Counter[str]
     ) -> Turn:
         """Fills `sent` with the request's measures, which are journaled whatever comes of it."""
         definition, run = model.definition, self._run
@@ -137,7 +141,11 @@ class ModelSteps:
 
         async def attempt() -> Turn:
             async with model.limiter.admitted(run, self._event, tokens=most + room) as admission:
-                turn = await model.complete(prompt, body)
+                try:
+                    turn = await model.complete(prompt, body)
+                except NoReply:
+                    lost["lost_calls"] += 1
+                    raise
                 admission.tokens = _total(turn) or admission.tokens
                 return turn
 

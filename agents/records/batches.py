@@ -131,8 +131,7 @@ class Batches:
         notes: list[str] = []
         verdicts: Items = {}
         complaint, fruitless = "", 0
-        # An operator's retry grants the allowance again.
-        allowed = (context.agent.max_output_retries + 1) * self._run.journal.generation
+        allowed = (context.agent.max_output_retries + 1) * self._run.journal.tries
         for number in itertools.count(1):
             shrink_on = (OVERFLOW, CUT_OFF) if len(left) > 1 else ()
             try:

@@ -4,7 +4,17 @@ import sys
 
 import click
 
-from stepline.operators.cli import authoring, checking, decisions, serving, tasks
+from stepline.operators.cli import (
+    agents,
+    authoring,
+    checking,
+    dead_letters,
+    decisions,
+    publishing,
+    replaying,
+    serving,
+    tasks,
+)
 from stepline.schemas.errors import SteplineError
 
 
@@ -33,6 +43,12 @@ for command in (
     *serving.COMMANDS,
     *checking.COMMANDS,
     tasks.tasks,
+    agents.agents,
+    agents.costs,
+    dead_letters.dead_letters,
+    publishing.publish,
+    replaying.replay,
+    replaying.replays,
     decisions.approvals,
 ):
     stepline.add_command(command)

@@ -85,7 +85,7 @@ def try_event(
         click.echo(to_json(dataclasses.asdict(result)))
     else:
         click.echo(f"{result.status}: {shown(result.reason or result.output)}")
-    sys.exit(result.status not in ("completed", "filtered"))
+    sys.exit(result.status not in ("completed", "filtered", "skipped"))
 
 
 def _one_event(given: str) -> Any:

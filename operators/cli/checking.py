@@ -1,4 +1,4 @@
-"""Commands that check contracts and records: beforehand, and after the fact."""
+"""Commands that check deployments, contracts and records: beforehand, and after the fact."""
 
 import dataclasses
 import sys
@@ -189,8 +189,35 @@ def _print_diagnosis(report: dict[str, Any]) -> None:
                 shown(f"Asked as {to_json(lost['identity'])} with {to_json(lost['parameters'])}")
             )
         click.echo(lost["advice"])
+    elif uncounted := [found["source"] for found in report["lists"] if not found["is_counted"]]:
+        click.echo(
+            f"No record was lost after the source. Whether {shown(', '.join(uncounted))} gave them "
+            "all is unchecked: a wrong `next` would go unseen. Declare `total` or `expected`."
+        )
     else:
         click.echo("No record was lost." if report["lists"] else "The task has no list of records.")
 
 
-COMMANDS = (rehearse, contracts, drill)
+@click.command()
+@click.argument("app")
+@json_option
+def doctor(app: str, as_json: bool) -> None:
+    """Check Redis, Kafka, rights, topics, the model and the tools. Only the model is called."""
+    import asyncio
+
+    from stepline.operators.doctor import Finding, examine
+    from stepline.schemas.loading import load_app
+
+    findings = []
+
+    def report(finding: Finding) -> None:
+        findings.append(finding._asdict())
+        click.echo(shown(f"{finding.level:<8} {finding.subject}: {finding.text}"), err=as_json)
+
+    asyncio.run(examine(load_app(app), report))
+    if as_json:
+        click.echo(to_json(findings))
+    sys.exit(any(finding["level"] == "error" for finding in findings))
+
+
+COMMANDS = (rehearse, contracts, drill, doctor)

@@ -13,6 +13,7 @@ from stepline.operators.cli.output import (
     shown,
     to_json,
     with_client,
+    with_task,
 )
 
 task_argument = click.argument("task_id")
@@ -87,7 +88,9 @@ def approve(task_id: str, edits: str | None, data: str | None, as_json: bool, **
     arguments = parse_json(edits, "--arguments") if edits else {}
     if not isinstance(arguments, dict):
         raise click.UsageError("""--arguments takes an object, such as '{"amount": 20}'.""")
-    decision = with_client(lambda client: client.approve(task_id, arguments=arguments, **who))
+    decision = with_task(
+        task_id, lambda client, task_id: client.approve(task_id, arguments=arguments, **who)
+    )
     _confirm(decision, "Approved", as_json)
 
 
@@ -100,7 +103,11 @@ def approve(task_id: str, edits: str | None, data: str | None, as_json: bool, **
 @json_option
 def reject(task_id: str, as_json: bool, **options: Any) -> None:
     """Refuse a write, a reply, or more spending."""
-    _confirm(with_client(lambda client: client.reject(task_id, **options)), "Rejected", as_json)
+    _confirm(
+        with_task(task_id, lambda client, task_id: client.reject(task_id, **options)),
+        "Rejected",
+        as_json,
+    )
 
 
 @click.command()
@@ -118,8 +125,11 @@ def resolve(
     if (happened is not None) == did_not_happen:
         raise click.UsageError("Give either --happened RESULT or --did-not-happen.")
     result = None if happened is None else parse_json(happened, "--happened")
-    decision = with_client(
-        lambda client: client.resolve(task_id, happened=not did_not_happen, result=result, **who)
+    decision = with_task(
+        task_id,
+        lambda client, task_id: client.resolve(
+            task_id, happened=not did_not_happen, result=result, **who
+        ),
     )
     _confirm(decision, "Will be sent again" if did_not_happen else "Recorded as done", as_json)
 
@@ -130,7 +140,7 @@ def resolve(
 @by_option
 def cancel(task_id: str, reason: str, by: str) -> None:
     """End a task, once its calls in flight have been journaled."""
-    with_client(lambda client: client.cancel(task_id, by=by, reason=reason))
+    with_task(task_id, lambda client, task_id: client.cancel(task_id, by=by, reason=reason))
     click.echo("A worker will end the task as cancelled, unless its last step is under way.")
 
 
@@ -139,7 +149,7 @@ def cancel(task_id: str, reason: str, by: str) -> None:
 @by_option
 def retry(task_id: str, by: str) -> None:
     """Go on from the step that ended a task. Finished steps do not run again."""
-    generation = with_client(lambda client: client.retry(task_id, by=by))
+    generation = with_task(task_id, lambda client, task_id: client.retry(task_id, by=by))
     click.echo(f"Generation {generation} has joined the end of its key's queue.")
 
 

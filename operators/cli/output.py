@@ -7,6 +7,7 @@ import click
 
 if TYPE_CHECKING:
     from stepline.operators.client import Client
+    from stepline.operators.servers import Servers
 
 T = TypeVar("T")
 
@@ -23,6 +24,14 @@ def with_client(work: "Callable[[Client], Awaitable[T]]") -> T:
             return await work(client)
 
     return asyncio.run(connected())
+
+
+def with_servers(work: "Callable[[Servers], Awaitable[T]]") -> T:
+    return with_client(lambda client: work(client._servers))
+
+
+def money(amount: float | None) -> str:
+    return "unknown" if amount is None else f"{amount:.4f}" if amount < 1 else f"{amount:.2f}"
 
 
 def with_task(reference: str, work: "Callable[[Client, str], Awaitable[T]]") -> T:
@@ -91,6 +100,12 @@ def describe_entry(kind: str, value: Any, limit: int) -> str:
         return shown(f"{value['tool']} gave {to_json(value['data'])}", limit)
     if kind == "event":
         return shown(value["record"].get("value"), limit)
+    if kind == "memory":
+        return shown(
+            value["skip"][1] if value.get("skip") else value.get("data", "admitted"), limit
+        )
+    if kind == "takeover":
+        return shown(f"its worker had stopped; {value} goes on")
     if kind == "outcome":
         return str(value["status"])
     if kind == "request":

@@ -1,4 +1,4 @@
-"""Commands that start something: a worker, local servers, the callback receiver, the demo."""
+"""Commands that start something: a worker, local servers, ingest, the console, the demo."""
 
 import contextlib
 import os
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import asyncio
 
 _PORT = click.IntRange(1, 65535)
+host_option = click.option("--host", default="127.0.0.1", show_default=True, help="Listen here.")
 
 
 def _stop_on_signal() -> "asyncio.Event":
@@ -43,7 +44,9 @@ def _interrupt_on_signal() -> None:
 @click.command()
 @click.argument("app")
 @click.option("--agent", "only", multiple=True, help="Run only this agent. May be repeated.")
-def run(app: str, only: tuple[str, ...]) -> None:
+@host_option
+@click.option("--port", type=_PORT, help="Serve /metrics, /livez and /readyz here.")
+def run(app: str, only: tuple[str, ...], host: str, port: int | None) -> None:
     """Run a worker. SIGTERM drains it."""
     import gc
 
@@ -57,7 +60,9 @@ def run(app: str, only: tuple[str, ...]) -> None:
         raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(loaded.agents)}.")
 
     async def work() -> None:
-        await run_worker(loaded, only or list(loaded.agents), _stop_on_signal())
+        await run_worker(
+            loaded, only or list(loaded.agents), _stop_on_signal(), (host, port) if port else None
+        )
         # A tool's thread that outlived drain_seconds would otherwise keep the process alive.
         sys.stdout.flush()
         os._exit(0)
@@ -99,56 +104,43 @@ def dev(data: Path | None, kafka_port: int | None, redis_port: int | None, as_js
 
 
 @click.command()
-@click.argument("topic")
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--key", metavar="FIELD", help="The field whose events must stay in order.")
-@click.option("--create", is_flag=True, help="Create the topic if it does not exist.")
-@click.option("--partitions", type=click.IntRange(min=1), default=4, help="For --create.")
-@json_option
-def publish(
-    topic: str, file: Path, key: str | None, create: bool, partitions: int, as_json: bool
-) -> None:
-    """Publish the events of a .jsonl, .json, .csv or .tsv file."""
-    import asyncio
-
-    from stepline.producers import publishing, topics
-    from stepline.schemas import settings
-
-    servers = settings.kafka_servers()
-    try:
-        count = sum(1 for _ in publishing.keyed_events(file, key))
-    except SteplineError as error:
-        raise SteplineError(f"{error}\nNothing was sent.") from None
-
-    async def send() -> int:
-        async with topics.admin_client(servers) as admin:
-            if create:
-                await topics.create_missing(admin, [topic], partitions)
-            elif topic not in await topics.partition_counts(admin):
-                raise SteplineError(f"The topic '{topic}' does not exist. Add --create to make it.")
-        with click.progressbar(length=count, file=sys.stderr, update_min_steps=500) as bar:
-            events = publishing.keyed_events(file, key)
-            return await publishing.publish_all(servers, topic, events, lambda: bar.update(1))
-
-    sent = asyncio.run(send())
-    click.echo(to_json({"published": sent}) if as_json else f"Published {sent} events to {topic}.")
-
-
-@click.command()
 @click.argument("app")
-@click.option("--host", default="127.0.0.1", show_default=True)
+@host_option
 @click.option("--port", type=_PORT, default=8080, show_default=True)
 def ingest(app: str, host: str, port: int) -> None:
-    """Receive the callbacks of long jobs, at POST /jobs/TOOL."""
-    import asyncio
+    """Receive webhooks and job callbacks, and copy streams to their topics."""
+    import uvloop
 
-    from stepline.producers.callbacks import serve_callbacks
+    from stepline.producers.ingest import run_ingest
     from stepline.schemas.loading import load_app
 
     loaded = load_app(app)
 
     async def serve() -> None:
-        await serve_callbacks(loaded, host, port, _stop_on_signal())
+        await run_ingest(loaded, host, port, _stop_on_signal())
+
+    uvloop.run(serve())
+
+
+@click.command()
+@click.argument("app")
+@host_option
+@click.option("--port", type=_PORT, default=8090, show_default=True)
+def console(app: str, host: str, port: int) -> None:
+    """Serve the web console."""
+    import asyncio
+
+    from stepline.operators.client import Client
+    from stepline.operators.console.server import serving
+    from stepline.schemas.loading import load_app
+
+    loaded = load_app(app)
+
+    async def serve() -> None:
+        async with Client() as client, serving(loaded, client, host, port) as address:
+            stop = _stop_on_signal()
+            click.echo(f"The console is at {address}")
+            await stop.wait()
 
     asyncio.run(serve())
 
@@ -161,15 +153,19 @@ def ingest(app: str, host: str, port: int) -> None:
 )
 @click.option("--model", help="A real model, such as openai:gpt-5-mini, in place of the stand-in.")
 @click.option("--base-url", help="The server of --model. Its key, if any, is in MODEL_KEY.")
+@click.option("--console", is_flag=True, help="Serve the console, and stay up until interrupted.")
 @json_option
 def demo(as_json: bool, **options: Any) -> None:
     """Kill a worker mid-task on local servers, and check that nothing was lost or doubled."""
     from stepline.operators.demo.story import run_demo
 
     _interrupt_on_signal()
-    verdict = run_demo(lambda line: click.echo(line, err=as_json), **options)
-    click.echo(to_json(verdict) if as_json else verdict.table())
-    sys.exit(not verdict.clean)
+    is_clean = run_demo(
+        lambda line: click.echo(line, err=as_json),
+        lambda verdict: click.echo(to_json(verdict) if as_json else verdict.table()),
+        **options,
+    )
+    sys.exit(not is_clean)
 
 
-COMMANDS = (run, dev, publish, ingest, demo)
+COMMANDS = (run, dev, ingest, console, demo)

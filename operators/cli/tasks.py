@@ -31,9 +31,20 @@ def tasks() -> None:
 @click.option("--status", type=click.Choice(_STATUSES), help="Only tasks with this status.")
 @click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True)
 @json_option
-def list_tasks(agent: str | None, status: str | None, limit: int, as_json: bool) -> None:
+@click.option("--search", metavar="TEXT", help="Only tasks with this event ID, key or trace ID.")
+def list_tasks(
+    agent: str | None, status: str | None, limit: int, search: str | None, as_json: bool
+) -> None:
     """List unfinished tasks, then finished ones, each newest first."""
-    found = with_client(lambda client: client.tasks(agent=agent, status=status, limit=limit))
+    if search and (agent or status):
+        raise click.UsageError("--search goes without --agent and --status.")
+    found = with_client(
+        lambda client: (
+            client.search(search, limit=limit)
+            if search
+            else client.tasks(agent=agent, status=status, limit=limit)
+        )
+    )
     if as_json:
         return click.echo(to_json(found))
     if not found:
@@ -55,7 +66,9 @@ def show(reference: str, as_json: bool) -> None:
     journal, outcome, requests = task.pop("journal"), task.pop("outcome"), task.pop("requests")
     task["output"] = outcome and outcome["output"]
     print_table([[name, shown(value, 2000)] for name, value in task.items()])
-    click.echo("" if journal else "\nIts journal has expired.")
+    click.echo(
+        "" if journal else "\nIt has no journal: it was skipped, or Kafka's retention took it."
+    )
     print_table(
         [
             [
@@ -82,4 +95,4 @@ def audit(reference: str, as_json: bool) -> None:
     print_columns(
         trail, ["at", "action", "tool", "round", "result", "user", "tenant", "scope", "by"]
     )
-    return None if trail else click.echo("The task has called no tool.")
+    return None if trail else click.echo("No call of this task has ended yet.")

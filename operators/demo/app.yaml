@@ -7,6 +7,7 @@ agents:
     topics: [tickets]
     start: earliest
     event_id: /id
+    task_type: 'has(event.order) ? "refund" : "question"'
     instructions: >-
       You answer a bank's support tickets. Look the customer up and search the knowledge base.
       If the ticket names an order that was charged twice, refund it. Then reply on the ticket

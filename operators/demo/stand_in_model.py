@@ -25,8 +25,13 @@ def next_turn(messages: list[dict[str, Any]]) -> tuple[str, int, dict[str, Any]]
         ],
     }
     round = 1 + sum(earlier["role"] == "assistant" for earlier in messages)
+    # Made-up counts, at three bytes a token.
+    usage = {
+        "prompt_tokens": len(orjson.dumps(messages)) // 3,
+        "completion_tokens": len(orjson.dumps(message)) // 3,
+    }
     choice = {"message": message, "finish_reason": "tool_calls" if calls else "stop"}
-    return ticket["id"], round, {"choices": [choice]}
+    return ticket["id"], round, {"choices": [choice], "usage": usage}
 
 
 def _calls(ticket: dict[str, Any], results: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -18,17 +18,21 @@ from pydantic import ValidationError
 
 from stepline.agents.models.client import DIALECTS
 from stepline.operators.client import Client
+from stepline.operators.console.server import serving
 from stepline.operators.demo import tickets as ticket_source
 from stepline.operators.demo import verdict
 from stepline.operators.demo.services import Services
 from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import Servers, local_servers
 from stepline.producers import topics
+from stepline.producers.outgoing import event_record
 from stepline.producers.publishing import publish_all
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.loading import load_app
 from stepline.schemas.model_definition import Model
 
 _STAND_IN = "openai:rule-based-stand-in"
+_APP = Path(__file__).parent / "app.yaml"
 _PARTITIONS = 4
 # A short run is slowed down, so that there is something to watch.
 _SHORT_RUN = 1000
@@ -41,14 +45,26 @@ Say = Callable[[str], None]
 
 
 def run_demo(
-    say: Say, events: Path | None, model: str | None, base_url: str | None
-) -> verdict.Verdict:
+    say: Say,
+    report: Callable[[verdict.Verdict], None],
+    events: Path | None,
+    model: str | None,
+    base_url: str | None,
+    console: bool,
+) -> bool:
+    """Whether every promise held."""
     tickets = ticket_source.load(events)
     real_model = _real_model(model, base_url)
     say(f"Model: {model or 'a rule-based stand-in served over HTTP, not a language model'}.")
     say("Starting Kafka and Redis ...")
     with local_servers() as servers:
-        return uvloop.run(_Story(say, servers, tickets, real_model).tell())
+        story = _Story(say, servers, tickets, real_model)
+        try:
+            uvloop.run(story.tell(report, console))
+        except KeyboardInterrupt:
+            if story.verdict is None:
+                raise
+        return story.verdict is not None and story.verdict.clean
 
 
 def _real_model(name: str | None, base_url: str | None) -> dict[str, str]:
@@ -81,28 +97,29 @@ class _Story:
         self._real_model = real_model
         self._short = len(tickets) < _SHORT_RUN
         self._services = Services(delay_seconds=0.05 if self._short else 0)
-        self._client = Client(servers.redis.url, namespace="")
+        self._client = Client(servers.redis.url, kafka=servers.kafka.address, namespace="")
+        self.verdict: verdict.Verdict | None = None
         self._workers: dict[int, Child] = {}
         self._outcomes: dict[str, dict[str, Any]] = {}
         self._orphans: dict[str, Any] = {}
         self._counts = Counter(workers_killed=0, tasks_taken_over=0, approvals=0, unknown_writes=0)
 
-    async def tell(self) -> verdict.Verdict:
+    async def tell(self, report: Callable[[verdict.Verdict], None], console: bool) -> None:
         kafka = self._servers.kafka.address
         async with topics.admin_client(kafka) as admin:
             await topics.create_missing(admin, ["tickets", "support.outcomes"], _PARTITIONS)
         outcomes = AIOKafkaConsumer(
             "support.outcomes", bootstrap_servers=kafka, auto_offset_reset="earliest"
         )
-        async with self._client, outcomes, self._services_and_workers():
+        async with self._client, outcomes, self._services_and_workers(console):
             started = time.monotonic()
-            keyed = ((t["customer"].encode(), orjson.dumps(t)) for t in self._tickets)
-            await publish_all(kafka, "tickets", keyed)
+            records = (event_record("tickets", t, key=t["customer"]) for t in self._tickets)
+            await publish_all(kafka, records)
             self._say(
                 f"Published {len(self._tickets) - 1} tickets, and one that asks for a refund."
             )
             await self._watch(outcomes)
-            return await verdict.check(
+            self.verdict = await verdict.check(
                 self._client,
                 self._services.ledger,
                 [ticket["id"] for ticket in self._tickets],
@@ -110,9 +127,13 @@ class _Story:
                 seconds=round(time.monotonic() - started, 1),
                 **self._counts,
             )
+            report(self.verdict)
+            if console:
+                self._say("The console stays up. Ctrl-C stops everything.")
+                await asyncio.Event().wait()
 
     @contextlib.asynccontextmanager
-    async def _services_and_workers(self) -> AsyncIterator[None]:
+    async def _services_and_workers(self, console: bool) -> AsyncIterator[None]:
         runner = web.AppRunner(self._services.routes(), access_log=None, shutdown_timeout=0.1)
         await runner.setup()
         (port,) = free_ports(1)
@@ -126,7 +147,7 @@ class _Story:
             "DEMO_MODEL_URL": f"http://127.0.0.1:{port}/model",
             "DEMO_MODEL_KEY": "",
         }
-        command = [sys.executable, "-m", "stepline", "run", str(Path(__file__).parent / "app.yaml")]
+        command = [sys.executable, "-m", "stepline", "run", str(_APP)]
         try:
             for name in "AB":
                 log = self._servers.folder / f"worker-{name}.log"
@@ -134,7 +155,12 @@ class _Story:
                 self._workers[worker.process.pid] = worker
                 await asyncio.to_thread(worker.wait_for_log, '"assigned"')
                 self._say(f"{worker.name} (process {worker.process.pid}) has joined the group.")
-            yield
+            async with contextlib.AsyncExitStack() as stack:
+                if console:
+                    os.environ.update(environment | self._real_model)
+                    served = serving(load_app(_APP), self._client, "127.0.0.1", *free_ports(1))
+                    self._say(f"The console is at {await stack.enter_async_context(served)}")
+                yield
         finally:
             for worker in self._workers.values():
                 worker.stop(0)

@@ -86,7 +86,9 @@ def _tightened(app: App, agent: Agent, source: str | None) -> Agent:
     offered = [[text, schema if isinstance(schema, dict) else {}] for text, schema in offered]
     window = _TIGHT_WINDOW + 2 * tokens.most_in([agent.instructions, offered])
     window = min(window, agent.model.context_tokens or window)
-    changes: dict[str, Any] = dict.fromkeys(["event_schema", "filter", "task_type", "fallback"])
+    changes: dict[str, Any] = dict.fromkeys(
+        ["event_schema", "filter", "task_type", "fallback", "memory"]
+    )
     changes |= {
         "event_id": [],
         "identity": IdentityRules(),
@@ -116,6 +118,11 @@ def _records(spec: RecordList, fields: Mapping[str, ContractField]) -> list[Any]
         record: dict[str, Any] = {}
         for place, pointer in enumerate(pointers):
             _put(record, pointer, _TEXTS[(number + place) % len(_TEXTS)])
+        _put(
+            record,
+            pointers[-1],
+            "A longer text, so that it takes several batches. " * 2 + _TEXTS[number % len(_TEXTS)],
+        )
         records.append(_put(record, spec.id, f"drill-{number:03}"))
     return records
 

@@ -90,12 +90,6 @@ class _Stage:
             yield Case("saved", sample.name, sample.reply, sample.expect.data, sample)
             if not sample.derive:
                 continue
-            if (
-                sample.expect.status != "completed"
-                or sample.expect.data is None
-                or sample.expect.error
-            ):
-                raise SteplineError(f"To derive from '{sample.name}', it must complete with data.")
             records = self._tool.definition.records
             items = records.items if records else None
             yield from Derivation(

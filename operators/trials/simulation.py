@@ -31,7 +31,7 @@ _MOST_WAKES = 10_000
 
 @dataclass
 class Result:
-    """How a simulated task ended. Beside the outcomes, `status` can be waiting or filtered."""
+    """How a simulated task ended. `status` can also be waiting, filtered or skipped."""
 
     status: str
     output: Any = None
@@ -42,6 +42,7 @@ class Result:
     cause: str | None = None
     records: list[dict[str, Any]] = field(default_factory=list)
     verdicts: list[dict[str, Any]] | None = None
+    memory: dict[str, Any] | None = None
 
 
 def agent_name(app: App, chosen: str | None) -> str:
@@ -49,6 +50,15 @@ def agent_name(app: App, chosen: str | None) -> str:
     if chosen in names or (chosen is None and len(names) == 1):
         return chosen or names[0]
     raise SteplineError(f"Name one of the app's agents: {', '.join(names)}.")
+
+
+def with_memory(app: App, chosen: str | None, memory: Mapping[str, Any]) -> App:
+    name = agent_name(app, chosen)
+    if (terms := app.agents[name].memory) is None:
+        raise SteplineError(f"The agent '{name}' has no `memory`.")
+    terms = terms.model_copy(update={"initial": terms.initial | dict(memory)})
+    agent = app.agents[name].model_copy(update={"memory": terms})
+    return app.model_copy(update={"agents": {name: agent}})
 
 
 def identity_headers(user: str | None, tenant: str | None) -> dict[str, str | None]:
@@ -106,7 +116,7 @@ class Simulation:
     async def _run_once(self, program: Program, event: Event, number: int) -> bool:
         """True if the task should run again."""
         ticket = Ticket(event.task_id, "simulation", str(number), lease_ms=1)
-        stored = await self.store.claim(ticket, 0, runner.new_task(program, event))
+        stored = await self.store.claim(ticket, 0, runner.new_task(event, program.version))
         assert isinstance(stored, StoredTask), "nothing else can hold a simulated task"
         journal = _SimulatedJournal(self, ticket, stored)
         journal.load()
@@ -121,12 +131,11 @@ class Simulation:
             if not await self._end_waits(program, event, run):
                 return False
         else:
-            message = exact_json.loads(
-                outcome.value["message"], max_depth=exact_json.ENVELOPE_DEPTH
-            )
-            self._result.status, self._result.reason = message["status"], message["reason"]
-            self._result.output, self._result.cause = message["output"], message["cause"]
-            self._result.records, self._result.verdicts = message["records"], message["verdicts"]
+            message = runner.message_in(outcome)
+            for name in ("status", "reason", "output", "cause", "records", "verdicts"):
+                setattr(self._result, name, message.get(name, getattr(self._result, name)))
+            if event.record.key and (kept := await self.store.recall(program.id, event.record.key)):
+                self._result.memory = exact_json.loads(kept)["data"]
             return False
         await self.store.release(ticket, Wake(0, "", 0))
         return True

@@ -48,8 +48,8 @@ def replace(
 
 
 def withhold(tool: ReadyTool) -> None:
-    """Let a write seem to succeed. A handler gets the fields it expects, each saying what it is."""
-    fields = dict.fromkeys(tool.contract.result_schema.get("required", ()), "not sent")
+    """Let a write seem to succeed."""
+    fields = tool.contract.placeholder
     note = {"not_sent": "This is a trial run. Go on as if the write had succeeded."}
     replace(tool, lambda **_: fields | note)
     tool.contract = ContractCheck(None)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stepline.agents.task import Task
     from stepline.operators.client import Client
+    from stepline.producers.publisher import Publisher, Receipt, publish
     from stepline.schemas.agent_definition import Agent
     from stepline.schemas.app_definition import App
     from stepline.schemas.errors import (
@@ -27,6 +28,8 @@ __all__ = [
     "CallContext",
     "Client",
     "Model",
+    "Publisher",
+    "Receipt",
     "Refused",
     "StepFailed",
     "SteplineError",
@@ -34,6 +37,7 @@ __all__ = [
     "Tool",
     "Unavailable",
     "load_app",
+    "publish",
     "tool",
 ]
 
@@ -41,6 +45,7 @@ __all__ = [
 _HOMES = {
     "agents.task": ["Task"],
     "operators.client": ["Client"],
+    "producers.publisher": ["Publisher", "Receipt", "publish"],
     "schemas.agent_definition": ["Agent"],
     "schemas.app_definition": ["App"],
     "schemas.model_definition": ["Model"],

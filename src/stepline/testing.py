@@ -9,7 +9,7 @@ from typing import Any
 
 from stepline.agents.models.turns import Prompt, Turn
 from stepline.operators.trials import rehearsal, stand_ins
-from stepline.operators.trials.simulation import Result, Simulation, identity_headers
+from stepline.operators.trials.simulation import Result, Simulation, identity_headers, with_memory
 from stepline.schemas import exact_json
 from stepline.schemas.app_definition import App
 from stepline.schemas.errors import StepFailed, SteplineError
@@ -86,6 +86,7 @@ async def simulate_async(
     key: str | None = None,
     user: str | None = None,
     tenant: str | None = None,
+    memory: Mapping[str, Any] | None = None,
     model: ScriptedModel | None = None,
     tools: Mapping[str, Callable[..., Any]] | None = None,
     approve: bool | Callable[[Mapping[str, Any]], bool | None] | None = None,
@@ -101,8 +102,9 @@ async def simulate_async(
                 raise SteplineError(f"The app has no tool '{name}'. It has: {', '.join(real)}.")
             stand_ins.replace(real[name], fake, failed_assertions.append)
 
+    loaded = app if isinstance(app, App) else load_app(app)
     simulation = Simulation(
-        app if isinstance(app, App) else load_app(app),
+        with_memory(loaded, agent, memory) if memory else loaded,
         agent,
         model,
         replace_tools,

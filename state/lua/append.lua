@@ -7,7 +7,13 @@ if holder ~= token then return -1 end
 local length = redis.call('LLEN', journal)
 -- A shorter journal than its owner knows was rolled back; the owner must read it again.
 if length < index then return -1 end
-if length == index then redis.call('RPUSH', journal, entry) end
+if length == index then
+  redis.call('RPUSH', journal, entry)
+  if KEYS[4] then
+    redis.call('HSET', KEYS[4], 'version', ARGV[6], 'value', ARGV[7])
+    redis.call('PEXPIRE', KEYS[4], ARGV[8])
+  end
+end
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)

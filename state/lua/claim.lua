@@ -1,5 +1,6 @@
-local id, worker, token, lease_ms, stalls_after, format = unpack(ARGV, 1, 6)
-local fingerprint, new_gate, event_id, key, first_entry, max_queue = unpack(ARGV, 7, 12)
+local id, worker, token, lease_ms, stalls_after, format, epoch, count = unpack(ARGV, 1, 8)
+local fingerprint, new_gate, event_id, key, trace, first_entry, max_queue = unpack(ARGV, 9, 15)
+if not is_intact(worker, epoch, count) then return 'lost' end
 local task = task_key(id)
 
 local function take()
@@ -20,14 +21,15 @@ if not stored_format then
     redis.call('ZREM', DUE, id)
     return 'gone'
   end
+  local marker = find_marker(id)
+  if marker then
+    return string.find(fingerprint, marker.fingerprint, 1, true) == 1 and 'finished' or 'conflict'
+  end
   if new_gate ~= '' and redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then
     return 'full'
   end
-  redis.call('HSET', task, 'format', format, 'fingerprint', fingerprint, 'gate', new_gate,
-    'event_id', event_id, 'key', key, 'generation', 1, 'created', now)
   redis.call('RPUSH', journal_key(id), first_entry)
-  redis.call('ZADD', OPEN, now, id)
-  if not join_queue(id, new_gate) then return 'parked' end
+  if not create(id, format, 1, fingerprint, new_gate, event_id, key, trace) then return 'parked' end
   take()
   return now
 end

@@ -1,5 +1,6 @@
 """What a reply must satisfy, and what happens when it does not."""
 
+import asyncio
 import gzip
 import json
 
@@ -11,6 +12,7 @@ from stepline import App, BusinessError, StepFailed, SteplineError, tool
 from stepline.testing import simulate_async
 from tests.support.apps import app, converse, model_app, read_tool, write_tool
 from tests.support.handlers import obey
+from tests.support.waiting import until
 from tests.support.world import calls, says, status
 
 QTY = {"schema": {"properties": {"qty": {"type": "integer"}}}, "fields": {"qty": "/qty"}}
@@ -216,3 +218,16 @@ async def test_drift_is_reported_without_values_and_a_run_of_it_trips_the_breake
     world.routes["stock"] = {"qty": 1}
     statuses = [outcome["status"] for outcome in (await stage.outcomes(40)).values()]
     assert 5 <= statuses.count("insufficient_information") < 12
+
+
+async def test_a_write_that_was_waiting_for_its_token_is_blocked_too(world):
+    async def token(_):
+        await until(lambda: world.at("stock"))
+        await asyncio.sleep(0.1)
+        return "a-token-1"
+
+    world.routes["stock"] = {}
+    world.script(calls(("stock", {}), ("pay", {})), says("done"))
+    pay = write_tool(world, "pay", auth={"provider": token})
+    await converse(world, {"stock": read_tool(world, "stock", contract=QTY), "pay": pay})
+    assert world.at("model")[-1].results[1]["cause"] == "writes_blocked"

@@ -112,3 +112,17 @@ async def test_an_event_without_its_user_is_a_dead_letter(stage):
     await stage.publish({"tenant": "shop"})
     await stage.run(app(handler=obey, identity=IDENTITY))
     assert (await stage.messages("dead-letters", 1))[0]["cause"] == "bad_identity"
+
+
+async def test_a_token_that_a_link_echoes_is_masked_and_still_followed(stage, world):
+    def page(request):
+        link = {} if request.query else {"link": '<?token=token-of-a-user>; rel="next"'}
+        return status(200, {"items": [{"id": len(request.query), "token-of-a-user": 1}]}, **link)
+
+    world.routes["crm"] = page
+    records = {"items": "/items", "id": "/id", "next": {"style": "link"}}
+    crm = read_tool(world, "crm", records=records, auth={"provider": lambda _: "token-of-a-user"})
+    await stage.publish(event("user", ["crm", {}]))
+    await stage.run(app({"crm": crm}, handler=obey, event_id="/id"))
+    assert "token-of" not in str(await stage.task("user", status="completed"))
+    assert world.at("crm")[1].query["token"] == "token-of-a-user"

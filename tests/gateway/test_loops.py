@@ -4,6 +4,7 @@ import asyncio
 
 from tests.support.apps import app, converse, read_tool, write_tool
 from tests.support.handlers import obey
+from tests.support.waiting import until
 from tests.support.world import calls, says, status
 
 
@@ -74,3 +75,35 @@ async def test_the_cache_is_per_user_and_tenant_and_not_used_after_a_write(stage
     identity = {"user": "event.user", "tenant": "event.tenant"}
     await stage.run(app(tools, handler=obey, event_id="/id", identity=identity))
     assert [o["output"][-1] for o in (await stage.outcomes(5)).values()] == [1, 1, 2, 3, 4]
+
+
+async def test_a_repeat_is_refused_however_long_it_waited_for_its_turn(world):
+    async def slowly(_):
+        await asyncio.sleep(0.1)
+        return {}
+
+    world.routes |= {"pay": {"id": "p"}, "slow": slowly}
+    tools = {"pay": write_tool(world, "pay"), "slow": read_tool(world, "slow")}
+    world.script(calls(("pay", {}), ("slow", {}), ("pay", {})), says("done"))
+    session = {"max_parallel_calls": 1, "repeat_window_seconds": 0.01}
+    await converse(world, tools, settings={"agent_session": session})
+    assert len(world.at("pay")) == 1
+
+
+async def test_a_bound_result_is_the_same_after_a_crash_and_gone_after_a_failure(world):
+    async def look(request):
+        if request.query["id"] == "A":
+            await until(lambda: world.at("look")[-1].query["id"] == "B")
+            await asyncio.sleep(0.05)
+        return status(404) if request.query["id"] == "C" else dict(request.query)
+
+    world.routes |= {"look": look, "pay": {"id": "p"}}
+    pay = write_tool(world, "pay", requires=["look"], bind={"to": "results.look.id"})
+    world.script(
+        calls(("look", {"id": "A"}), ("look", {"id": "B"})),
+        calls(("pay", {})),
+        calls(("look", {"id": "C"}), ("pay", {"again": True})),
+        says("done"),
+    )
+    await converse(world, {"look": read_tool(world, "look"), "pay": pay}, how={"crash_after": 4})
+    assert [request.json for request in world.at("pay")] == [{"to": "A"}]

@@ -67,3 +67,12 @@ async def test_a_search_takes_its_limit_and_says_that_more_exist(world):
     await read(world, paged(ORDERS), RECORDS | {"limit": 25})
     (found,) = world.at("model")[-1].results
     assert (found["data"], found["more_exist"], len(world.at("orders"))) == (ORDERS[:25], True, 2)
+
+
+async def test_an_error_in_a_page_is_not_taken_for_a_records_field(world):
+    first = {"items": [{"id": 1, "error": "none"}], "next": "b"}
+    world.routes["orders"] = in_turn(first, {"items": [], "error": "backend timeout"})
+    world.script(calls(("orders", {})), says("done"))
+    contract = {"fields": {"id": "/id", "error": "/error"}}
+    tool = read_tool(world, "orders", records=RECORDS | {"total": None}, contract=contract)
+    assert (await converse(world, {"orders": tool})).status == "insufficient_information"

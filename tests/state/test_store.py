@@ -6,7 +6,16 @@ import itertools
 import pytest
 
 from stepline.schemas import task_ids
-from stepline.state.store import CANCEL, Denied, Ending, NewTask, OwnershipLost, Ticket, Wake
+from stepline.state.store import (
+    CANCEL,
+    Denied,
+    Ending,
+    MemoryWrite,
+    NewTask,
+    OwnershipLost,
+    Ticket,
+    Wake,
+)
 from tests.support.waiting import until
 
 LONG = 60_000
@@ -18,7 +27,7 @@ def ticket(event="e", key=b"k", worker="one", lease_ms=LONG):
     return Ticket(task_ids.make("a", key, "", event), worker, f"t{next(tokens)}", lease_ms)
 
 
-async def admit(store, event="e", key=b"k", content="same", max_queue=10, **owner):
+async def admit(store, event="e", key=b"k", content="5a", max_queue=10, **owner):
     held = ticket(event, key, **owner)
     return held, await store.claim(held, LONG, NewTask(event, key, content, b"event", max_queue))
 
@@ -51,16 +60,13 @@ async def test_every_operation_can_be_repeated_after_a_lost_reply(store):
     held, _ = await admit(store)
     await admit(store, "second")
     await admit(store, "third")
-    again = await store.claim(held, LONG, NewTask("e", b"k", "same", b"event", 10))
+    again = await store.claim(held, LONG, NewTask("e", b"k", "5a", b"event", 10))
     assert again.entries == [b"event"]
     for _ in range(2):
         await store.append(held, 1, b"step", "s", "")
     for _ in range(2):
         await store.close(held, Ending("failed", "", LONG, LONG))
     assert await due(store) == [ticket("second").task_id]
-    assert [await store.retry(held.task_id, 1, b"retry") for _ in range(2)] == [True, True]
-    stored = await store.read(held.task_id)
-    assert (stored.entries, stored.snapshot.generation) == ([b"event", b"step", b"retry"], 2)
 
 
 async def test_a_task_with_a_live_owner_cannot_be_claimed(store):
@@ -131,7 +137,7 @@ async def test_a_finished_task_is_a_duplicate_until_its_window_ends(store):
     held, _ = await admit(store)
     await store.close(held, ENDING)
     assert (await admit(store))[1] is Denied.FINISHED
-    assert (await admit(store, content="other"))[1] is Denied.CONFLICT
+    assert (await admit(store, content="07"))[1] is Denied.CONFLICT
 
     brief, _ = await admit(store, "brief")
     await store.close(brief, Ending("completed", "", 1, 1))
@@ -200,13 +206,38 @@ async def test_an_owner_learns_of_a_cancellation_with_its_next_step(store):
     assert await store.append(held, 2, b"step", "t", "")
 
 
-async def test_a_retry_joins_the_end_of_its_queue(store):
+async def test_memory_is_written_with_its_step_and_only_by_the_owner(store):
+    old, _ = await admit(store, lease_ms=1)
+    await store.append(old, 1, b"step", "s", "", memory=MemoryWrite(b"k", 1, b"first", LONG))
+    await reap(store)
+    with pytest.raises(OwnershipLost):
+        await store.append(old, 2, b"late", "s", "", memory=MemoryWrite(b"k", 2, b"late", LONG))
+    assert [await store.recall("a", key) for key in (b"k", b"other")] == [b"first", None]
+
+
+async def test_a_marker_outlasts_the_journal(store):
+    held, _ = await admit(store, content="aaaaaaaa")
+    await store.close(held, Ending("cancelled", "", 1, LONG))
+
+    async def only_marked():
+        return not (await store.read(held.task_id)).entries
+
+    await until(only_marked)
+    assert (await store.read(held.task_id)).snapshot.status == "cancelled"
+    assert (await admit(store, content="aaaaaaaa"))[1] is Denied.FINISHED
+    assert (await admit(store, content="bbbbbbbb"))[1] is Denied.CONFLICT
+
+
+@pytest.mark.parametrize("store_url", ["redis", "cluster"], indirect=True)
+async def test_a_new_generation_joins_the_end_of_its_queue_once(store):
     first, _ = await admit(store, "1")
-    assert not await store.retry(first.task_id, 1, b"retry")
+    again = (first.task_id, NewTask("1", b"k", "5a", b"", 0), [b"event", b"retry"], 2)
+    assert not await store.restore(*again)
     await store.close(first, ENDING)
     second, _ = await admit(store, "2")
-    assert await store.retry(first.task_id, 1, b"retry")
+    assert [await store.restore(*again) for _ in range(2)] == [True, False]
     assert (await store.locate(first.task_id)).key_queue == [second.task_id, first.task_id]
+    assert (await store.read(first.task_id)).entries == [b"event", b"retry"]
 
 
 async def test_a_shared_value_changes_only_from_the_expected_one(store):

@@ -45,7 +45,7 @@ if __name__ == "__main__":
     Journal.append = halting(
         Journal.append, lambda j, path, *_: (j.get("/event").value["id"], path)
     )
-    Outbox.outcome = halting(Outbox.outcome, lambda _, event, __: (event.id, "delivery"))
+    Outbox.outcome = halting(Outbox.outcome, lambda _, event, *__: (event.id, "delivery"))
     signal.signal(signal.SIGUSR1, release)
     real_time, ahead = time.time, float(os.environ.get("DAYS_AHEAD", 0)) * 86_400
     time.time = lambda: real_time() + ahead

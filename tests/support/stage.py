@@ -8,14 +8,15 @@ import os
 import sys
 from pathlib import Path
 
+import httpx
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.errors import GroupCoordinatorNotAvailableError
-from redis.asyncio import Redis
 
 from stepline import App, Client, SteplineError
 from stepline.consumers.worker import run_worker
-from stepline.operators.local.processes import Child
+from stepline.operators.local.processes import Child, free_ports
 from stepline.producers import topics
+from stepline.producers.kafka import client_options
 from stepline.producers.sender import stop_producer
 from tests.support.waiting import until
 
@@ -42,9 +43,9 @@ class WorkerProcess(Child):
 
 
 class InProcessWorker:
-    def __init__(self, app):
+    def __init__(self, app, listen):
         self._stop = asyncio.Event()
-        self.task = asyncio.create_task(run_worker(app, list(app.agents), self._stop))
+        self.task = asyncio.create_task(run_worker(app, list(app.agents), self._stop, listen))
 
     async def stop(self):
         self._stop.set()
@@ -67,15 +68,14 @@ class Stage:
             self._stack = stack
             self.admin = await stack.enter_async_context(topics.admin_client(self.kafka))
             self.client = await stack.enter_async_context(Client())
-            self.redis = await stack.enter_async_context(
-                Redis.from_url(os.environ["STEPLINE_REDIS"])
-            )
+            self.redis = self.client._store._client
+            self.http = await stack.enter_async_context(httpx.AsyncClient(timeout=30))
             self.producer = await self.new_producer()
             yield self
 
     async def new_producer(self, **options):
         producer = AIOKafkaProducer(
-            bootstrap_servers=self.kafka, **{"enable_idempotence": True} | options
+            **client_options(self.kafka), **{"enable_idempotence": True} | options
         )
         await producer.start()
         self._stack.push_async_callback(stop_producer, producer)
@@ -101,19 +101,23 @@ class Stage:
             )
         await asyncio.gather(*pending)
 
-    def _bound(self, app):
+    def bound(self, app):
         agents = {name: agent | {"topics": [self.topic]} for name, agent in app["agents"].items()}
-        return app | {"agents": agents}
+        sources = {
+            kind: {name: source | {"topic": self.topic} for name, source in app[kind].items()}
+            for kind in app.keys() & {"webhooks", "streams"}
+        }
+        return app | {"agents": agents} | sources
 
     def app_file(self, app):
         path = self.folder / f"app{next(self._numbers)}.json"
-        path.write_text(json.dumps(self._bound(app)))
+        path.write_text(json.dumps(self.bound(app)))
         return path
 
-    async def run(self, app):
+    async def run(self, app, listen=None):
         """Start a worker in this process."""
         await self.create_topic()
-        worker = InProcessWorker(App.model_validate(self._bound(app)))
+        worker = InProcessWorker(App.model_validate(self.bound(app)), listen)
 
         async def stop():
             if not worker.task.done():
@@ -143,15 +147,39 @@ class Stage:
         await worker.logs("assigned", len(app["agents"]))
         return worker
 
+    async def serve(self, command, app, *arguments, **environment):
+        """Start a command that listens, and return it with its URL once it answers."""
+        await self.create_topic()
+        (port,) = free_ports(1)
+        process = self.command(
+            command, self.app_file(app), "--port", port, *arguments, **environment
+        )
+
+        async def answers():
+            process.check_alive()
+            with contextlib.suppress(httpx.TransportError):
+                return (await self.http.get(f"http://127.0.0.1:{port}/livez")).is_success
+
+        await until(answers)
+        return process, f"http://127.0.0.1:{port}"
+
+    async def replay(self, app, *arguments):
+        """The report of `stepline replay`, once it has ended."""
+        code, output, errors = await self.cli(
+            "replay", self.app_file(app), *arguments, "--yes", "--json"
+        )
+        assert code == 0, errors
+        return json.loads(output)[0]
+
     async def records(self, kind, agent="a"):
         """Every record that one of the agent's topics holds now."""
-        topic = f"{self.namespace}.{agent}.{kind}"
+        topic = kind if kind.startswith(self.topic) else f"{self.namespace}.{agent}.{kind}"
         if topic not in self._readers:
             count = (await topics.partition_counts(self.admin)).get(topic)
             if not count:
                 return []
             consumer = AIOKafkaConsumer(
-                bootstrap_servers=self.kafka, auto_offset_reset="earliest", fetch_max_wait_ms=20
+                **client_options(self.kafka), auto_offset_reset="earliest", fetch_max_wait_ms=20
             )
             await self._stack.enter_async_context(consumer)
             consumer.assign([TopicPartition(topic, number) for number in range(count)])
@@ -193,7 +221,7 @@ class Stage:
         return {partition.partition: found.offset for partition, found in offsets.items()}
 
     async def lag_is_zero(self):
-        async with AIOKafkaConsumer(bootstrap_servers=self.kafka) as consumer:
+        async with AIOKafkaConsumer(**client_options(self.kafka)) as consumer:
             count = (await topics.partition_counts(self.admin))[self.topic]
             ends = await consumer.end_offsets([TopicPartition(self.topic, n) for n in range(count)])
 
@@ -221,8 +249,8 @@ class Stage:
 
         return await until(enough)
 
-    async def cli(self, *arguments):
-        return await run_cli(*arguments, cwd=self.folder)
+    async def cli(self, *arguments, **options):
+        return await run_cli(*arguments, cwd=self.folder, **options)
 
 
 async def run_cli(*arguments, cwd, stdin=b"", **environment):

@@ -146,7 +146,7 @@ async def test_the_webhook_is_signed_and_tried_until_it_answers(stage, world):
     webhook = {"approval_webhook": {"url": f"{world.url}/hook", "secret": SECRET}}
     await stage.publish({"id": 1})
     await stage.run(refund_agent(world) | webhook)
-    await stage.task("1", lambda task: task["journal"][-1]["path"].endswith("posted"))
+    await stage.task("1", lambda task: any(e["path"].endswith("posted") for e in task["journal"]))
     first, second = world.at("hook")
     assert Webhook(SECRET).verify(second.body, dict(second.headers))["tool"] == "refund"
     assert first.headers["webhook-id"] == second.headers["webhook-id"]

@@ -7,7 +7,7 @@ from urllib.parse import quote, urlencode
 
 import httpx
 
-from stepline.schemas import exact_json, hosts, templates
+from stepline.schemas import exact_json, hosts, secrets, templates
 from stepline.schemas.app_definition import ToolExecution
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.tool_definition import Tool
@@ -81,6 +81,10 @@ class HttpTool(Invoker):
     async def invoke(self, attempt: Attempt) -> RawReply:
         placed, execution = self._place(attempt.arguments, attempt.page), self._execution
         url = self._permitted(placed.url, attempt.url) if attempt.url else placed.url
+        if attempt.url and hosts.origin(url) == self._origin:
+            # A link that echoed a credential was journaled with it masked.
+            for name in [name for name, text in url.params.multi_items() if secrets.MASK in text]:
+                url = url.copy_set_param(name, placed.url.params.get(name, attempt.context.token))
         for _ in range(_MAX_REDIRECTS + 1):
             # Another origin gets no credential and no other header of ours.
             is_home = url is placed.url or hosts.origin(url) == self._origin

@@ -1,0 +1,79 @@
+"""A key's memory. Only the task at the head of the key's queue reads and writes it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepline.schemas import exact_json, expressions, secrets, task_ids
+from stepline.schemas.errors import StepFailed
+from stepline.schemas.events import Event
+from stepline.schemas.expressions import Expression
+from stepline.schemas.memory_definition import Memory
+from stepline.schemas.messages import FORMAT_VERSION
+from stepline.state.entries import Entry
+from stepline.state.run import Run
+from stepline.state.store import MemoryWrite
+
+Data = dict[str, Any]
+
+
+def write_of(key: bytes, stored: Data) -> MemoryWrite:
+    return MemoryWrite(key, stored["revision"], exact_json.dumps(stored), stored["keep_ms"])
+
+
+def stored_in(entry: Entry) -> Data | None:
+    """What an entry wrote to its key's memory, as it is on the memory topic."""
+    return entry.value.get("stored") if entry.kind == "memory" else None
+
+
+class TaskMemory:
+    def __init__(self, terms: Memory, run: Run, event: Event) -> None:
+        self._terms = terms
+        self._run = run
+        self._event = event
+        self._key = event.record.key or b""
+        self.data: Data = {}
+
+    async def stored(self) -> Data:
+        agent_id = task_ids.split(self._event.task_id)[0]
+        raw = await self._run.journal.store.recall(agent_id, self._key)
+        return dict(exact_json.loads(raw or b"{}", max_depth=exact_json.ENVELOPE_DEPTH))
+
+    def evaluate(self, rules: Mapping[str, Expression], memory: Data, **more: Any) -> Data:
+        variables = self._event.variables | {"memory": memory} | more
+        try:
+            return {name: expressions.evaluate(rule, variables) for name, rule in rules.items()}
+        except expressions.ExpressionError as error:
+            reason = f"A memory rule failed: {error}. Give its fields `initial` values."
+            raise StepFailed(reason, cause="memory_error") from None
+
+    async def remember(self, path: str, changes: Data) -> None:
+        async def record() -> Entry:
+            return await self.record(path, await self.stored(), self.data | changes)
+
+        self.data = (await self._run.step(path, "memory", record))["data"]
+
+    async def record(self, path: str, stored: Data, data: Data, **notes: Any) -> Entry:
+        """Journal the step and write the memory, as one."""
+        journal, event, terms = self._run.journal, self._event, self._terms
+        try:
+            raw, data = exact_json.round_trip(secrets.scrub(terms.trimmed(data)))
+        except exact_json.JsonError as error:
+            return await self._run.fail(path, "memory_error", f"The memory is not JSON: {error}.")
+        if len(raw) > terms.max_bytes:
+            reason = f"The memory would take {len(raw)} bytes. Keep less, or raise its max_bytes."
+            return await self._run.fail(path, "memory_error", reason)
+        place, newest = [event.record.timestamp, event.record.offset], stored.get("newest", [])
+        out_of_turn = journal.generation > 1 or journal.replay is not None
+        is_stale = out_of_turn and stored.get("task_id") != event.task_id and place <= newest
+        if is_stale or data == stored.get("data"):
+            return await self._run.record(path, "memory", notes | {"data": data})
+        stored = {
+            "version": FORMAT_VERSION,
+            "revision": max(journal.now_ms(), stored.get("revision", 0) + 1),
+            "task_id": event.task_id,
+            "newest": max(place, newest),
+            "keep_ms": int(terms.keep_seconds * 1000),
+            "data": data,
+        }
+        value = notes | {"data": data, "stored": stored}
+        return await self._run.record(path, "memory", value, memory=write_of(self._key, stored))

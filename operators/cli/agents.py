@@ -1,0 +1,122 @@
+"""Commands about whole agents: how they are doing, pausing them, and what they cost."""
+
+from typing import Any
+
+import click
+
+from stepline.operators.cli.decisions import by_option
+from stepline.operators.cli.output import (
+    json_option,
+    money,
+    print_columns,
+    shown,
+    to_json,
+    with_client,
+)
+
+_ROWS_SHOWN = 15
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def agents(context: click.Context, as_json: bool) -> None:
+    """Look at agents, and pause or resume them."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_agents, as_json=as_json)
+
+
+@agents.command("list")
+@json_option
+def list_agents(as_json: bool) -> None:
+    """List each agent's lag, tasks and workers, and what holds it up."""
+    found = with_client(lambda client: client.agents())
+    if as_json or not found:
+        return click.echo(to_json(found) if as_json else "No agent has run here yet.")
+    columns = ["agent", "lag", "last_minute", "running", "waiting", "asking", "failed", "workers"]
+    print_columns([agent | {"workers": len(agent["workers"])} for agent in found], columns)
+    for agent in found:
+        for reason in agent["held_up"]:
+            click.echo(shown(f"{agent['agent']}: {reason}"))
+
+
+@agents.command()
+@click.argument("agent")
+@click.option("--reason", default="", help="Shown to whoever wonders.")
+@by_option
+def pause(agent: str, reason: str, by: str) -> None:
+    """Stop an agent on all workers. Calls in flight are journaled first."""
+    with_client(lambda client: client.pause(agent, by=by, reason=reason))
+    click.echo(f"Workers stop within about a second. Undo with: stepline agents resume {agent}")
+
+
+@agents.command()
+@click.argument("agent")
+@by_option
+def resume(agent: str, by: str) -> None:
+    """Let a paused agent go on."""
+    with_client(lambda client: client.resume(agent, by=by))
+    click.echo("Workers go on within about a second.")
+
+
+@click.command()
+@click.option("--days", type=int, default=7, show_default=True, help="UTC days, up to today.")
+@click.option("--agent", help="Only this agent.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@json_option
+def costs(as_csv: bool, as_json: bool, **options: Any) -> None:
+    """Report tokens and money, against as many days before."""
+    from stepline.operators.costs import as_csv as to_csv
+
+    report = with_client(lambda client: client.costs(**options))
+    if as_csv or as_json:
+        return click.echo(to_csv(report) if as_csv else to_json(report), nl=as_json)
+    total = _row(report["total"])
+    click.echo(
+        f"{report['from']} to {report['to']}: {total['tasks']} tasks, "
+        f"{total['tokens']} tokens, cost {total['cost']}."
+    )
+    click.echo(f"The days before: {total['tokens_before']} tokens, cost {total['cost_before']}.")
+    for dimension, rows in report["by"].items():
+        if any(row["name"] for row in rows):
+            columns = [
+                "model_calls" if dimension == "model" else "tasks",
+                "input_tokens",
+                "cached_tokens",
+            ]
+            columns += ["output_tokens", "tokens_before", "cost", "cost_before"]
+            if dimension == "tool":
+                columns = ["tool_calls", "calls_before", "result_bytes", "largest_result_bytes"]
+            click.echo()
+            print_columns(
+                [_row(r) | {dimension: r["name"]} for r in rows[:_ROWS_SHOWN]],
+                [dimension, *columns],
+            )
+            if len(rows) > _ROWS_SHOWN:
+                click.echo(f"... and {len(rows) - _ROWS_SHOWN} more; --csv has all.")
+    notes = {
+        "Wordiest task types": [
+            f"{r['task_type']} ({r['tokens_per_task']} tokens a task)" for r in report["wordiest"]
+        ],
+        "Largest results": [f"{r['tool']} ({r['bytes']} bytes)" for r in report["largest_results"]],
+        "Without a price (set the model's `prices`)": [
+            r["name"] for r in report["by"]["model"] if r["cost"] is None
+        ],
+        "Model calls lost in a crash or a timeout, which may have been charged": [
+            str(n) for n in [total["lost_calls"]] if n
+        ],
+    }
+    click.echo(
+        "".join(f"\n{title}: {shown(', '.join(items))}." for title, items in notes.items() if items)
+    )
+
+
+def _row(row: dict[str, Any]) -> dict[str, Any]:
+    before = row["before"]
+    return row | {
+        "tokens": row["input_tokens"] + row["output_tokens"],
+        "tokens_before": before["input_tokens"] + before["output_tokens"],
+        "calls_before": before["tool_calls"],
+        "cost": money(row["cost"]),
+        "cost_before": money(before["cost"]),
+    }

@@ -1,0 +1,79 @@
+"""The command that publishes a file."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stepline.operators.cli.output import json_option, to_json
+from stepline.schemas.errors import SteplineError
+
+
+@click.command()
+@click.argument("topic")
+@click.argument(
+    "file", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
+)
+@click.option("--key", metavar="FIELD", help="The field whose events must stay in order.")
+@click.option(
+    "--id", metavar="FIELD", help="The event's own ID. By default, a hash of its content."
+)
+@click.option("--batch", default="", help="Any text that sets these apart from identical events.")
+@click.option("--user", help="Whom the tasks act for.")
+@click.option("--tenant")
+@click.option(
+    "--format",
+    type=click.Choice(["jsonl", "json", "csv", "tsv"]),
+    help="By default, the file's ending.",
+)
+@click.option(
+    "--schema",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A JSON Schema that checks each event, and types a table's cells.",
+)
+@click.option("--rate", type=click.FloatRange(min=0, min_open=True), help="Events per second.")
+@click.option("--create", is_flag=True, help="Create the topic if it does not exist.")
+@click.option("--partitions", type=click.IntRange(min=1), default=4, help="For --create.")
+@json_option
+def publish(
+    topic: str,
+    file: Path,
+    format: str | None,
+    schema: Path | None,
+    rate: float | None,
+    create: bool,
+    partitions: int,
+    as_json: bool,
+    **fields: Any,
+) -> None:
+    """Publish the events of a .jsonl, .json, .csv or .tsv file, or of standard input for -."""
+    import asyncio
+    import itertools
+
+    from stepline.producers import files, publishing, topics
+    from stepline.schemas import json_schemas, settings, shapes
+
+    servers, is_pipe = settings.kafka_servers(), file == files.STANDARD_INPUT or not file.is_file()
+    source = publishing.Source(topic, file, format or files.format_of(file), **fields)
+    try:
+        if schema:
+            shapes.check_schema(stated := json_schemas.SchemaFile(schema))
+            source.shape = shapes.Shape(stated)
+        count = None if is_pipe else sum(1 for _ in source.records(with_ids=False))
+    except (SteplineError, ValueError) as error:
+        raise SteplineError(f"{error}\nNothing was sent.") from None
+
+    async def send() -> int:
+        async with topics.admin_client(servers) as admin:
+            await topics.create_missing(admin, [topic] * create, partitions)
+            await topics.require(admin, [topic])
+        unknown = (number for number in itertools.count()) if is_pipe else None
+        with click.progressbar(unknown, count, show_pos=True, file=sys.stderr) as bar:
+            records = source.records()
+            return await publishing.publish_all(
+                servers, records, rate=rate, is_pipe=is_pipe, on_sent=bar.update
+            )
+
+    sent = asyncio.run(send())
+    click.echo(to_json({"published": sent}) if as_json else f"Published {sent} events to {topic}.")

@@ -1,0 +1,258 @@
+"""Commands that run past events again."""
+
+import sys
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stepline.operators.cli.decisions import by_option
+from stepline.operators.cli.output import (
+    json_option,
+    money,
+    print_columns,
+    print_table,
+    shown,
+    to_json,
+    with_servers,
+)
+
+if TYPE_CHECKING:
+    from stepline.operators.replays.selection import Selection
+    from stepline.operators.servers import Servers
+    from stepline.schemas.app_definition import App
+
+Report = dict[str, Any]
+_PLACES = "earliest, latest, an offset, a time, or an age such as 7d"
+_STATUSES = ["completed", "insufficient_information", "failed", "cancelled"]
+_CHANGES_SHOWN = 20
+_SAY_EVERY_SECONDS = 2
+
+
+class _Ticker:
+    """Progress on standard error, a line every few seconds."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._said_at = time.monotonic()
+
+    def __call__(self, what: str, count: int) -> None:
+        self._counts[what] += count
+        self.say(f"  read {self._counts[what]} {what}")
+
+    def say(self, line: str) -> None:
+        if time.monotonic() - self._said_at > _SAY_EVERY_SECONDS:
+            self._said_at = time.monotonic()
+            click.echo(shown(line), err=True)
+
+
+@click.command()
+@click.argument("app")
+@click.option("--mode", type=click.Choice(["recover", "rerun", "shadow"]), required=True)
+@click.option("--from", metavar="PLACE", help=f"The first event: {_PLACES}.")
+@click.option("--to", metavar="PLACE", help="The last event. By default, the latest.")
+@click.option("--agent", help="By default, each agent of the app.")
+@click.option("--topic", help="Only this topic.")
+@click.option("--partition", "partitions", type=int, multiple=True, help="May be repeated.")
+@click.option("--key", help="Only events with this key.")
+@click.option("--status", type=click.Choice(_STATUSES), help="Only tasks that ended so.")
+@click.option(
+    "--rate",
+    type=click.FloatRange(min=0.01),
+    default=50,
+    show_default=True,
+    help="Tasks per second.",
+)
+@click.option("--send-writes", is_flag=True, help="Send new writes without the replay's approval.")
+@click.option("--rebuild", is_flag=True, help="Rebuild Redis even if no loss has been noticed.")
+@click.option("--plan", "only_plan", is_flag=True, help="Print the plan, and do nothing.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--detach", is_flag=True, help="Do not wait for the end.")
+@by_option
+@json_option
+def replay(
+    app: str, only_plan: bool, yes: bool, detach: bool, by: str, as_json: bool, **options: Any
+) -> None:
+    """Run a range of past events on the workers.
+
+    \b
+    recover  run what has no outcome; rebuild Redis first if it has lost data
+    rerun    run again with today's definition, as a new generation
+    shadow   run on recorded replies, call no tool, and report the differences
+    """
+    from stepline.operators.replays.selection import Selection
+    from stepline.operators.trials.simulation import agent_name
+    from stepline.schemas.loading import load_app
+
+    loaded, chosen = load_app(app), Selection.model_validate(options)
+    names = [agent_name(loaded, chosen.agent)] if chosen.agent else list(loaded.agents)
+
+    def agrees(plan: Report) -> bool:
+        _print_plan(plan, as_json)
+        has_work = plan["to_run"] or plan["rebuilds_redis"]
+        return not only_plan and (
+            yes or not has_work or click.confirm("Go ahead?", err=True, abort=True)
+        )
+
+    async def work(servers: "Servers") -> list[Report]:
+        started = [await _start(servers, loaded, name, chosen, agrees, by) for name in names]
+        for report in started if not detach else ():
+            if report["replay"]:
+                report["replay"] = await _follow(servers, report["replay"]["id"], as_json)
+        return started
+
+    reports = with_servers(work)
+    if as_json:
+        click.echo(to_json(reports))
+    sys.exit(any(r["replay"] and r["replay"]["state"] == "cancelled" for r in reports))
+
+
+async def _start(
+    servers: "Servers", app: "App", name: str, chosen: "Selection", agrees: Any, by: str
+) -> Report:
+    from stepline.operators.replays import launching, planning
+
+    async with planning.planned(servers, app, name, chosen, _Ticker()) as plan:
+        report: Report = {"plan": plan.report(), "rebuilt": None, "replay": None}
+        if not agrees(report["plan"]):
+            return report
+        report["rebuilt"], replay_id = await plan.carry_out(by)
+    if rebuilt := report["rebuilt"]:
+        click.echo(
+            f"Redis is rebuilt ({_counted(rebuilt)}). The workers go on by themselves.", err=True
+        )
+    if replay_id:
+        click.echo(
+            f"Replay {replay_id} runs on the workers, and goes on if this command ends.", err=True
+        )
+    return report | {"replay": replay_id and await launching.one(servers, replay_id)}
+
+
+def _counted(counts: Report) -> str:
+    return (
+        ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items() if count)
+        or "nothing"
+    )
+
+
+def _print_plan(plan: Report, to_stderr: bool) -> None:
+    lines = [f"Plan for {plan['agent']}, mode {plan['mode']}:"]
+    if plan["rebuilds_redis"]:
+        lines.append("  Redis has lost data, and is first rebuilt from the agent's topics.")
+        lines.append("  Tasks that were waiting count as without outcome here, and are resumed.")
+    lines += ["  {topic}:{partition}, offsets {from} to {to}".format_map(r) for r in plan["ranges"]]
+    lines += [
+        f"  {e['count']:>8}  {e['kind'].replace('_', ' '):<16} {e['fate']}" for e in plan["events"]
+    ]
+    lines += [f"  Warning: {warning}" for warning in plan["warnings"]]
+    if plan["to_run"]:
+        tokens = (
+            "an unknown number of"
+            if plan["estimated_tokens"] is None
+            else f"about {plan['estimated_tokens']}"
+        )
+        lines.append(
+            f"  {plan['to_run']} tasks, {tokens} tokens, cost {money(plan['estimated_cost'])}."
+        )
+        lines.append(f"  {plan['writes']}")
+    else:
+        lines.append(
+            "  No event needs to run." if plan["ranges"] else "  No event is selected; see --from."
+        )
+    click.echo("\n".join(lines), err=to_stderr)
+
+
+async def _follow(servers: "Servers", replay_id: str, as_json: bool) -> Report:
+    import asyncio
+
+    from stepline.operators import overview
+    from stepline.operators.replays import launching
+
+    ticker, done, moved_at = _Ticker(), 0, time.monotonic()
+    while (found := await launching.one(servers, replay_id))["state"] == "running":
+        why = ""
+        if found["done"] > done:
+            done, moved_at = found["done"], time.monotonic()
+        elif time.monotonic() - moved_at > _SAY_EVERY_SECONDS:
+            agents = await overview.of_agents(servers)
+            why = " ".join(r for a in agents if a["agent"] == found["agent"] for r in a["held_up"])
+        ticker.say(f"  {done} of {found['total']} done. {why}".rstrip())
+        await asyncio.sleep(0.25)
+    return await _show(servers, replay_id, as_json)
+
+
+async def _show(servers: "Servers", replay_id: str, as_json: bool) -> Report:
+    from stepline.operators.replays import launching
+
+    found = await launching.one(servers, replay_id)
+    changed = found["counts"].get("changed", 0)
+    found["changes"] = await launching.changes(
+        servers, replay_id, 0, changed if as_json else _CHANGES_SHOWN
+    )
+    if as_json:
+        return found
+    for change in found["changes"]:
+        click.echo(f"\n{shown(change['event_id'])}  {change['task_id']}")
+        sides = [
+            [f"  {n}", side, shown(change[side][n], 300)]
+            for n in change["differs"]
+            for side in ("before", "after")
+        ]
+        print_table(
+            [*sides, *(["  not recorded", "", shown(call, 300)] for call in change["unrecorded"])]
+        )
+    if changed > _CHANGES_SHOWN:
+        click.echo(f"\n... and {changed - _CHANGES_SHOWN} more; --json has all.")
+    click.echo(
+        f"\n{found['state'].capitalize()}, {found['done']} of {found['total']}: "
+        f"{_counted(found['counts'])}."
+    )
+    for side, used in (found["usage"] or {}).items():
+        tokens = used.get("input_tokens", 0) + used.get("output_tokens", 0)
+        click.echo(f"{side.capitalize()}: {tokens} tokens, cost {money(used['cost'])}.")
+    return found
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def replays(context: click.Context, as_json: bool) -> None:
+    """List, follow and cancel replays."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_replays, as_json=as_json)
+
+
+@replays.command("list")
+@json_option
+def list_replays(as_json: bool) -> None:
+    """List the latest replays."""
+    from stepline.operators.replays import launching
+
+    found = with_servers(launching.latest)
+    if as_json or not found:
+        return click.echo(to_json(found) if as_json else "No replays.")
+    print_columns(found, ["id", "mode", "state", "done", "total", "by", "started_at"])
+
+
+@replays.command()
+@click.argument("replay_id")
+@click.option("--follow", is_flag=True, help="Wait for its end.")
+@json_option
+def show(replay_id: str, follow: bool, as_json: bool) -> None:
+    """Show a replay's counts, and what a shadow run found."""
+    found = with_servers(
+        lambda servers: (_follow if follow else _show)(servers, replay_id, as_json)
+    )
+    return click.echo(to_json(found)) if as_json else None
+
+
+@replays.command()
+@click.argument("replay_id")
+@by_option
+def cancel(replay_id: str, by: str) -> None:
+    """Start no more of a replay's tasks. Those that have begun go on."""
+    from stepline.operators.replays import launching
+
+    with_servers(lambda servers: launching.cancel(servers, replay_id, by))
+    click.echo("Cancelled. Tasks of its present batch go on.")

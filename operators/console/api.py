@@ -1,0 +1,227 @@
+"""The console's operations. Each is one that the command line has too."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from stepline.operators.client import Client
+from stepline.operators.console import shown
+from stepline.operators.console.access import User
+from stepline.operators.replays import launching, planning
+from stepline.operators.replays.selection import Selection
+from stepline.operators.trials.simulation import agent_name
+from stepline.schemas import exact_json
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import SteplineError
+
+Limit = Annotated[int, Field(ge=1, le=1000)]
+Work = Callable[..., Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class Asker:
+    app: App
+    client: Client
+    user: User
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    path: str
+    role: str | None
+    work: Work
+    parameters: type[BaseModel]
+
+    async def run(self, asker: Asker, given: Any, in_path: Mapping[str, str]) -> Any:
+        if not isinstance(given, dict):
+            raise SteplineError("The body must be a JSON object.")
+        return await self.work(asker, **dict(self.parameters.model_validate(given | dict(in_path))))
+
+
+OPERATIONS: list[Operation] = []
+
+
+def operation(request_line: str, role: str | None = None) -> Callable[[Work], Work]:
+    """The function's parameters come from the path, and from the query or the body."""
+
+    def register(work: Work) -> Work:
+        fields: dict[str, Any] = {
+            p.name: (p.annotation, ... if p.default is p.empty else p.default)
+            for p in list(inspect.signature(work).parameters.values())[1:]
+        }
+        model = create_model(work.__name__, __config__=ConfigDict(extra="forbid"), **fields)
+        method, path = request_line.split()
+        OPERATIONS.append(Operation(method, path, role, work, model))
+        return work
+
+    return register
+
+
+@operation("GET /me")
+async def me(asker: Asker) -> Any:
+    return asker.user
+
+
+@operation("GET /agents")
+async def agents(asker: Asker) -> Any:
+    return await asker.client.agents()
+
+
+@operation("POST /agents/{agent}/pause", "operator")
+async def pause(asker: Asker, agent: str, reason: str = "") -> None:
+    await asker.client.pause(agent, by=asker.user.name, reason=reason)
+
+
+@operation("POST /agents/{agent}/resume", "operator")
+async def resume(asker: Asker, agent: str) -> None:
+    await asker.client.resume(agent, by=asker.user.name)
+
+
+@operation("GET /tasks")
+async def tasks(
+    asker: Asker, search: str = "", agent: str = "", status: str = "", limit: Limit = 50
+) -> Any:
+    if not search:
+        return await asker.client.tasks(agent=agent or None, status=status or None, limit=limit)
+    found = await asker.client.search(search, limit=1000)
+    return [t for t in found if status in ("", t["status"]) and agent in ("", t["agent"])][:limit]
+
+
+@operation("GET /tasks/{task_id}")
+async def task(asker: Asker, task_id: str) -> Any:
+    return shown.annotated(asker.app, await asker.client.task(task_id))
+
+
+@operation("GET /tasks/{task_id}/diagnosis")
+async def diagnosis(asker: Asker, task_id: str) -> Any:
+    return await asker.client.diagnose(task_id)
+
+
+@operation("GET /tasks/{task_id}/audit")
+async def audit(asker: Asker, task_id: str) -> Any:
+    return await asker.client.audit(task_id)
+
+
+@operation("POST /tasks/{task_id}/cancel", "operator")
+async def cancel(asker: Asker, task_id: str, reason: str = "") -> None:
+    await asker.client.cancel(task_id, by=asker.user.name, reason=reason)
+
+
+@operation("POST /tasks/{task_id}/retry", "operator")
+async def retry(asker: Asker, task_id: str) -> Any:
+    return {"generation": await asker.client.retry(task_id, by=asker.user.name)}
+
+
+@operation("GET /requests")
+async def requests(asker: Asker, limit: Limit = 50) -> Any:
+    # A browser would round large numbers, and an approver must see the exact ones.
+    found = await asker.client.requests(limit=limit)
+    return [r | {"arguments_json": exact_json.dumps(r["arguments"]).decode()} for r in found]
+
+
+async def _decider(asker: Asker, task_id: str, request: str) -> dict[str, Any]:
+    asked = (await asker.client.task(task_id))["requests"]
+    group = next((item["group"] for item in asked if item["id"] == request), None)
+    if group and asker.user.groups is not None and group not in asker.user.groups:
+        raise SteplineError(f"Only the group '{group}' may decide this, and you are not in it.")
+    return {"by": asker.user.name, "group": group, "request": request}
+
+
+@operation("POST /tasks/{task_id}/approve", "approver")
+async def approve(
+    asker: Asker,
+    task_id: str,
+    request: str,
+    arguments: dict[str, Any] | None = None,
+    data: Any = None,
+) -> Any:
+    who = await _decider(asker, task_id, request)
+    return await asker.client.approve(task_id, arguments=arguments, data=data, **who)
+
+
+@operation("POST /tasks/{task_id}/reject", "approver")
+async def reject(asker: Asker, task_id: str, request: str, reason: str = "") -> Any:
+    return await asker.client.reject(
+        task_id, reason=reason, **await _decider(asker, task_id, request)
+    )
+
+
+@operation("POST /tasks/{task_id}/resolve", "approver")
+async def resolve(
+    asker: Asker, task_id: str, request: str, happened: bool, result: Any = None
+) -> Any:
+    who = await _decider(asker, task_id, request)
+    return await asker.client.resolve(task_id, happened=happened, result=result, **who)
+
+
+@operation("GET /dead-letters")
+async def dead_letters(
+    asker: Asker, agent: str | None = None, cause: str | None = None, limit: Limit = 20
+) -> Any:
+    return await asker.client.dead_letters(agent=agent, cause=cause, limit=limit)
+
+
+@operation("GET /dead-letters/{letter_id}")
+async def dead_letter(asker: Asker, letter_id: str) -> Any:
+    return await asker.client.dead_letter(letter_id)
+
+
+@operation("POST /dead-letters/redrive", "operator")
+async def redrive(
+    asker: Asker, ids: tuple[str, ...] = (), agent: str | None = None, cause: str | None = None
+) -> Any:
+    if bool(ids) == bool(agent or cause):
+        raise SteplineError("Give ids, or else an agent or a cause.")
+    return await asker.client.redrive(ids, by=asker.user.name, agent=agent, cause=cause)
+
+
+@operation("GET /replays")
+async def replays(asker: Asker) -> Any:
+    return await launching.latest(asker.client._servers)
+
+
+@operation("GET /replays/{replay_id}")
+async def replay(
+    asker: Asker, replay_id: str, start: Annotated[int, Field(ge=0)] = 0, limit: Limit = 25
+) -> Any:
+    servers = asker.client._servers
+    found = await launching.one(servers, replay_id)
+    return found | {"changes": await launching.changes(servers, replay_id, start, limit)}
+
+
+@operation("POST /replays", "operator")
+async def start_replay(asker: Asker, selection: Selection, only_plan: bool = False) -> Any:
+    name = agent_name(asker.app, selection.agent)
+    async with planning.planned(asker.client._servers, asker.app, name, selection) as plan:
+        report = plan.report()
+        rebuilt, replay_id = (None, None) if only_plan else await plan.carry_out(asker.user.name)
+    return {"plan": report, "rebuilt": rebuilt, "id": replay_id}
+
+
+@operation("POST /replays/{replay_id}/cancel", "operator")
+async def cancel_replay(asker: Asker, replay_id: str) -> None:
+    await launching.cancel(asker.client._servers, replay_id, asker.user.name)
+
+
+@operation("GET /contracts")
+async def contracts(asker: Asker) -> Any:
+    return await asker.client.contracts()
+
+
+@operation("POST /contracts/{tool}/retry", "operator")
+async def retry_unconfirmed(asker: Asker, tool: str) -> Any:
+    return await asker.client.retry_unconfirmed(tool, by=asker.user.name)
+
+
+@operation("POST /contracts/{tool}/acknowledge", "operator")
+async def acknowledge(asker: Asker, tool: str) -> None:
+    await asker.client.acknowledge_contract(tool)
+
+
+@operation("GET /costs")
+async def costs(asker: Asker, days: int = 7, agent: str | None = None) -> Any:
+    return await asker.client.costs(days=days, agent=agent)

@@ -1,0 +1,90 @@
+"""Serves the console's page and its API."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from aiokafka.errors import KafkaError
+from pydantic import ValidationError
+
+from stepline.operators.client import Client
+from stepline.operators.console import api
+from stepline.operators.console.access import Access
+from stepline.producers.serving import listening
+from stepline.schemas import exact_json, secrets
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import SteplineError, Unavailable
+from stepline.schemas.logs import log
+
+_PAGE = Path(__file__).parent / "page"
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; "
+    "form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+@contextlib.asynccontextmanager
+async def serving(app: App, client: Client, host: str, port: int) -> AsyncIterator[str]:
+    """Yields the address to open, with the token if one was made up."""
+    access = Access(app.console, host)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path != "/livez":
+                access.check_origin(request)
+            response = await handler(request)
+        except web.HTTPException as error:
+            response = _json({"error": error.text}, error.status)
+        except (Unavailable, KafkaError, TimeoutError) as error:
+            response = _json({"error": secrets.describe(error)}, 503)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            response = _json({"error": "; ".join(problems)}, 400)
+        except (SteplineError, exact_json.JsonError) as error:
+            response = _json({"error": str(error)}, 400)
+        response.headers.update(_HEADERS)
+        return response
+
+    def route(operation: api.Operation) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.Response:
+            user = access.user(request)
+            if operation.role and operation.role not in user.roles:
+                raise web.HTTPForbidden(text=f"This needs the role {operation.role}.")
+            is_post = request.method == "POST"
+            given = (
+                exact_json.loads(await request.read() or b"{}") if is_post else dict(request.query)
+            )
+            result = await operation.run(api.Asker(app, client, user), given, request.match_info)
+            if is_post:
+                log.info("console action", by=user.name, path=request.path)
+            return _json({} if result is None else result)
+
+        return web.route(operation.method, f"/api{operation.path}", handle)
+
+    async def index(_: web.Request) -> web.FileResponse:
+        return web.FileResponse(_PAGE / "index.html")
+
+    async def alive(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    server = web.Application(middlewares=[guard])
+    server.add_routes(map(route, api.OPERATIONS))
+    server.add_routes([web.get("/", index), web.get("/livez", alive), web.static("/page", _PAGE)])
+    async with listening(server, host, port):
+        shown = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        yield f"http://{shown}:{port}/" + (
+            f"#token={access.owners_token}" if access.owners_token else ""
+        )
+
+
+def _json(value: Any, status: int = 200) -> web.Response:
+    return web.Response(
+        body=exact_json.dumps(value), status=status, content_type="application/json"
+    )

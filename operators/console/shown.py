@@ -1,0 +1,33 @@
+"""Adds to a task's journal what the model was shown of each entry, under today's screening."""
+
+import contextlib
+from typing import Any
+
+from stepline.agents import documents, runner
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import BusinessError, StepFailed
+from stepline.state.entries import Entry, UnusableJournal
+from stepline.tools.screening import Screen
+
+
+def annotated(app: App, task: dict[str, Any]) -> dict[str, Any]:
+    journal, screen = task["journal"], Screen(app.screening)
+    if not any(entry["path"].partition("/")[0] == "turn1" for entry in journal):
+        return task
+    for entry in journal:
+        kind, value = entry["kind"], entry["value"]
+        if kind == "event":
+            with contextlib.suppress(UnusableJournal):
+                event = runner.stored_event(task["task_id"], Entry("", kind, value, 0))
+                admissions = (e["value"] for e in journal if e["kind"] == "memory")
+                event.memory = next(admissions, dict[str, Any]()).get("before", {})
+                entry["shown"] = documents.of_event(screen, event, event.data)
+        elif not entry["path"].startswith("turn"):
+            continue
+        elif kind == "tool" and "source" not in value:
+            entry["shown"] = documents.of_result(screen, value)
+        elif kind == "failure" and "tool" in value:
+            error = StepFailed(value["reason"], cause=value["cause"])
+            error = BusinessError(value["error"], value["data"]) if "error" in value else error
+            entry["shown"] = documents.of_error(screen, error, app.tools.get(value["tool"]))
+    return task

@@ -1,0 +1,127 @@
+"""Lists dead letters, and gives them back to the agent that could not handle them."""
+
+import asyncio
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Collection
+from typing import Any
+
+from stepline.operators import retrying
+from stepline.operators.replays import launching
+from stepline.operators.servers import Servers
+from stepline.schemas import clock, exact_json, scratch
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.records import Record
+
+Letter = dict[str, Any]
+# These have no event that could run: a redrive would do nothing.
+_WITHOUT_EVENT = ("records_lost", "partition_reset", "unreadable_record", "id_conflict")
+_RATE = 50
+
+
+def _letter(agent_id: str, record: Record) -> Letter:
+    letter = exact_json.loads(record.value or b"", max_depth=exact_json.ENVELOPE_DEPTH)
+    origin = [*letter["position"].values(), (letter["record"] or {}).get("timestamp")]
+    own = {
+        "id": f"{agent_id}:{record.partition}:{record.offset}",
+        "at": clock.to_text(record.timestamp),
+        # The same for every delivery of one letter.
+        "event": exact_json.digest(letter["task_id"] or origin, letter["generation"])[:24],
+    }
+    return dict(letter | own)
+
+
+async def _is_open(servers: Servers, agent_id: str, letter: Letter) -> bool:
+    if letter["task_id"] is None:
+        return not await servers.store.control(agent_id).was_redriven(letter["event"])
+    stored = await servers.store.read(letter["task_id"], last_entry=0)
+    return stored is not None and stored.snapshot.generation == letter["generation"]
+
+
+async def _open_letters(
+    servers: Servers, agent: str | None, cause: str | None
+) -> AsyncIterator[Letter]:
+    reader = await servers.reader()
+    for agent_id, facts in (await servers.agents(agent)).items():
+        with scratch.database("seen (event PRIMARY KEY)") as seen:
+            async for batch in reader.scan(await reader.bounds([facts["kafka"]["dead_letters"]])):
+                letters = [
+                    letter
+                    for letter in (_letter(agent_id, record) for record in batch)
+                    if cause in (None, letter["cause"])
+                    and seen.execute(
+                        "INSERT OR IGNORE INTO seen VALUES (?)", (letter["event"],)
+                    ).rowcount
+                ]
+                states = await asyncio.gather(*(_is_open(servers, agent_id, x) for x in letters))
+                for letter, is_open in zip(letters, states, strict=True):
+                    if is_open:
+                        yield letter
+
+
+async def grouped(
+    servers: Servers, agent: str | None, cause: str | None, limit: int
+) -> list[Letter]:
+    counts: Counter[tuple[str, str]] = Counter()
+    newest: defaultdict[tuple[str, str], list[Letter]] = defaultdict(list)
+    async for letter in _open_letters(servers, agent, cause):
+        group = (letter["agent"], letter["cause"])
+        counts[group] += 1
+        brief = {n: letter[n] for n in ("id", "at", "reason", "position", "task_id", "event_id")}
+        newest[group] = sorted([*newest[group], brief], key=lambda x: x["at"], reverse=True)[:limit]
+    return [
+        {"agent": name, "cause": why, "count": count, "can_redrive": why not in _WITHOUT_EVENT}
+        | {"letters": newest[name, why]}
+        for (name, why), count in counts.most_common()
+    ]
+
+
+async def one(servers: Servers, letter_id: str) -> Letter:
+    if match := re.fullmatch(r"([\w-]+):(\d{1,9}):(\d{1,18})", letter_id):
+        for agent_id, facts in (await servers.agents(match[1])).items():
+            reader, topic = await servers.reader(), facts["kafka"]["dead_letters"]
+            if record := await reader.at(topic, int(match[2]), int(match[3])):
+                letter = _letter(agent_id, record)
+                return letter | {"is_open": await _is_open(servers, agent_id, letter)}
+    raise SteplineError(
+        f"There is no dead letter {letter_id!r}. `stepline dead-letters` lists them."
+    )
+
+
+async def _chosen(
+    servers: Servers, ids: Collection[str], agent: str | None, cause: str | None
+) -> AsyncIterator[Letter]:
+    for letter in [await one(servers, letter_id) for letter_id in ids]:
+        yield letter
+    if not ids:
+        async for letter in _open_letters(servers, agent, cause):
+            yield letter
+
+
+async def redrive(
+    servers: Servers, ids: Collection[str], agent: str | None, cause: str | None, by: str
+) -> dict[str, Any]:
+    """A failed task is retried. A bad event goes to a worker, which reads it again."""
+    counts = Counter(retried=0, sent_to_workers=0, already_redriven=0, cannot_be_redriven=0)
+    items: defaultdict[str, list[bytes]] = defaultdict(list)
+    agents = await servers.agents()
+    async for letter in _chosen(servers, ids, agent, cause):
+        agent_id, partition, offset = letter["id"].split(":")
+        outcome = "cannot_be_redriven"
+        if not letter.get("is_open", True):
+            outcome = "already_redriven"
+        elif letter["task_id"]:
+            with contextlib.suppress(SteplineError):
+                await retrying.retry(servers, letter["task_id"], by, letter["generation"])
+                outcome = "retried"
+        elif letter["cause"] not in _WITHOUT_EVENT:
+            at = [agents[agent_id]["kafka"]["dead_letters"], int(partition), int(offset)]
+            items[agent_id].append(
+                exact_json.dumps({"at": at, "letter": letter["event"], "never_ran": True})
+            )
+            outcome = "sent_to_workers"
+        counts[outcome] += 1
+    terms = {"mode": "redrive", "by": by, "rate": _RATE, "send_writes": False}
+    replays = [await launching.launch(servers, i, terms, own) for i, own in items.items()]
+    return dict(counts) | {"replays": replays}

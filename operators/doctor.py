@@ -1,0 +1,202 @@
+"""Checks a deployment without changing it. Each finding names its fix."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Literal, NamedTuple
+
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.errors import KafkaError
+
+from stepline.agents.models import client
+from stepline.agents.models.turns import Prompt
+from stepline.consumers import oversight, preflight
+from stepline.producers import rights, topics
+from stepline.producers.reader import Reader, reading
+from stepline.schemas import hosts, secrets, settings
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.model_definition import Model
+from stepline.state.redis_store import RedisStore
+from stepline.tools.catalogue import Catalogue
+from stepline.tools.faults import GrantGone, Uncertain
+from stepline.tools.invoker import CallContext
+from stepline.tools.transport import Transport
+
+_SECONDS = 20
+_FAULTS = (SteplineError, KafkaError, Uncertain, GrantGone, OSError)
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    subject: str
+    text: str
+
+
+async def examine(app: App, report: Callable[[Finding], None]) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        doctor = _Doctor(app, report, stack)
+        store = await doctor.attempt("Redis", doctor.redis())
+        reader = await doctor.attempt("Kafka", doctor.kafka())
+        for name in app.agents if reader else ():
+            await doctor.attempt(f"agent {name}", doctor.agent(name, reader, store))
+        transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
+        for model in {
+            (m.name, m.base_url): m for a in app.agents.values() for m in a.models
+        }.values():
+            await doctor.attempt(
+                f"model {model.name}",
+                doctor.model(model, transport),
+                "Check its name, base_url and api_key.",
+            )
+        if catalogue := await doctor.attempt("tools", doctor.catalogue(transport)):
+            for name in app.tools:
+                await doctor.attempt(
+                    f"tool {name}", doctor.tool(name, catalogue), "Check its address and `auth`."
+                )
+
+
+class _Doctor:
+    def __init__(
+        self, app: App, report: Callable[[Finding], None], stack: contextlib.AsyncExitStack
+    ) -> None:
+        self._app = app
+        self._report = report
+        self._stack = stack
+
+    async def attempt(self, subject: str, check: Awaitable[Any], fix: str = "") -> Any:
+        try:
+            async with asyncio.timeout(_SECONDS):
+                return await check
+        except _FAULTS as error:
+            is_ours = isinstance(error, SteplineError | Uncertain)
+            problem = secrets.brief(str(error)) if is_ours else secrets.describe(error)
+            self._report(
+                Finding(
+                    "error", subject, f"{problem.rstrip('.')}. {fix}".strip().replace("\n", " ")
+                )
+            )
+            return None
+
+    async def redis(self) -> RedisStore:
+        store = await RedisStore.open(settings.redis_url(), settings.namespace())
+        self._stack.push_async_callback(store.aclose)
+        try:
+            await store.swap("doctor", None, b"1", keep_ms=1000)
+        except SteplineError as error:
+            raise SteplineError(
+                f"{error}. Its user needs the keys stepline:* and the rights that the manual lists."
+            ) from None
+        risks = await store.durability_risks()
+        for risk in risks:
+            self._report(Finding("warning", "Redis", risk))
+        self._report(
+            Finding(
+                "ok", "Redis", "It runs our scripts" + ", and keeps every write" * (not risks) + "."
+            )
+        )
+        return store
+
+    async def kafka(self) -> Reader:
+        reader = await self._stack.enter_async_context(reading(settings.kafka_servers()))
+        ingested = [s.topic for s in (*self._app.streams.values(),)] + [
+            r.topic for r in self._app.webhooks.values()
+        ]
+        self._report(Finding("ok", "Kafka", "It answers, and accepts this client."))
+        await self.attempt("ingest", topics.require(reader.admin, ingested))
+        return reader
+
+    async def agent(self, name: str, reader: Reader, store: RedisStore | None) -> None:
+        app, admin, group = self._app, reader.admin, self._app.kafka_names(name).group
+        outputs = {topic for other in app.agents for topic in preflight.own_topics(app, other)}
+        await topics.require(admin, set(app.agents[name].topics) - outputs)
+        committed = await topics.group_offsets(admin, group)
+        findings = [finding async for finding in self._topics(name, reader)]
+        if store and not await store.witness(app.agent_id(name), "doctor").is_intact(
+            at.metadata or "" for at in committed.values()
+        ):
+            findings.append(("error", oversight.LOST))
+        for level, text in findings:
+            self._report(Finding(level, f"agent {name}", text))
+        await preflight.refuse_unplanned_backlog(admin, settings.kafka_servers(), app, name, group)
+        if all(level != "error" for level, _ in findings):
+            self._report(
+                Finding("ok", f"agent {name}", "Its topics, group and rights are in order.")
+            )
+
+    async def _topics(
+        self, name: str, reader: Reader
+    ) -> AsyncIterator[tuple[Literal["warning", "error"], str]]:
+        agent, own = self._app.agents[name], preflight.own_topics(self._app, name)
+        existing, names = await topics.partition_counts(reader.admin), self._app.kafka_names(name)
+        if missing := {topic: config for topic, config in own.items() if topic not in existing}:
+            await topics.create_missing(reader.admin, missing, 1, only_check=True)
+        for problem in await rights.lacking(
+            reader.admin,
+            names.group,
+            [t for t in agent.topics if t in existing],
+            own.keys() & existing.keys(),
+        ):
+            yield "error", problem
+        window_ms = agent.deduplicate_seconds * 1000
+        for topic in [
+            t
+            for t in (*agent.topics, names.outcomes, names.journals, names.parked)
+            if t in existing
+        ]:
+            kept_ms = await _retention_ms(reader, topic)
+            if kept_ms is None:
+                yield (
+                    "warning",
+                    f"{topic} hides its retention. Allow DescribeConfigs on it.",
+                )
+            elif topic in own and kept_ms < window_ms:
+                yield (
+                    "error",
+                    (
+                        f"{topic} is kept for less than deduplicate_seconds, so a recovery could "
+                        f"repeat writes. Set its retention.ms to {window_ms:.0f} or more."
+                    ),
+                )
+            elif topic not in own and kept_ms > window_ms:
+                yield (
+                    "warning",
+                    (
+                        f"{topic} is kept for longer than deduplicate_seconds, so setting offsets "
+                        "far back pauses the agent. Raise that, or use `stepline replay`."
+                    ),
+                )
+
+    async def model(self, model: Model, transport: Transport) -> None:
+        prompt, brief = Prompt("", ["Say OK."]), model.model_copy(update={"max_output_tokens": 16})
+        await client.HttpModel(model, transport)(prompt, client.encode(brief, prompt))
+        self._report(Finding("ok", f"model {model.name}", "It answers."))
+
+    async def catalogue(self, transport: Transport) -> Catalogue:
+        catalogue = await self._stack.enter_async_context(
+            contextlib.aclosing(Catalogue(self._app, transport))
+        )
+        await catalogue.start(self._app.agents)
+        return catalogue
+
+    async def tool(self, name: str, catalogue: Catalogue) -> None:
+        tool, checked = catalogue.tools[name], ["It loads"]
+        if url := tool.definition.url:
+            _, host, port = hosts.origin(url)
+            async with asyncio.timeout(tool.execution.header_timeout_seconds):
+                (await asyncio.open_connection(host, port))[1].close()
+            checked.append("its server takes connections")
+        if tool.credentials and tool.definition.auth and tool.definition.auth.client_credentials:
+            await tool.credentials.get(
+                CallContext("", name, 0, "", {}, scope=tuple(tool.definition.scope))
+            )
+            checked.append("it gets a token")
+        self._report(Finding("ok", f"tool {name}", f"{', and '.join(checked)}. It was not called."))
+
+
+async def _retention_ms(reader: Reader, topic: str) -> float | None:
+    asked = ConfigResource(ConfigResourceType.TOPIC, topic, {"retention.ms": None})
+    ((error, *_, entries),) = (await reader.admin.describe_configs([asked]))[0].resources
+    if error or not entries:
+        return None
+    return float("inf") if int(entries[0][1]) < 0 else int(entries[0][1])

@@ -1,0 +1,41 @@
+"""What tokens cost: the app's own prices, or else those of the genai-prices library."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepline.schemas.model_definition import Prices
+
+
+def of(model: str, facts: Mapping[str, Any] | None, usage: Mapping[str, int]) -> float | None:
+    """None if the price is unknown. `facts` are the model's `price_facts`."""
+    facts = facts or {"server": None, "prices": None}
+    if facts["prices"]:
+        return Prices(**facts["prices"]).of(dict(usage))
+    import genai_prices  # Slow to import.
+
+    provider, _, name = model.partition(":")
+    # Some prices rise with the size of a request, so the average request is priced.
+    calls = usage.get("model_calls") or 1
+    average = genai_prices.Usage(
+        input_tokens=-(-usage.get("input_tokens", 0) // calls),
+        output_tokens=-(-usage.get("output_tokens", 0) // calls),
+        cache_read_tokens=usage.get("cached_tokens", 0) // calls,
+    )
+    where = (
+        {"provider_api_url": facts["server"] + "/v1"}
+        if facts["server"]
+        else {"provider_id": provider}
+    )
+    try:
+        price = genai_prices.calc_price(average, name, **where)
+    except LookupError:
+        return None
+    shares = (
+        (price.input_price, usage.get("input_tokens", 0), average.input_tokens),
+        (price.output_price, usage.get("output_tokens", 0), average.output_tokens),
+    )
+    return sum(float(money) * tokens / float(priced) for money, tokens, priced in shares if priced)
+
+
+def total(parts: list[float | None]) -> float | None:
+    return None if None in parts else sum(filter(None, parts))

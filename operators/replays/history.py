@@ -1,0 +1,85 @@
+"""What an agent's own topics say of its tasks, indexed on disk."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import orjson
+
+from stepline.producers.archive import Piece
+from stepline.producers.reader import Reader
+from stepline.schemas import clock, scratch
+from stepline.schemas.settings import KafkaNames
+
+TABLES = ("endings (task PRIMARY KEY, generation, status, at, key, usage, archive, fingerprint)",)
+Progress = Callable[[str, int], None]
+
+
+class Ended(NamedTuple):
+    generation: int
+    status: str
+    at: int
+    key: bytes | None
+    usage: bytes
+    archive: str
+    fingerprint: str
+
+
+class History:
+    def __init__(
+        self, database: scratch.Database, reader: Reader, names: KafkaNames, progress: Progress
+    ) -> None:
+        self._database = database
+        self._reader = reader
+        self._names = names
+        self._progress = progress
+
+    def note(self, task_id: str, ended: Ended) -> None:
+        """The latest ending of a task stands."""
+        self._database.execute(
+            "INSERT OR REPLACE INTO endings SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8 "
+            "WHERE NOT EXISTS (SELECT 1 FROM endings WHERE task = ?1 AND at > ?4)",
+            (task_id, *ended),
+        )
+
+    def forget(self, task_id: str) -> None:
+        self._database.execute("DELETE FROM endings WHERE task = ?", (task_id,))
+
+    def of(self, task_id: str) -> Ended | None:
+        row = self._database.execute("SELECT * FROM endings WHERE task = ?", (task_id,)).fetchone()
+        return Ended(*row[1:]) if row else None
+
+    async def read_endings(self, since_ms: int | None = None) -> None:
+        reader, names = self._reader, self._names
+        async for batch in reader.scan(
+            await reader.bounds([names.outcomes, names.skipped], since_ms)
+        ):
+            for record in batch:
+                message = orjson.loads(record.value or b"")
+                at, usage = (
+                    clock.from_text(message["finished_at"]),
+                    orjson.dumps(message.get("usage", {})),
+                )
+                archive = (
+                    f"{record.partition}:{record.offset}" if record.topic == names.skipped else ""
+                )
+                ended = Ended(
+                    message["generation"], message["status"], at, record.key, usage, archive, ""
+                )
+                self.note(message["task_id"], ended)
+            self._progress("outcomes", len(batch))
+
+    async def read_archive_places(self, since_ms: int) -> None:
+        async for batch in self._reader.scan(
+            await self._reader.bounds([self._names.journals], since_ms)
+        ):
+            for record in batch:
+                if (piece := Piece.of(record)).is_final and piece.start == 0:
+                    self._database.execute(
+                        "UPDATE endings SET archive = ? WHERE task = ? AND generation = ?",
+                        (
+                            f"{record.partition}:{record.offset}",
+                            (record.key or b"").decode(),
+                            piece.generation,
+                        ),
+                    )
+            self._progress("journals", len(batch))

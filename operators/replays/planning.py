@@ -1,0 +1,250 @@
+"""Works out what a replay would do to each event, before any of it is done."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Any
+
+import orjson
+
+from stepline.consumers import preflight, rewinds
+from stepline.operators import prices
+from stepline.operators.replays import history, launching, rebuilding, selection
+from stepline.operators.replays.history import Ended, History, Progress
+from stepline.operators.replays.selection import Selection
+from stepline.operators.servers import Servers
+from stepline.producers import topics
+from stepline.producers.reader import Ranges, Reader
+from stepline.schemas import clock, scratch, settings
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import BadEvent, SteplineError
+from stepline.schemas.events import Event, Intake
+from stepline.schemas.records import Record
+from stepline.state.store import UNFINISHED, StoredTask
+
+# By kind of event: what happens to it. The kinds that run come first.
+FATES = {
+    "no_outcome": "run",
+    "history_unknown": "run; too old to tell what was done, so each write needs approval",
+    "finished_before": "run again as a new generation",
+    "compared": "run in memory on the recorded replies, and compared",
+    "finished": "left alone",
+    "unfinished": "left to the workers, which go on with it",
+    "not_read_yet": "left to the workers",
+    "skipped": "left alone",
+    "no_journal": "left out; there is nothing to compare with",
+    "duplicate": "counted once",
+    "filtered": "left out by the agent's filter",
+    "bad": "left out; see `stepline dead-letters`",
+    "not_selected": "left out by --key or --status",
+}
+_RUN = ("no_outcome", "history_unknown", "finished_before", "compared")
+# An outcome may bear an earlier time than its event, if the clocks differ.
+_SKEW_MS = 3_600_000
+
+
+@contextlib.asynccontextmanager
+async def planned(
+    servers: Servers, app: App, name: str, chosen: Selection, progress: Progress = lambda *_: None
+) -> AsyncIterator["Plan"]:
+    if chosen.start is None and chosen.mode != "recover":
+        raise SteplineError("Say where to begin, with --from: earliest, an offset, a time, or 7d.")
+    with scratch.database(*history.TABLES, "events (task PRIMARY KEY, item)") as database:
+        plan = Plan(servers, await servers.reader(), app, name, chosen, database, progress)
+        await plan.make()
+        yield plan
+
+
+class Plan:
+    def __init__(
+        self,
+        servers: Servers,
+        reader: Reader,
+        app: App,
+        name: str,
+        chosen: Selection,
+        database: scratch.Database,
+        progress: Progress,
+    ) -> None:
+        self._servers = servers
+        self._reader = reader
+        self._app, self._name, self._agent = app, name, app.agents[name]
+        self._id, self._names = app.agent_id(name), app.kafka_names(name)
+        self._chosen = chosen
+        self._database = database
+        self._progress = progress
+        self._intake = Intake(self._id, self._agent)
+        self._history = History(database, reader, self._names, progress)
+        self._counts: Counter[str] = Counter()
+        self._usage: Counter[str] = Counter()
+        self._since_ms = 0
+        self._knows_archives = False
+        self._ranges: Ranges = {}
+        self._warnings: list[str] = []
+        self.needs_rebuild = False
+
+    async def make(self) -> None:
+        reader, store = self._reader, self._servers.store
+        committed = await topics.group_offsets(reader.admin, self._names.group)
+        witness = store.witness(self._id, settings.process_name())
+        is_intact = await witness.is_intact(at.metadata or "" for at in committed.values())
+        self.needs_rebuild = self._chosen.rebuild or not is_intact
+        if self.needs_rebuild and self._chosen.mode != "recover":
+            raise SteplineError("Redis has lost data. First run this with --mode recover.")
+        self._ranges, self._warnings = await selection.ranges(
+            reader, self._agent.topics, self._chosen
+        )
+        flags = await store.control(self._id).flags()
+        for tp, offsets in self._ranges.items():
+            if tp in committed:
+                read_to = max(committed[tp].offset, flags.get(rewinds.flag("read", *tp), [0])[0])
+                self._ranges[tp] = range(offsets.start, min(offsets.stop, read_to))
+                self._counts["not_read_yet"] += len(offsets) - len(self._ranges[tp])
+        firsts = [
+            await reader.at(tp.topic, tp.partition, at.start)
+            for tp, at in self._ranges.items()
+            if at
+        ]
+        if firsts:
+            self._since_ms = min(record.timestamp if record else 0 for record in firsts) - _SKEW_MS
+            await self._history.read_endings(self._since_ms)
+        async for batch in reader.scan(self._ranges):
+            await self._take(list(filter(None, map(self._read, batch))))
+            self._progress("events", len(batch))
+
+    def _read(self, record: Record) -> Event | None:
+        kind = "not_selected"
+        if self._chosen.key in (None, record.key_text):
+            try:
+                event = None if record.value is None else self._intake.read(record)
+                insert = "INSERT OR IGNORE INTO events VALUES (?, NULL)"
+                if event and self._database.execute(insert, (event.task_id,)).rowcount:
+                    return event
+                kind = "duplicate" if event else "filtered"
+            except BadEvent:
+                kind = "bad"
+        self._counts[kind] += 1
+        return None
+
+    async def _take(self, events: list[Event]) -> None:
+        store, recovers = self._servers.store, self._chosen.mode == "recover"
+
+        async def stored(event: Event) -> StoredTask | None:
+            return await store.read(event.task_id, last_entry=0)
+
+        endings = [self._history.of(event.task_id) for event in events]
+        unclear = [e for e, ended in zip(events, endings, strict=True) if not (recovers and ended)]
+        tasks = dict(
+            zip(
+                (e.task_id for e in unclear),
+                await asyncio.gather(*map(stored, unclear)),
+                strict=True,
+            )
+        )
+        for event, ended in zip(events, endings, strict=True):
+            task = tasks.get(event.task_id)
+            if ended and not (recovers or task or self._knows_archives):
+                await self._history.read_archive_places(self._since_ms)
+                self._knows_archives = True
+            ended = self._history.of(event.task_id) if self._knows_archives else ended
+            self._counts[kind := self._kind(event, ended, task)] += 1
+            if ended and ended.status != "skipped":
+                self._usage.update(orjson.loads(ended.usage), tasks=1)
+            if kind in _RUN:
+                item = {
+                    "at": list(event.record.position.values()),
+                    "task_id": event.task_id,
+                    "generation": ended.generation if ended else 0,
+                    "archive": ended.archive if ended else "",
+                    "never_ran": kind == "no_outcome",
+                }
+                self._database.execute(
+                    "UPDATE events SET item = ? WHERE task = ?", (orjson.dumps(item), event.task_id)
+                )
+
+    def _kind(self, event: Event, ended: Ended | None, task: StoredTask | None) -> str:
+        status = task.snapshot.status if task else ended.status if ended else None
+        if self._chosen.status not in (None, status):
+            return "not_selected"
+        if status in (*UNFINISHED, "skipped"):
+            return "skipped" if status == "skipped" else "unfinished"
+        if self._chosen.mode == "shadow":
+            return "compared" if task or (ended and ended.archive) else "no_journal"
+        if status:
+            return "finished" if self._chosen.mode == "recover" else "finished_before"
+        age_ms = clock.now_ms() - event.record.timestamp
+        return (
+            "no_outcome" if age_ms < self._agent.deduplicate_seconds * 1000 else "history_unknown"
+        )
+
+    @property
+    def to_run(self) -> int:
+        return sum(self._counts[kind] for kind in _RUN)
+
+    def report(self) -> dict[str, Any]:
+        model, tasks = self._agent.model, self._usage["tasks"]
+        usage = {n: v * self.to_run // tasks for n, v in self._usage.items()} if tasks else None
+        cost = prices.of(model.name, model.price_facts, usage) if model and usage else None
+        return {
+            "agent": self._name,
+            "mode": self._chosen.mode,
+            "rebuilds_redis": self.needs_rebuild,
+            "ranges": [
+                {"topic": tp.topic, "partition": tp.partition, "from": at.start, "to": at.stop - 1}
+                for tp, at in sorted(self._ranges.items())
+                if at
+            ],
+            "events": [
+                {"kind": k, "count": self._counts[k], "fate": FATES[k]}
+                for k in FATES
+                if self._counts[k]
+            ],
+            "to_run": self.to_run,
+            "writes": self._writes(),
+            "estimated_tokens": usage
+            and usage.get("input_tokens", 0) + usage.get("output_tokens", 0),
+            "estimated_cost": cost if model and self.to_run else 0,
+            "warnings": self._warnings,
+        }
+
+    def _writes(self) -> str:
+        if self._chosen.mode == "shadow":
+            return "No tool is called."
+        if self._chosen.mode == "rerun" and not self._chosen.send_writes:
+            return "A write that has happened is not sent again. Any other needs approval."
+        return "A write that has happened is not sent again. Any other is sent as its tool says."
+
+    async def carry_out(self, by: str) -> tuple[dict[str, int] | None, str | None]:
+        """What was rebuilt, if Redis needed it, and the replay's ID, if anything is to run."""
+        if not self.needs_rebuild:
+            return None, await self._launch(by)
+        about = (self._servers, self._app, self._name)
+        rebuilt = await rebuilding.rebuild(*about, self._progress)
+        chosen = self._chosen.model_copy(update={"rebuild": False})
+        async with planned(*about, chosen, self._progress) as plan:
+            return rebuilt, await plan._launch(by)
+
+    async def _launch(self, by: str) -> str | None:
+        chosen, store, replay_id = self._chosen, self._servers.store, None
+        if self._id not in await store.agents():
+            await store.register_agent(self._id, preflight.facts(self._app, self._name))
+        if self.to_run:
+            terms = chosen.model_dump(include={"mode", "rate", "send_writes"}) | {
+                "by": by,
+                "plan": self.report(),
+            }
+            rows = self._database.execute(
+                "SELECT item FROM events WHERE item NOT NULL ORDER BY rowid"
+            )
+            replay_id = await launching.launch(
+                self._servers, self._id, terms, (item for (item,) in rows)
+            )
+        if chosen.mode == "recover" and not (chosen.key or chosen.status):
+            covered = {
+                rewinds.flag("covered", *tp): [at.start, at.stop]
+                for tp, at in self._ranges.items()
+                if at
+            }
+            await store.control(self._id).set_flags(covered)
+        return replay_id

@@ -1,0 +1,258 @@
+"""Rebuilds an agent's part of Redis from its topics. It is safe to run again if it is cut off.
+
+A journal reaches Kafka before each write is sent, so a task that has none there has not written.
+"""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from aiokafka import TopicPartition
+
+from stepline.agents import memory, runner
+from stepline.consumers import generations, preflight
+from stepline.operators.replays import history
+from stepline.operators.replays.history import Ended, History, Progress
+from stepline.operators.servers import Servers
+from stepline.producers import archive, topics
+from stepline.producers.archive import Piece
+from stepline.producers.reader import Reader
+from stepline.schemas import clock, exact_json, scratch, settings
+from stepline.schemas.app_definition import App
+from stepline.schemas.errors import BadEvent, SteplineError
+from stepline.schemas.events import Event, Intake
+from stepline.schemas.messages import FORMAT_VERSION
+from stepline.schemas.records import Record
+from stepline.state.entries import Entry, UnusableJournal
+from stepline.state.redis_store import RedisStore
+from stepline.state.store import Ending
+from stepline.tools import business_keys
+
+_TABLES = (
+    "pieces (task, begun_at, generation, start, data, place, PRIMARY KEY (task, start))",
+    "unfinished (task PRIMARY KEY, topic, partition, offset, key, generation, journal)",
+)
+_AT_ONCE = 500
+
+
+async def rebuild(
+    servers: Servers, app: App, name: str, progress: Progress = lambda *_: None
+) -> dict[str, int]:
+    store, agent_id = servers.store, app.agent_id(name)
+    witness = store.witness(agent_id, settings.process_name())
+    await witness.begin_recovery()
+    # A write that was cleared before this is on Kafka by then, or can no longer be sent.
+    await asyncio.sleep(app.tool_execution.send_within_seconds + 0.5)
+    with scratch.database(*history.TABLES, *_TABLES) as database:
+        counts = await _Rebuild(store, await servers.reader(), app, name, database, progress).run()
+    await store.register_agent(agent_id, preflight.facts(app, name))
+    await witness.end_recovery()
+    return counts
+
+
+class _Rebuild:
+    def __init__(
+        self,
+        store: RedisStore,
+        reader: Reader,
+        app: App,
+        name: str,
+        database: scratch.Database,
+        progress: Progress,
+    ) -> None:
+        self._store = store
+        self._reader = reader
+        self._id, self._names = app.agent_id(name), app.kafka_names(name)
+        self._version = app.agent_version(name)
+        self._intake = Intake(self._id, app.agents[name])
+        self._window_ms = int(app.agents[name].deduplicate_seconds * 1000)
+        self._sql = database.execute
+        self._history = History(database, reader, self._names, progress)
+        self._progress = progress
+        self._counts = Counter(finished=0, unfinished=0, memories=0, unreadable=0)
+
+    async def run(self) -> dict[str, int]:
+        await self._restore_memories()
+        await self._history.read_endings()
+        await self._read_journals()
+        await self._read_parked()
+        await self._add_predecessors()
+        await self._restore_endings()
+        order = "ORDER BY topic, partition, offset"
+        for task_id, generation, data in self._sql(
+            f"SELECT task, generation, journal FROM unfinished {order}"
+        ):
+            entries = archive.decode(data)
+            new = runner.new_task(runner.stored_event(task_id, Entry.decode(entries[0], 0)), "")
+            await self._store.restore(task_id, new, entries, generation, overrule=True)
+            self._counts["unfinished"] += 1
+        return dict(self._counts)
+
+    async def _restore_memories(self) -> None:
+        async for batch in self._reader.scan(await self._reader.bounds([self._names.memory])):
+            writes = (memory.write_of(r.key, _message(r)) for r in batch if r.key and r.value)
+            await asyncio.gather(*(self._store.restore_memory(self._id, write) for write in writes))
+            self._counts["memories"] += len(batch)
+
+    async def _read_journals(self) -> None:
+        async for batch in self._reader.scan(await self._reader.bounds([self._names.journals])):
+            for record in batch:
+                await self._take_piece((record.key or b"").decode(), Piece.of(record), record)
+            self._progress("journals", len(batch))
+        for task_id, generation in self._sql(
+            "SELECT task, max(generation) FROM pieces GROUP BY task"
+        ):
+            await self._take_journal(task_id, generation, self._assembled(task_id), "")
+
+    async def _take_piece(self, task_id: str, piece: Piece, record: Record) -> None:
+        data, place = record.value or b"", f"{record.partition}:{record.offset}"
+        if len(data) < piece.total or not piece.is_final:
+            # The same event can make a new task once the old one has been forgotten.
+            self._sql(
+                "DELETE FROM pieces WHERE task = ? AND begun_at != ?", (task_id, piece.begun_at)
+            )
+            self._sql(
+                "INSERT INTO pieces VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+                "data = max(data, excluded.data), "
+                "generation = max(generation, excluded.generation), "
+                "place = coalesce(excluded.place, place)",
+                (task_id, *piece[:3], data, place if piece.is_final else None),
+            )
+            if not piece.is_final or piece.start + len(data) < piece.total:
+                return
+            data = self._assembled(task_id)[: piece.total]
+            if len(data) < piece.total:
+                return
+            (place,) = self._sql(
+                "SELECT place FROM pieces WHERE task = ? ORDER BY start", (task_id,)
+            ).fetchone()
+        self._sql(
+            "DELETE FROM pieces WHERE task = ? AND generation <= ?", (task_id, piece.generation)
+        )
+        await self._take_journal(task_id, piece.generation, data, place or "")
+
+    def _assembled(self, task_id: str) -> bytes:
+        whole = bytearray()
+        for start, data in self._sql(
+            "SELECT start, data FROM pieces WHERE task = ? ORDER BY start", (task_id,)
+        ):
+            if start <= len(whole):
+                whole += data[len(whole) - start :]
+        return bytes(whole)
+
+    async def _take_journal(self, task_id: str, generation: int, data: bytes, place: str) -> None:
+        """`place` is given for a journal that ends with its outcome."""
+        raw = archive.decode(data)
+        try:
+            first, last = (Entry.decode(raw[at], at) for at in (0, -1))
+            event = runner.stored_event(task_id, first)
+            if b'"business_key":' in data or b'"kind":"memory"' in data:
+                await self._restore_effects(event, [Entry.decode(line, 1) for line in raw])
+        except (UnusableJournal, IndexError):
+            self._counts["unreadable"] += 1
+            return
+        ended = self._history.of(task_id)
+        if ended and ended.at < first.at:
+            ended = None
+            self._history.forget(task_id)
+        is_delivered = ended is not None and ended.generation >= generation
+        if place and (is_delivered or last.at < clock.now_ms() - self._window_ms):
+            at = clock.from_text(runner.message_in(last)["finished_at"])
+            fingerprint = runner.new_task(event, "").fingerprint
+            self._history.note(
+                task_id,
+                Ended(
+                    generation, last.value["status"], at, event.record.key, b"", place, fingerprint
+                ),
+            )
+        elif not is_delivered:
+            self._note_unfinished(event, generation, archive.encode(raw))
+
+    async def _restore_effects(self, event: Event, entries: list[Entry]) -> None:
+        await business_keys.restore(self._store, event.task_id, entries)
+        for stored in filter(None, map(memory.stored_in, entries)):
+            await self._store.restore_memory(
+                self._id, memory.write_of(event.record.key or b"", stored)
+            )
+
+    def _note_unfinished(self, event: Event, generation: int, journal: bytes) -> None:
+        self._sql(
+            "INSERT INTO unfinished VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+            "generation = excluded.generation, journal = excluded.journal "
+            "WHERE length(excluded.journal) > length(journal)",
+            (event.task_id, *event.record.position.values(), event.record.key, generation, journal),
+        )
+
+    def _note_unbegun(self, record: Record | None, parked_at: int) -> None:
+        try:
+            event = self._intake.read(record) if record and record.value is not None else None
+        except BadEvent:
+            event = None
+        if event is None or self._history.of(event.task_id):
+            return
+        if self._sql("SELECT 1 FROM unfinished WHERE task = ?", (event.task_id,)).fetchone():
+            return
+        entries = [runner.new_task(event, self._version).first_entry]
+        # Retention may have taken what it did since.
+        if parked_at < clock.now_ms() - self._window_ms:
+            terms = {"id": "rebuild", "history_known": False, "send_writes": False}
+            entries.append(generations.opening("replay", 1, terms))
+        self._note_unfinished(event, 1, archive.encode(entries))
+
+    async def _read_parked(self) -> None:
+        async for batch in self._reader.scan(await self._reader.bounds([self._names.parked])):
+            for notice, at in ((_message(record), record.timestamp) for record in batch):
+                if not self._history.of(notice["task_id"]):
+                    copy = notice["record"]
+                    self._note_unbegun(
+                        Record.from_json(copy)
+                        if copy
+                        else await self._reader.at(**notice["position"]),
+                        at,
+                    )
+            self._progress("parked events", len(batch))
+
+    async def _add_predecessors(self) -> None:
+        """An event that workers have yet to read again must not be overtaken by a restored one."""
+        committed = await topics.group_offsets(self._reader.admin, self._names.group)
+        bounds, ranges = await self._reader.bounds({tp.topic for tp in committed}), {}
+        self._sql("CREATE INDEX by_key ON unfinished (key)")
+        for *place, last in self._sql(
+            "SELECT topic, partition, max(offset) FROM unfinished GROUP BY 1, 2"
+        ):
+            if (tp := TopicPartition(*place)) in committed and tp in bounds:
+                ranges[tp] = range(
+                    max(committed[tp].offset, bounds[tp].start), min(last, bounds[tp].stop)
+                )
+        later = (
+            "SELECT 1 FROM unfinished WHERE key = ? AND topic = ? AND partition = ? AND offset > ?"
+        )
+        async for batch in self._reader.scan(ranges):
+            for record in batch:
+                if self._sql(later, (record.key, *record.position.values())).fetchone():
+                    self._note_unbegun(record, clock.now_ms())
+
+    async def _restore_endings(self) -> None:
+        rows: Iterator[tuple[str, ...]] = self._sql("SELECT task FROM endings")
+        while batch := list(itertools.islice(rows, _AT_ONCE)):
+            await asyncio.gather(*(self._restore_ending(task_id) for (task_id,) in batch))
+            self._counts["finished"] += len(batch)
+            self._progress("finished tasks", len(batch))
+
+    async def _restore_ending(self, task_id: str) -> None:
+        if ended := self._history.of(task_id):
+            ending = Ending(ended.status, "", 0, self._window_ms, ended.archive)
+            await self._store.restore_ending(
+                task_id, ended.key, ended.fingerprint, ended.generation, ended.at, ending
+            )
+
+
+def _message(record: Record) -> dict[str, Any]:
+    message = exact_json.loads(record.value or b"", max_depth=exact_json.ENVELOPE_DEPTH)
+    if message["version"] > FORMAT_VERSION:
+        raise SteplineError(
+            f"{record.topic} has format {message['version']}. Run a newer Stepline."
+        )
+    return dict(message)

@@ -1,0 +1,38 @@
+"""Starts a task's next generation from the step that ended it."""
+
+from stepline.agents.runner import stored_event
+from stepline.consumers import generations
+from stepline.operators import reports
+from stepline.operators.servers import Servers
+from stepline.schemas.errors import SteplineError
+from stepline.state.entries import Entry, UnusableJournal
+
+RETRIABLE = ("failed", "cancelled", "insufficient_information")
+
+
+async def retry(servers: Servers, task_id: str, by: str, only_after: int | None = None) -> int:
+    """Returns the new generation. With `only_after`, nothing follows any other generation."""
+    stored = await reports.read(servers, task_id)
+    status, generation = stored.snapshot.status, stored.snapshot.generation
+    if status not in RETRIABLE:
+        raise SteplineError(
+            f"The task is {status}. Only one that failed, was cancelled or had "
+            "insufficient information can be retried."
+        )
+    if not stored.entries:
+        raise SteplineError(
+            "The task's journal is gone, so its writes are no longer known. Use "
+            "`stepline replay APP --mode rerun`, which asks before each write."
+        )
+    try:
+        first, last = (Entry.decode(stored.entries[at], at) for at in (0, -1))
+        event, terms = stored_event(task_id, first), {"by": by, "step": last.value["step"]}
+    except UnusableJournal as error:
+        raise SteplineError(str(error)) from None
+    opening = generations.opening("retry", generation + 1, terms)
+    is_wanted = only_after in (None, generation)
+    if is_wanted and await generations.queue(
+        servers.store, event, "", generation + 1, stored.entries, opening
+    ):
+        return generation + 1
+    raise SteplineError("Someone else has just retried the task.")

@@ -1,0 +1,63 @@
+"""Builds the record for an event, in the format that docs/publishing.md describes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepline.producers.sender import Outgoing
+from stepline.schemas import exact_json, expressions
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.events import (
+    EVENT_ID_HEADER,
+    MAX_EVENT_ID_CHARS,
+    MAX_KEY_BYTES,
+    MAX_LABEL_CHARS,
+    TRACEPARENT,
+)
+from stepline.schemas.expressions import Expression
+
+_LONGEST = {"key": MAX_KEY_BYTES, "event ID": MAX_EVENT_ID_CHARS}
+
+
+def label(name: str, value: Any) -> bytes | None:
+    """A key, ID, user or tenant, as bytes."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, bytes | str | int | float) or value == "":
+        raise SteplineError(f"The {name} must be text or a number, and not empty.")
+    encoded = value if isinstance(value, bytes) else str(value).encode()
+    if len(encoded) > (limit := _LONGEST.get(name, MAX_LABEL_CHARS)):
+        raise SteplineError(f"The {name} is longer than {limit} bytes.")
+    return encoded
+
+
+def by_rules(rules: Mapping[str, Expression | None], variables: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, rule in rules.items():
+        try:
+            found |= {} if rule is None else {name: expressions.evaluate(rule, variables)}
+        except expressions.ExpressionError as error:
+            raise SteplineError(f"The rule for {name} failed: {error}.") from None
+    return found
+
+
+def event_record(
+    topic: str,
+    data: Any,
+    *,
+    key: Any = None,
+    event_id: Any = None,
+    user: Any = None,
+    tenant: Any = None,
+    traceparent: str | None = None,
+    headers: Mapping[str, str] = {},
+) -> Outgoing:
+    """`data` in bytes is taken as JSON already."""
+    is_trace = traceparent and TRACEPARENT.fullmatch(traceparent.encode(errors="replace"))
+    named = {name: text.encode(errors="replace") for name, text in headers.items()} | {
+        EVENT_ID_HEADER: label("event ID", event_id),
+        "stepline-user": label("user", user),
+        "stepline-tenant": label("tenant", tenant),
+        "traceparent": label("traceparent", traceparent) if is_trace else None,
+    }
+    value = data if isinstance(data, bytes) else exact_json.dumps(data)
+    return Outgoing(topic, label("key", key), value, [(n, v) for n, v in named.items() if v])

@@ -1,0 +1,190 @@
+"""The client with which an upstream system publishes events and awaits their outcomes."""
+
+import asyncio
+import contextlib
+import sys
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from aiokafka.partitioner import DefaultPartitioner
+
+from stepline.producers import outgoing, topics
+from stepline.producers.reader import Ranges, Reader, reading
+from stepline.producers.sender import Sender
+from stepline.schemas import clock, exact_json, settings
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.events import TRACEPARENT
+from stepline.schemas.records import bytes_to_json
+from stepline.schemas.shapes import Shape, ShapeError
+
+# Allows for clocks that differ. Earlier records are searched only if nothing comes soon.
+_SKEW_MS = 5000
+_POLL_SECONDS = 0.05
+_POLLS_BEFORE_SEARCH = 20
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Where Kafka has an event."""
+
+    topic: str
+    partition: int
+    offset: int
+    key: bytes | None
+    event_id: str
+    sent_at: int
+
+
+class Publisher:
+    """Needs only Kafka: `async with Publisher() as publisher`."""
+
+    def __init__(self, kafka: str | None = None, *, namespace: str | None = None) -> None:
+        self._servers = kafka or settings.kafka_servers()
+        self._namespace = settings.namespace() if namespace is None else namespace
+        self._sender = Sender(self._servers)
+        self._known_topics: set[str] = set()
+        self._checking = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._sender.aclose()
+
+    async def publish(
+        self,
+        topic: str,
+        event: Any,
+        *,
+        key: str | int | bytes | None = None,
+        event_id: str | int | None = None,
+        user: str | None = None,
+        tenant: str | None = None,
+        traceparent: str | None = None,
+        schema: Any = None,
+        cloudevent: Mapping[str, str] | None = None,
+    ) -> Receipt:
+        """Returns once every in-sync replica has the event. After Unavailable, it may have too."""
+        event_id, sent_at = str(uuid.uuid4() if event_id is None else event_id), clock.now_ms()
+        if traceparent and not TRACEPARENT.fullmatch(traceparent.encode()):
+            raise SteplineError("traceparent must be a W3C header, as in 00-TRACE-SPAN-01.")
+        record = outgoing.event_record(
+            topic,
+            _checked(event, schema),
+            key=key,
+            event_id=event_id,
+            user=user,
+            tenant=tenant,
+            traceparent=traceparent or _current_trace(),
+            headers={} if cloudevent is None else _cloudevent(cloudevent, event_id, sent_at),
+        )
+        await self._require(topic)
+        sent = await self._sender.send(record)
+        return Receipt(topic, sent.partition, sent.offset, record.key, event_id, sent_at)
+
+    async def _require(self, topic: str) -> None:
+        """Sending to a mistyped topic could make the broker create it."""
+        async with self._checking:
+            if topic not in self._known_topics:
+                async with topics.admin_client(self._servers) as admin:
+                    await topics.require(admin, [topic])
+                self._known_topics.add(topic)
+
+    async def outcome(self, receipt: Receipt, agent: str, *, timeout: float = 60) -> dict[str, Any]:
+        """The agent's outcome for the event, or its skip. A dead letter raises SteplineError."""
+        names = settings.KafkaNames.of(self._namespace, agent, agent)
+        watched = [names.outcomes, names.skipped, names.dead_letters]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout), reading(self._servers) as reader:
+                return await _await_answer(reader, watched, receipt)
+        raise SteplineError(
+            f"'{agent}' has given no outcome for {receipt.event_id} in {timeout:g} s. The event is "
+            "published; its task may be waiting, it may be filtered, or no worker may be running."
+        )
+
+
+def publish(
+    topic: str, event: Any, *, wait_for: str | None = None, timeout: float = 60, **options: Any
+) -> Receipt | dict[str, Any]:
+    """`Publisher.publish` for a script. With `wait_for`, it returns that agent's outcome."""
+
+    async def once() -> Receipt | dict[str, Any]:
+        async with Publisher() as publisher:
+            receipt = await publisher.publish(topic, event, **options)
+            if wait_for is None:
+                return receipt
+            return await publisher.outcome(receipt, wait_for, timeout=timeout)
+
+    return asyncio.run(once())
+
+
+def _checked(event: Any, schema: Any) -> bytes:
+    try:
+        value = exact_json.dumps(event)
+        data = exact_json.loads(value)
+        if schema is not None:
+            Shape(schema).parse(data)
+    except (exact_json.JsonError, ShapeError) as error:
+        raise SteplineError(f"The event was not sent: {error}") from None
+    return value
+
+
+def _cloudevent(attributes: Mapping[str, str], event_id: str, at: int) -> dict[str, str]:
+    if not (attributes.get("source") and attributes.get("type")):
+        raise SteplineError("A CloudEvent needs 'source' and 'type'.")
+    given = {"specversion": "1.0", "time": clock.to_text(at), **attributes, "id": event_id}
+    return {f"ce_{name}": text for name, text in given.items()} | {
+        "content-type": "application/json"
+    }
+
+
+def _current_trace() -> str | None:
+    if "opentelemetry.trace" not in sys.modules:
+        return None
+    span = sys.modules["opentelemetry.trace"].get_current_span().get_span_context()
+    flags = int(span.trace_flags)
+    return f"00-{span.trace_id:032x}-{span.span_id:016x}-{flags:02x}" if span.is_valid else None
+
+
+async def _await_answer(reader: Reader, watched: list[str], receipt: Receipt) -> dict[str, Any]:
+    since, polls = receipt.sent_at - _SKEW_MS, 0
+    read_to = {tp: at.start for tp, at in (await reader.bounds(watched, since)).items()}
+    recent = dict(read_to)
+    while True:
+        bounds, polls = await reader.bounds(watched), polls + 1
+        news = {tp: range(read_to.get(tp, at.start), at.stop) for tp, at in bounds.items()}
+        read_to = {tp: at.stop for tp, at in bounds.items()}
+        answer = await _answer_in(reader, news, receipt)
+        if answer is None and polls == _POLLS_BEFORE_SEARCH:
+            # The event may be a duplicate, whose task ended long ago.
+            earlier = {tp: range(at.start, recent.get(tp, 0)) for tp, at in bounds.items()}
+            answer = await _answer_in(reader, earlier, receipt)
+        if answer:
+            return answer
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _answer_in(reader: Reader, ranges: Ranges, receipt: Receipt) -> dict[str, Any] | None:
+    position = {name: getattr(receipt, name) for name in ("topic", "partition", "offset")}
+    named, answer = (receipt.event_id, bytes_to_json(receipt.key)), None
+    async for batch in reader.scan(_for_key(ranges, receipt.key)):
+        for record in batch:
+            if record.key != receipt.key:
+                continue
+            message = exact_json.loads(record.value or b"", max_depth=exact_json.ENVELOPE_DEPTH)
+            if "status" not in message:
+                if message["position"] == position and not message["task_id"]:
+                    raise SteplineError(f"The event became a dead letter: {message['reason']}")
+            elif message["position"] == position or (message["event_id"], message["key"]) == named:
+                answer = message
+    return answer
+
+
+def _for_key(ranges: Ranges, key: bytes | None) -> Ranges:
+    def holds_key(topic: str, partition: int) -> bool:
+        numbers = sorted(tp.partition for tp in ranges if tp.topic == topic)
+        return key is None or bool(partition == DefaultPartitioner()(key, numbers, numbers))
+
+    return {tp: offsets for tp, offsets in ranges.items() if holds_key(*tp)}

@@ -1,0 +1,17 @@
+"""Temporary tables on disk, for work that must not grow in memory."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+
+Database = sqlite3.Connection
+
+
+@contextlib.contextmanager
+def database(*tables: str) -> Iterator[Database]:
+    # An empty name makes a file that SQLite deletes by itself.
+    with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as connection:
+        connection.execute("PRAGMA journal_mode = OFF")
+        for table in tables:
+            connection.execute(f"CREATE TABLE {table}")
+        yield connection

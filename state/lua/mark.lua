@@ -1,0 +1,18 @@
+-- Notes that a task has ended, as the topics say. An older copy of Redis may still have it running.
+local id, fingerprint, gate, status, generation, archive, ended, window_ms = unpack(ARGV)
+local task, marker = task_key(id), find_marker(id)
+local stored, current, owner = unpack(redis.call('HMGET', task, 'status', 'generation', 'owner'))
+current = tonumber(current) or marker and marker.generation or 0
+if current > tonumber(generation) then return end
+if stored and not UNFINISHED[stored] and current == tonumber(generation) then return end
+
+forget_ending(id)
+if UNFINISHED[stored] then
+  if owner then disown(id, owner) end
+  for _, index in ipairs({OPEN, DUE, ASKING}) do redis.call('ZREM', index, id) end
+  leave_queue(id, redis.call('HGET', task, 'gate'))
+end
+redis.call('DEL', task, journal_key(id), signals_key(id))
+if ended + window_ms > now then
+  put_marker(id, fingerprint, gate, status, generation, archive, ended, window_ms)
+end
