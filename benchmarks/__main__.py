@@ -1,98 +1,71 @@
 """The benchmarks. Run nothing else on the machine meanwhile."""
 
-import asyncio
-import statistics
-from collections.abc import Awaitable, Callable
-from typing import Any
+import tempfile
+from pathlib import Path
 
 import click
 import orjson
+import uvloop
 
-from benchmarks.rig import Rig, running
+from benchmarks import chart, comparisons, limits, peers
+from benchmarks.rig import Figures, running, services
 from stepline.operators.local.servers import local_servers
 
-WEEK = 7 * 86_400
-Figures = dict[str, Any]
+# Each with its app, and the runs of one repeat if the peers run it too.
+WORKLOADS = {
+    "steps": (comparisons.steps, "steps", 1000),
+    "agent": (comparisons.agent, "agent", 500),
+    "lone": (comparisons.lone, "steps", 100),
+    "concurrent": (limits.concurrent, "slow", 0),
+    "takeover": (limits.takeover, "steps", 0),
+    "storage": (limits.storage, "marked", 0),
+    "growth": (limits.growth, "steps", 0),
+    "waits": (limits.waits, "steps", 0),
+    "hot-key": (limits.hot_key, "slow", 0),
+    "two-workers": (limits.two_workers, "steps", 0),
+    "records": (limits.records, "audit", 0),
+    "history": (limits.history, "steps", 0),
+    "publish": (limits.publish, "steps", 0),
+}
 
 
-def measure(workload: Callable[[Rig], Awaitable[Figures]], as_json: bool) -> None:
+def measure(name: str, url: str, with_peers: bool) -> Figures:
+    workload, app, runs = WORKLOADS[name]
+    click.echo(f"{name}: {workload.__doc__}", err=True)
     with local_servers() as servers:
 
         async def on_a_worker() -> Figures:
-            async with running(servers) as rig:
-                await rig.timed(5000, {})  # Warms up the broker's JVM and the worker.
+            async with running(servers, url, app) as rig:
                 return await workload(rig)
 
-        figures = asyncio.run(on_a_worker())
-    lines = (f"{name:<34}{value}" for name, value in figures.items())
-    click.echo(orjson.dumps(figures) if as_json else "\n".join(lines))
+        found = uvloop.run(on_a_worker())
+    for peer in peers.PEERS if runs and with_peers else ():
+        click.echo(f"  {peer} ...", err=True)
+        found[peer] = peers.measure(peer, name, runs=runs, repeats=3, url=url)
+    return comparisons.summary(found) if runs else found
 
 
-async def rates(rig: Rig, tasks: int, repeats: int) -> tuple[list[int], float]:
-    """Tasks per second in each repeat, and the median milliseconds of CPU per task."""
-    runs = []
-    for repeat in range(1, repeats + 1):
-        async with rig.new_outcomes(tasks):
-            runs.append(await rig.timed(tasks, {}))
-        click.echo(f"run {repeat} of {repeats}: {tasks / runs[-1][0]:.0f} tasks/s", err=True)
-    cpu_ms = statistics.median(cpu for _, cpu in runs) / tasks * 1000
-    return [round(tasks / seconds) for seconds, _ in runs], round(cpu_ms, 2)
-
-
-def megabytes(rig: Rig) -> int:
-    return round(rig.process.memory_info().rss / 1e6)
-
-
-@click.group()
-def benchmarks() -> None:
-    """Measure one worker on local Kafka and Redis, with appendfsync always."""
-
-
-@benchmarks.command()
-@click.option("--tasks", default=10_000, show_default=True)
-@click.option("--repeats", default=5, show_default=True)
-@click.option("--json", "as_json", is_flag=True)
-def steps(tasks: int, repeats: int, as_json: bool) -> None:
-    """Seven durable steps of 500 bytes per task, from publish to outcome and commit."""
-
-    async def workload(rig: Rig) -> Figures:
-        measured, cpu_ms = await rates(rig, tasks, repeats)
-        return {
-            "tasks_per_second": {"stepline": statistics.median(measured)},
-            "tasks_per_second_range": [min(measured), max(measured)],
-            "worker_cpu_ms_per_task": cpu_ms,
-            "worker_memory_mb": megabytes(rig),
-        }
-
-    measure(workload, as_json)
-
-
-@benchmarks.command()
-@click.option("--tasks", default=10_000, show_default=True)
-@click.option("--json", "as_json", is_flag=True)
-def waits(tasks: int, as_json: bool) -> None:
-    """What tasks that sleep for a week cost the others, and how late timers fire."""
-
-    async def workload(rig: Rig) -> Figures:
-        before, _ = await rates(rig, 10_000, 3)
-        memory_before = megabytes(rig)
-        await rig.timed(tasks, {"sleep": WEEK})
-        after, _ = await rates(rig, 10_000, 3)
-        memory_after = megabytes(rig)
-        async with rig.new_outcomes(1000) as lateness:
-            await rig.timed(1000, {"sleep": 5})
-        return {
-            "tasks_waiting": tasks,
-            "lag": await rig.lag(),
-            "tasks_per_second_before": statistics.median(before),
-            "tasks_per_second_while_waiting": statistics.median(after),
-            "worker_memory_mb_before": memory_before,
-            "worker_memory_mb_while_waiting": memory_after,
-            "timer_lateness_ms_median": round(statistics.median(lateness) * 1000),
-            "timer_lateness_ms_max": round(max(lateness) * 1000),
-        }
-
-    measure(workload, as_json)
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option(
+    "--peers/--no-peers", "with_peers", default=True, help="DBOS, LangGraph and Temporal."
+)
+@click.option(
+    "--chart", "picture", type=click.Path(path_type=Path), help="Draw steps and agent here."
+)
+@click.option("--json", "as_json", is_flag=True, help="One line of JSON for each workload.")
+def benchmarks(
+    names: tuple[str, ...], with_peers: bool, picture: Path | None, as_json: bool
+) -> None:
+    """Measure the named workloads, or all, on local servers with appendfsync always."""
+    found = {}
+    with tempfile.TemporaryDirectory() as folder, services(Path(folder)) as url:
+        for name in names or WORKLOADS:
+            found[name] = figures = measure(name, url, with_peers)
+            lines = (f"  {key:<28}{orjson.dumps(value).decode()}" for key, value in figures.items())
+            click.echo(orjson.dumps({"workload": name} | figures) if as_json else "\n".join(lines))
+    if picture := picture or (None if names else Path("docs/benchmarks.svg")):
+        picture.write_text(chart.draw({n: f for n, f in found.items() if n in ("steps", "agent")}))
 
 
 benchmarks(prog_name="benchmarks/run")

@@ -1,83 +1,150 @@
-"""One worker process on local servers, and the means to feed and watch it."""
+"""Workers on local servers, and the means to feed and watch them."""
 
 import asyncio
 import contextlib
 import itertools
+import re
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import orjson
 import psutil
-from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient
 
-from stepline.operators.local.processes import Child
+from stepline import Client
+from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import Servers
 from stepline.producers import topics
-from stepline.producers.publishing import publish_all
-from stepline.producers.sender import Outgoing
+from stepline.producers.reader import Reader, reading
+from stepline.producers.sender import Outgoing, Sender
 
 PARTITIONS = 4
-_keys = itertools.count()
+Figures = dict[str, Any]
+_ROOT = {"PYTHONPATH": str(Path(__file__).parents[1])}
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def services(folder: Path) -> Iterator[str]:
+    (port,) = free_ports(1)
+    command = [sys.executable, "-u", "-m", "benchmarks.services", str(port)]
+    child = Child("The services", command, folder / f"services{port}.log", _ROOT)
+    try:
+        child.wait_for_log("Running on")
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        child.stop(0)
+
+
+def peak_mb(child: Child) -> int:
+    status = Path(f"/proc/{child.process.pid}/status").read_text()
+    return round(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024)
 
 
 class Rig:
-    def __init__(self, servers: Servers, admin: AIOKafkaAdminClient, worker: Child) -> None:
-        self._kafka = servers.kafka.address
-        self._admin = admin
-        self._worker = worker
+    def __init__(
+        self, servers: Servers, url: str, app: str, reader: Reader, sender: Sender, client: Client
+    ) -> None:
+        self._servers = servers
+        self._sender = sender
         self._published = 0
-        self.process = psutil.Process(worker.process.pid)
+        self.app = f"benchmarks.workload:{app}"
+        self.reader = reader
+        self.client = client
+        self.environment = (
+            servers.environment | _ROOT | {"STEPLINE_NAMESPACE": "", "BENCH_URL": url}
+        )
+        self.children: list[Child] = []
+        self.worker: Child
+
+    def start(self, *arguments: str) -> Child:
+        log = self._servers.folder / f"process{next(_numbers)}.log"
+        child = Child(
+            "Stepline", [sys.executable, "-m", "stepline", *arguments], log, self.environment
+        )
+        self.children.append(child)
+        return child
+
+    async def add_worker(self) -> Child:
+        self.worker = self.start("run", self.app)
+        await asyncio.to_thread(self.worker.wait_for_log, '"assigned"')
+        return self.worker
+
+    async def command(self, *arguments: str) -> Figures:
+        """Run a command to its end."""
+        started, child, peak = time.monotonic(), self.start(*arguments), 0
+        while child.process.poll() is None:
+            with contextlib.suppress(IndexError, OSError):
+                peak = peak_mb(child)
+            await asyncio.sleep(0.1)
+        if child.process.returncode:
+            child.check_alive()
+        return {"seconds": round(time.monotonic() - started, 1), "peak_mb": peak}
+
+    async def publish(self, event: dict[str, Any], keys: Iterable[bytes]) -> None:
+        value, rest = orjson.dumps(event), iter(keys)
+        while batch := [Outgoing("events", key, value) for key in itertools.islice(rest, 2000)]:
+            self._published += len(await self._sender.send_all(batch))
 
     async def timed(self, count: int, event: dict[str, Any]) -> tuple[float, float]:
-        """Seconds and the worker's CPU seconds, from the first publish to the last commit."""
-        started, cpu = time.monotonic(), sum(self.process.cpu_times()[:2])
-        value = orjson.dumps(event)
-        events = (Outgoing("events", b"%d" % next(_keys), value) for _ in range(count))
-        self._published += await publish_all(self._kafka, events)
+        """Seconds and the last worker's CPU seconds, from the first publish to the last commit."""
+        process = psutil.Process(self.worker.process.pid)
+        started, cpu = time.monotonic(), sum(process.cpu_times()[:2])
+        await self.publish(event, new_keys(count))
         while await self.lag():
-            self._worker.check_alive()
+            self.worker.check_alive()
             await asyncio.sleep(0.1)
-        return time.monotonic() - started, sum(self.process.cpu_times()[:2]) - cpu
+        return time.monotonic() - started, sum(process.cpu_times()[:2]) - cpu
 
     async def lag(self) -> int:
-        offsets = await self._admin.list_consumer_group_offsets("bench")
-        return self._published - sum(max(found.offset, 0) for found in offsets.values())
+        offsets = await topics.group_offsets(self.reader.admin, "bench")
+        return self._published - sum(found.offset for found in offsets.values())
+
+    async def redis_bytes(self) -> int:
+        memory = await self.client._store._client.info("memory")
+        return int(
+            memory["used_memory"]
+            - memory["mem_not_counted_for_evict"]
+            - memory["mem_clients_normal"]
+        )
 
     @contextlib.asynccontextmanager
-    async def new_outcomes(self, count: int) -> AsyncIterator[list[Any]]:
-        """Fills the list, after the block, with the outcomes that came since it began."""
-        outputs: list[Any] = []
-        async with AIOKafkaConsumer(bootstrap_servers=self._kafka) as consumer:
-            partitions = [TopicPartition("bench.outcomes", n) for n in range(PARTITIONS)]
-            ends = await consumer.end_offsets(partitions)
-            yield outputs
-            consumer.assign(partitions)
-            for partition, end in ends.items():
-                consumer.seek(partition, end)
-            while len(outputs) < count:
-                outcome = orjson.loads((await asyncio.wait_for(consumer.getone(), 60)).value)
-                if outcome["status"] != "completed":
-                    raise RuntimeError(f"A task did not complete: {outcome['reason']}")
-                outputs.append(outcome["output"])
+    async def new_outcomes(self, count: int) -> AsyncIterator[list[Figures]]:
+        """Fills the list, after the block, with that many outcomes. Each must be `completed`."""
+        found: list[Figures] = []
+        before = await self.reader.bounds(["bench.outcomes"])
+        yield found
+        while len(found) < count:
+            await asyncio.sleep(0.1)
+            now = await self.reader.bounds(["bench.outcomes"])
+            async for batch in self.reader.scan(
+                {tp: range(before[tp].stop, at.stop) for tp, at in now.items()}
+            ):
+                found += [orjson.loads(record.value or b"") for record in batch]
+            before = now
+        for outcome in (outcome for outcome in found if outcome["status"] != "completed"):
+            raise RuntimeError(f"A task did not complete: {outcome['reason']}")
+
+
+def new_keys(count: int) -> Iterator[bytes]:
+    return (b"%d" % next(_numbers) for _ in range(count))
 
 
 @contextlib.asynccontextmanager
-async def running(servers: Servers) -> AsyncIterator[Rig]:
-    async with topics.admin_client(servers.kafka.address) as admin:
-        await topics.create_missing(admin, ["events"], PARTITIONS)
-        worker = Child(
-            "The worker",
-            [sys.executable, "-m", "stepline", "run", "benchmarks.workload:app"],
-            servers.folder / "worker.log",
-            servers.environment
-            | {"PYTHONPATH": str(Path(__file__).parents[1]), "STEPLINE_NAMESPACE": ""},
-        )
+async def running(servers: Servers, url: str, app: str) -> AsyncIterator[Rig]:
+    kafka = servers.kafka.address
+    async with (
+        reading(kafka) as reader,
+        contextlib.aclosing(Sender(kafka)) as sender,
+        Client(servers.redis.url, kafka=kafka, namespace="") as client,
+    ):
+        await topics.create_missing(reader.admin, ["events"], PARTITIONS)
+        rig = Rig(servers, url, app, reader, sender, client)
         try:
-            await asyncio.to_thread(worker.wait_for_log, '"assigned"')
-            yield Rig(servers, admin, worker)
+            await rig.add_worker()
+            yield rig
         finally:
-            worker.stop(0)
+            for child in rig.children:
+                child.stop(0)

@@ -1,11 +1,14 @@
-"""The app that the benchmarks run, with every default left as it is."""
+"""The apps that the benchmarks run, with every default left as it is unless it is named here."""
 
+import asyncio
+import os
 import time
 
-from stepline import Agent, App, Task
+from stepline import Agent, App, Task, Tool
 
 STEPS = 7
 PAYLOAD = {"text": "x" * 480, "n": 1}
+URL = os.environ.get("BENCH_URL", "http://127.0.0.1")
 
 
 async def produce() -> dict[str, object]:
@@ -17,14 +20,63 @@ async def clock() -> float:
 
 
 async def handle(task: Task) -> float:
-    """Takes seven steps, or sleeps and reports how late it woke."""
-    if "sleep" in task.event:
-        due = await task.step("clock", clock) + task.event["sleep"]
-        await task.sleep(due - time.time())
-        return float(time.time() - due)
-    for number in range(STEPS):
+    """Takes its steps. It may then sleep and report how late it woke, or stand still."""
+    for number in range(task.event.get("steps", STEPS)):
         await task.step(f"step{number}", produce)
-    return STEPS
+    if "busy" in task.event:
+        await task.step("busy", asyncio.sleep, task.event["busy"])
+    if "sleep" not in task.event:
+        return STEPS
+    due = await task.step("clock", clock) + task.event["sleep"]
+    await task.sleep(task.event["sleep"])
+    return float(time.time() - due)
 
 
-app = App(agents={"bench": Agent(topics=["events"], start="earliest", handler=handle)})
+def _app(tools: dict[str, Tool] | None = None, **agent: object) -> App:
+    shared = {"topics": ["events"], "start": "earliest", "tools": list(tools or ())}
+    return App(
+        agents={"bench": Agent(**shared | agent)}, tools=tools or {}, allowed_hosts=["127.0.0.1"]
+    )
+
+
+def _model(path: str, **options: object) -> dict[str, object]:
+    return {
+        "name": "openai:bench",
+        "base_url": f"{URL}/{path}",
+        "context_tokens": 128_000,
+    } | options
+
+
+_STOCK = Tool(
+    description="How many of an item are on the shelf.",
+    effect="read",
+    http=f"GET {URL}/stock/{{sku}}",
+    parameters={"type": "object", "required": ["sku"], "properties": {"sku": {"type": "string"}}},
+    contract={
+        "schema": {"properties": {"qty": {"type": "integer"}}},
+        "fields": {"qty": "/qty", "text": "/text"},
+    },
+)
+_ORDERS = Tool(
+    effect="read",
+    http=f"GET {URL}/orders",
+    bind={"count": "event.count"},
+    records={
+        "items": "/items",
+        "id": "/id",
+        "total": "/total",
+        "next": {"cursor": "/next", "parameter": "cursor"},
+    },
+    contract={"fields": {"id": "/id", "total": "/total", "paid": "/paid"}},
+)
+
+steps = _app(handler=handle)
+marked = _app(handler=handle, keep_journal_seconds=0.001)
+agent = _app({"stock": _STOCK}, instructions="Answer the question.", model=_model("model"))
+slow = _app(instructions="Answer the question.", model=_model("slow"), max_in_flight=1000)
+audit = _app(
+    {"orders": _ORDERS},
+    instructions="Judge each order.",
+    model=_model("auditor", context_tokens=4000),
+    verdict_schema={"enum": ["fine", "overpaid", "underpaid"]},
+)

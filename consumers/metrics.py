@@ -50,6 +50,12 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+        # An alert on a rise needs a series that began at zero.
+        for name in app.agents:
+            for tool in app.tools_used_by(name):
+                self._contracts.labels(name, tool)
+            for cause in (*_INTEGRITY, UNCONFIRMED):
+                self._integrity.labels(name, cause)
         limits = gauge("quota_per_second", "Tightest shared quota.", "downstream", "unit")
         for quota in sorted(app.quotas, key=lambda q: -(q.calls or q.tokens or 0) / q.seconds):
             if quota.per is None:

@@ -42,7 +42,10 @@ class Replayer:
         store: RedisStore,
         reader: Reader,
         is_paused: Callable[[], bool],
+        *,
+        only_shadow: bool = False,
     ) -> None:
+        self._lines = [program.version] if only_shadow else ["", program.version]
         self._program = program
         self._names = names
         self._worker = worker
@@ -53,19 +56,21 @@ class Replayer:
         self._next_start = 0.0
 
     async def run(self) -> None:
+        await asyncio.gather(*map(self._serve, self._lines))
+
+    async def _serve(self, line: str) -> None:
+        lease = f"replay:{self._program.id}:{line}"
         while True:
             try:
-                if not self._is_paused() and await self._control.next_replay():
-                    await while_holding(
-                        self._store, f"replay:{self._program.id}", self._worker, self._work
-                    )
+                if not self._is_paused() and await self._control.next_replay(line):
+                    await while_holding(self._store, lease, self._worker, lambda: self._work(line))
             except Exception as error:
                 problem = str(error) if isinstance(error, SteplineError) else stack(error)
                 log.error("cannot replay", agent=self._program.name, reason=problem)
             await asyncio.sleep(_IDLE_SECONDS)
 
-    async def _work(self) -> None:
-        while not self._is_paused() and (replay := await self._control.next_replay()):
+    async def _work(self, line: str) -> None:
+        while not self._is_paused() and (replay := await self._control.next_replay(line)):
             size = int(
                 min(max(replay["rate"], 1), _LARGEST_BATCH, self._program.agent.max_in_flight)
             )

@@ -9,7 +9,8 @@ from stepline.consumers import preflight, traces
 from stepline.consumers.agent_worker import AgentWorker, Shared
 from stepline.consumers.executor import Observer
 from stepline.consumers.floor import Floor
-from stepline.producers.reader import reading
+from stepline.consumers.replayer import Replayer
+from stepline.producers.reader import Reader, reading
 from stepline.producers.sender import Sender
 from stepline.schemas import settings
 from stepline.schemas.app_definition import App
@@ -24,19 +25,12 @@ async def run_worker(
     app: App, names: Collection[str], stop: asyncio.Event, listen: tuple[str, int] | None = None
 ) -> None:
     """Work until `stop` is set, then drain. Metrics and probes are served at `listen`."""
-    servers, redis_url = settings.kafka_servers(), settings.redis_url()
     async with contextlib.AsyncExitStack() as stack:
-        transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
-        catalogue = await stack.enter_async_context(contextlib.aclosing(Catalogue(app, transport)))
-        await catalogue.start(names)
-        programs = [Program(catalogue, name) for name in names]
-
-        store = await RedisStore.open(redis_url, settings.namespace(), patient=True)
-        stack.push_async_callback(store.aclose)
+        programs, store, reader = await _connect(app, names, stack)
+        servers, catalogue = settings.kafka_servers(), programs[0].catalogue
         for risk in await store.durability_risks():
             log.warning("redis may lose journals", reason=risk)
 
-        reader = await stack.enter_async_context(reading(servers))
         await preflight.prepare_topics(reader.admin, app, names)
         for name in names:
             group = app.kafka_names(name).group
@@ -44,7 +38,9 @@ async def run_worker(
             await store.register_agent(app.agent_id(name), preflight.facts(app, name))
 
         sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
-        shared = Shared(settings.process_name(), servers, store, reader, sender, transport, Floor())
+        shared = Shared(
+            settings.process_name(), servers, store, reader, sender, catalogue.transport, Floor()
+        )
         observers: dict[str, list[Observer]] = {name: [] for name in names}
         agents = [
             AgentWorker(p, app.kafka_names(p.name), shared, observers[p.name]) for p in programs
@@ -64,6 +60,32 @@ async def run_worker(
             await stack.enter_async_context(listening(server, *listen))
         log.info("started", worker=shared.worker, agents=list(names))
         await _run_all(agents, stop)
+
+
+async def run_shadow_worker(app: App, names: Collection[str], stop: asyncio.Event) -> None:
+    """Serve the shadow runs of a definition that is not live. It takes no event and no task."""
+    async with contextlib.AsyncExitStack() as stack:
+        programs, store, reader = await _connect(app, names, stack)
+        worker = settings.process_name()
+        log.info("started", worker=worker, versions={p.name: p.version for p in programs})
+        for program in programs:
+            own = app.kafka_names(program.name)
+            replayer = Replayer(program, own, worker, store, reader, stop.is_set, only_shadow=True)
+            stack.callback(asyncio.create_task(replayer.run()).cancel)
+        await stop.wait()
+
+
+async def _connect(
+    app: App, names: Collection[str], stack: contextlib.AsyncExitStack
+) -> tuple[list[Program], RedisStore, Reader]:
+    servers, redis_url = settings.kafka_servers(), settings.redis_url()
+    transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
+    catalogue = await stack.enter_async_context(contextlib.aclosing(Catalogue(app, transport)))
+    await catalogue.start(names)
+    programs = [Program(catalogue, name) for name in names]
+    store = await RedisStore.open(redis_url, settings.namespace(), patient=True)
+    stack.push_async_callback(store.aclose)
+    return programs, store, await stack.enter_async_context(reading(servers))
 
 
 async def _run_all(agents: list[AgentWorker], stop: asyncio.Event) -> None:

@@ -68,7 +68,7 @@ class Reader:
                     yield [record for record in batch if record.offset < offsets.stop]
         finally:
             if not self._turn.locked():
-                self._consumer.unsubscribe()  # Or it would go on fetching.
+                self._rest()
 
     async def at(self, topic: str, partition: int, offset: int) -> Record | None:
         """One record, or None if retention has deleted it. Its neighbours are kept at hand."""
@@ -78,7 +78,7 @@ class Reader:
                 return None
             async with self._turn:
                 batch, _ = await self._fetch(tp, offset)
-                self._consumer.unsubscribe()
+                self._rest()
             if len(self._nearby) > 16:
                 self._nearby.clear()
             self._nearby[tp] = {record.offset: record for record in batch}
@@ -91,6 +91,10 @@ class Reader:
             for tp, at in bounds.items()
         )
 
+    def _rest(self) -> None:
+        # Not unsubscribe(): stopping the consumer just after that can hang.
+        self._consumer.pause(*self._consumer.assignment())
+
     async def _fetch(self, tp: TopicPartition, offset: int) -> tuple[list[Record], int]:
         """Some records from an offset below the partition's end, and the offset after them."""
         consumer, deadline = self._consumer, time.monotonic() + _SILENT_SECONDS
@@ -99,11 +103,13 @@ class Reader:
             consumer.seek(tp, offset)
         elif await consumer.position(tp) != offset:
             consumer.seek(tp, offset)
+        consumer.resume(tp)
         while time.monotonic() < deadline:
             try:
                 batch = (await consumer.getmany(timeout_ms=200, max_records=1000)).get(tp, ())
             except OffsetOutOfRangeError:
-                consumer.unsubscribe()
+                consumer.seek(tp, offset)
+                self._rest()
                 raise Unavailable(f"retention deleted part of {tp.topic} as it was read") from None
             if (position := await consumer.position(tp)) > offset:
                 return list(map(record_of, batch)), position

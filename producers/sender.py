@@ -40,6 +40,8 @@ class Sender:
         self._servers = servers
         self._producer: AIOKafkaProducer | None = None
         self._starting = asyncio.Lock()
+        # Those of the sends that are under way on the present producer.
+        self._deadlines: set[asyncio.Timeout] = set()
         self._stopping: set[asyncio.Task[None]] = set()
 
     async def send(self, record: Outgoing, seconds: float = _SEND_SECONDS) -> RecordMetadata:
@@ -57,10 +59,11 @@ class Sender:
         """In order. If this raises, any of them may have arrived."""
         producer, queued = None, False
         topic, value = "", b""
-        deliveries = []
+        deliveries, deadline = [], asyncio.timeout(seconds)
         try:
-            async with asyncio.timeout(seconds):
+            async with deadline:
                 producer = self._producer or await self._start()
+                self._deadlines.add(deadline)
                 for topic, key, value, headers in records:
                     deliveries.append(await producer.send(topic, value, key, headers=list(headers)))
                 queued = True
@@ -71,12 +74,15 @@ class Sender:
             too_large = f"Kafka refuses a record of {len(value)} bytes for {topic}"
             if isinstance(error, _TOO_LARGE) and not queued:
                 raise TooLarge(too_large) from None
+            self._deadlines.discard(deadline)
             # A failed batch leaves a gap in the sequence numbers that the producer never closes.
             if producer is self._producer:
                 self._retire()
             if isinstance(error, _TOO_LARGE):
                 raise _BatchTooLarge(too_large) from None
             raise Unavailable(f"Kafka refused a record for {topic}: {describe(error)}") from None
+        finally:
+            self._deadlines.discard(deadline)
 
     async def _start(self) -> AIOKafkaProducer:
         async with self._starting:
@@ -100,6 +106,11 @@ class Sender:
             self._stopping.add(stopping)
             stopping.add_done_callback(self._stopping.discard)
             self._producer = None
+            # What it has not delivered by the time it is stopped, it never will.
+            stopped_at = asyncio.get_running_loop().time() + _STOP_SECONDS
+            for deadline in (d for d in self._deadlines if not d.expired()):
+                deadline.reschedule(min(deadline.when() or stopped_at, stopped_at))
+            self._deadlines.clear()
 
     async def aclose(self) -> None:
         self._retire()

@@ -205,7 +205,7 @@ class App(Definition):
             (tool, self.tools[tool].description, self.tools[tool].effect) for tool in agent.tools
         ]
         handler = getattr(agent.handler, "__qualname__", None)
-        model = agent.model.name if agent.model else None
+        model = (agent.model.name, agent.model.options) if agent.model else None
         return exact_json.digest(agent.instructions, model, tools, handler)[:8]
 
     def may_write(self, name: str) -> bool:

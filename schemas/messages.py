@@ -16,9 +16,6 @@ class Position(BaseModel):
     partition: int
     offset: int
 
-    def __str__(self) -> str:
-        return f"{self.topic}:{self.partition}:{self.offset}"
-
 
 class Usage(BaseModel):
     """Input tokens include the cached ones."""

@@ -69,7 +69,7 @@ class Control:
         await self._set(f"replay:{replay_id}", terms | state)
         await self._do("PEXPIRE", f"replay:{replay_id}", _REPLAY_KEPT_MS)
         await self._do("ZADD", "replays", clock.now_ms(), replay_id)
-        await self._do("RPUSH", "pending", replay_id)
+        await self._do("RPUSH", f"pending:{terms.get('for_version', '')}", replay_id)
 
     async def replay(self, replay_id: str) -> Json | None:
         return await self._hash(f"replay:{replay_id}") or None
@@ -79,14 +79,14 @@ class Control:
         ids = await self._do("ZREVRANGE", "replays", 0, limit - 1)
         return [replay for raw in ids if (replay := await self.replay(raw.decode()))]
 
-    async def next_replay(self) -> Json | None:
-        """The oldest that has work left."""
-        while head := await self._do("LINDEX", "pending", 0):
+    async def next_replay(self, version: str = "") -> Json | None:
+        """The oldest with work left: for any worker, or for those with this agent version."""
+        while head := await self._do("LINDEX", f"pending:{version}", 0):
             replay = await self.replay(head.decode())
             if replay and replay["done"] < replay["total"] and not replay["cancelled_by"]:
                 return replay
             await self._do("UNLINK", f"items:{head.decode()}")
-            await self._do("LREM", "pending", 1, head)
+            await self._do("LREM", f"pending:{version}", 1, head)
         return None
 
     async def cancel_replay(self, replay_id: str, by: str) -> None:

@@ -11,8 +11,12 @@ import stepline
 from stepline import App, load_app
 from stepline.operators.local.servers import RedisServer
 from stepline.schemas.definition_parts import Definition
+from stepline.schemas.expressions import evaluate
 from stepline.state.redis_store import RedisStore
 from stepline.testing import FakeTool, ScriptedModel, call, simulate
+from tests.compatibility import surface
+from tests.support.apps import app
+from tests.support.handlers import echo
 from tests.support.stage import ROOT, run_cli
 from tests.support.world import DROP, calls, says
 
@@ -47,22 +51,25 @@ def test_the_readmes_agent():
     assert len(blocks("README.md", "python")[0].splitlines()) <= 15
 
 
-async def test_getting_started(stage):
+async def test_the_tutorial(stage):
     folder, worker = stage.folder, None
-    commands = [
-        shlex.split(x) for b in blocks("docs/getting-started.md", "sh") for x in b.splitlines()
-    ]
-    for program, *arguments in commands:
+    for line in "".join(blocks("docs/getting-started.md", "sh")).splitlines():
+        program, *arguments = shlex.split(line.replace("publish tickets", f"publish {stage.topic}"))
         if program == "cd":
-            folder /= arguments[0]
+            file = (folder := folder / arguments[0]) / "app.yaml"
+            file.write_text(file.read_text().replace("[tickets]", f"[{stage.topic}]"))
+        elif program == "#":
+            await stage.task("message-3", lambda task: task["step"])
+            worker.stop(0)
         elif arguments[0] == "run":
+            last = "message-3" if worker else "message-1"
             worker = stage.command("run", folder / arguments[1])
-            await stage.task("message-1", status="completed")
+            await stage.task(last, status="completed")
         elif arguments != ["dev"]:  # The tests' own servers stand in.
             code, output, _ = await run_cli(*arguments, cwd=folder)
             assert code == 0
-    assert 'order_status gave "shipped"' in output
-    assert "Reply on T-1: Order A-100 is shipped." in worker.log.read_text()
+    assert (output.count('order_status gave "shipped"'), "goes on" in output) == (1, True)
+    assert worker.log.read_text().count("Reply on") == 1
 
 
 def test_the_example_test():
@@ -96,6 +103,39 @@ def test_the_tools(yaml_of):
     simulate(app, {}, model=model, tools={"stock": FakeTool({"availableQty": 3, "cost": 9})})
     assert model.seen[1] == '{"status":"ok","data":{"available":3}}'
     assert "tracking" in model.seen[2]
+
+
+async def test_the_publisher(stage):
+    await stage.run(app(handler=echo))
+    assert await python_of("docs/publishing.md")["ask"](stage.topic, "a", "Hi") == "completed"
+
+
+def test_the_webhook_and_the_consoles_users(yaml_of):
+    hooked = yaml_of("docs/publishing.md", GITHUB_SECRET="github-secret")
+    keys = [
+        evaluate(hooked.webhooks["github"].key, {"event": e}) for e in ({"issue": {"id": 7}}, {})
+    ]
+    assert keys == [7, None]
+    assert yaml_of("docs/console.md", ON_CALL_TOKEN="t" * 16).console.proxy.header
+
+
+def test_the_memory(yaml_of):
+    result = simulate(
+        yaml_of("docs/keys.md"), {"text": "Hi"}, key="T", model=ScriptedModel("Hello.")
+    )
+    assert result.memory == {"earlier": [{"customer": "Hi", "you": "Hello."}], "messages": 1}
+
+
+def test_every_command_and_route_is_documented():
+    listed = set(re.findall("`([^`]+)`", (ROOT / "docs/operating.md").read_text()))
+    listed |= set(re.findall("`([^`]+)`", (ROOT / "docs/console.md").read_text()))
+    names = [
+        name.split(" ", 2)[2]
+        for name, _ in surface.commands(surface.command)
+        if name.count(" ") > 1
+    ]
+    leaves = {name for name in names if not any(other.startswith(f"{name} ") for other in names)}
+    assert (leaves | {f"{o.method} {o.path}" for o in surface.OPERATIONS}) - listed == set()
 
 
 def test_the_gateway(yaml_of):
@@ -174,7 +214,8 @@ def test_every_public_name_exists_and_is_documented():
 def test_links_and_paths_lead_somewhere(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        content = (page.parent / (target or page.name)).read_text(errors="replace")
+        headings = [h.lower().replace(",", "") for h in re.findall(r"^#+ (.*)", content, re.M)]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
     for path in re.findall(r"`(\w+/[\w/]+\.py)`", text):
         assert (ROOT / path).exists()

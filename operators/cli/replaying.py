@@ -177,6 +177,8 @@ async def _follow(servers: "Servers", replay_id: str, as_json: bool) -> Report:
         elif time.monotonic() - moved_at > _SAY_EVERY_SECONDS:
             agents = await overview.of_agents(servers)
             why = " ".join(r for a in agents if a["agent"] == found["agent"] for r in a["held_up"])
+            if not done and (version := found.get("for_version")):
+                why += f" It needs a worker of version {version}; see `run --only-shadow`."
         ticker.say(f"  {done} of {found['total']} done. {why}".rstrip())
         await asyncio.sleep(0.25)
     return await _show(servers, replay_id, as_json)

@@ -46,13 +46,14 @@ def _interrupt_on_signal() -> None:
 @click.option("--agent", "only", multiple=True, help="Run only this agent. May be repeated.")
 @host_option
 @click.option("--port", type=_PORT, help="Serve /metrics, /livez and /readyz here.")
-def run(app: str, only: tuple[str, ...], host: str, port: int | None) -> None:
+@click.option("--only-shadow", is_flag=True, help="Take no events; serve this app's shadow runs.")
+def run(app: str, only: tuple[str, ...], host: str, port: int | None, only_shadow: bool) -> None:
     """Run a worker. SIGTERM drains it."""
     import gc
 
     import uvloop
 
-    from stepline.consumers.worker import run_worker
+    from stepline.consumers.worker import run_shadow_worker, run_worker
     from stepline.schemas.loading import load_app
 
     loaded = load_app(app)
@@ -60,9 +61,11 @@ def run(app: str, only: tuple[str, ...], host: str, port: int | None) -> None:
         raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(loaded.agents)}.")
 
     async def work() -> None:
-        await run_worker(
-            loaded, only or list(loaded.agents), _stop_on_signal(), (host, port) if port else None
-        )
+        names, stop = only or list(loaded.agents), _stop_on_signal()
+        if only_shadow:
+            await run_shadow_worker(loaded, names, stop)
+        else:
+            await run_worker(loaded, names, stop, (host, port) if port else None)
         # A tool's thread that outlived drain_seconds would otherwise keep the process alive.
         sys.stdout.flush()
         os._exit(0)

@@ -62,13 +62,19 @@ def _claim_port(port: int | None) -> int:
 
 
 class RedisServer:
-    def __init__(self, folder: Path, port: int | None = None, options: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        port: int | None = None,
+        options: Sequence[str] = (),
+        program: Path | None = None,
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.port = _claim_port(port)
         self.url = f"redis://127.0.0.1:{self.port}"
         self._log = folder / "redis.log"
         self._command = [
-            str(programs.redis_server()),
+            str(program or programs.redis_server()),
             "--bind",
             "127.0.0.1",
             "--port",
@@ -99,17 +105,21 @@ class KafkaServer:
         # These shorten the start, and leave more of a small machine to the workers.
         self._java += ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
         self._java += ["-Dlog4j2.configurationFile=log4j2.properties"]
+        # Properties that replace ours, and more arguments for the storage tool.
+        self.overrides: dict[str, object] = {}
+        self.formatting: list[str] = []
         self.child: Child
 
     def start(self) -> None:
         folder = self._folder
         controller_port = next(port for port in free_ports(2) if port != self.port)
         properties = _KAFKA_PROPERTIES.format(port=self.port, controller_port=controller_port)
+        properties += "".join(f"{name}={value}\n" for name, value in self.overrides.items())
         (folder / "server.properties").write_text(properties)
         (folder / "log4j2.properties").write_text(_LOG4J_PROPERTIES)
         formatted = folder / "data" / "meta.properties"
         if not formatted.exists():
-            arguments = ["format", "-t", _CLUSTER_ID, "-c", "server.properties"]
+            arguments = ["format", "-t", _CLUSTER_ID, "-c", "server.properties", *self.formatting]
             command = [*self._java, "kafka.tools.StorageTool", *arguments]
             formatter = Child("Kafka's storage tool", command, folder / "kafka.log")
             formatter.wait_until(lambda: formatter.process.poll() == 0)

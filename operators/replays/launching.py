@@ -26,15 +26,12 @@ def _described(replay: Report, facts: Report) -> Report:
     for name in replay["counts"].keys() - counts.keys():
         side, measure, model = name.split(" ", 2)
         usage[side, model][measure] = replay["counts"][name]
+    models = facts["models"] | replay.get("models", {})
     spent = {
         side: dict(sum((used for (s, _), used in usage.items() if s == side), Counter[str]()))
         | {
             "cost": prices.total(
-                [
-                    prices.of(m, facts["models"].get(m), used)
-                    for (s, m), used in usage.items()
-                    if s == side
-                ]
+                [prices.of(m, models.get(m), used) for (s, m), used in usage.items() if s == side]
             )
         }
         for side in ("before", "after")

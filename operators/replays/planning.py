@@ -234,6 +234,9 @@ class Plan:
                 "by": by,
                 "plan": self.report(),
             }
+            if chosen.mode == "shadow":
+                terms["for_version"] = self._app.agent_version(self._name)
+                terms["models"] = preflight.facts(self._app, self._name)["models"]
             rows = self._database.execute(
                 "SELECT item FROM events WHERE item NOT NULL ORDER BY rowid"
             )

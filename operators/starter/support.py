@@ -1,3 +1,5 @@
+import asyncio
+
 from stepline import Refused, Task
 
 ORDERS = {"A-100": "shipped", "A-101": "being packed"}
@@ -19,5 +21,7 @@ def reply(ticket: str, text: str) -> bool:
 async def handle(task: Task) -> str:
     order = task.event["order"]
     status = await task.call("order_status", order=order)
+    if "dawdle" in task.event:
+        await task.step("dawdle", asyncio.sleep, task.event["dawdle"])
     await task.call("reply", ticket=task.event["ticket"], text=f"Order {order} is {status}.")
     return status

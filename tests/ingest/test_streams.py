@@ -36,7 +36,8 @@ async def test_one_replica_holds_a_stream_and_the_next_reports_what_the_source_f
 
 async def test_a_refused_cursor_is_a_gap_and_text_that_is_not_json_is_kept(stage, world):
     first = events(
-        '\ufeffid: 1\ndata: [{"n":\ndata: 1.10}, {"n": 2}]\n\ndata: pong\n\ndata: <html>\n\ndata: {"cut'
+        '\ufeffid: 1\ndata: [{"n":\ndata: 1.10}, {"n": 2}]\n\ndata: pong\n\n'
+        'data: <html>\n\ndata: {"cut'
     )
     world.routes["feed"] = in_turn(first, status(410), lambda _: world.held(events("")))
     stream = {

@@ -45,7 +45,7 @@ def desk(world, **agent):
 
 @pytest.fixture
 async def visit(stage):
-    """Opens the console as a role. Each page is saved in STEPLINE_TEST_SCREENSHOTS, if it is set."""
+    """Opens the console as a role. Each page is saved in STEPLINE_TEST_SCREENSHOTS, if set."""
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     if chromium is None:
         pytest.skip("chromium is not on PATH")
@@ -72,7 +72,7 @@ async def visit(stage):
 
 
 async def sees(page, text, picture=None):
-    await expect(page.get_by_text(text).first).to_be_visible()
+    await expect(page.get_by_text(text).filter(visible=True).first).to_be_visible()
     if picture and (folder := os.environ.get("STEPLINE_TEST_SCREENSHOTS")):
         for scheme in ("dark", "light"):
             await page.emulate_media(color_scheme=scheme)

@@ -99,12 +99,10 @@ async def test_a_rerun_repeats_no_write_and_asks_before_any_other(stage, world):
 
 async def test_a_shadow_run_of_1000_tickets_reports_exactly_those_that_changed(stage, world):
     await stage.create_topic(partitions=2)
-    worker = await handled(
-        stage, desk(world, keep_journal_seconds=0.001), 1000, key=lambda e: str(e["id"])
-    )
-    await worker.stop()
+    await handled(stage, desk(world, keep_journal_seconds=0.001), 1000, key=lambda e: str(e["id"]))
     world.received.clear()
-    await stage.run(changed := desk(world, instructions="Be kind."))
+    changed = desk(world, instructions="Be kind.")
+    stage.command("run", stage.app_file(changed), "--only-shadow")
     found = (await stage.replay(changed, "--mode", "shadow", "--from", "earliest", "--rate", 1000))[
         "replay"
     ]
@@ -130,11 +128,14 @@ async def test_a_shadow_run_of_a_handler_runs_no_step_and_does_not_sleep(stage):
             await task.sleep(seconds)
             return [await task.step(name, lambda: ran.append(1) or len(ran)) for name in steps]
 
-        return app(handler=handle, event_id="/id")
+        return app(handler=handle, event_id="/id", version="v")
 
     await (await handled(stage, handler(["old"], 0), 1)).stop()
     await stage.run(handler(["old", "new"], 3600))
-    (change,) = (await stage.replay(ECHO, "--mode", "shadow", "--from", "0"))["replay"]["changes"]
+    same_version = app(handler="tests.support.handlers:echo", event_id="/id", version="v")
+    (change,) = (await stage.replay(same_version, "--mode", "shadow", "--from", "0"))["replay"][
+        "changes"
+    ]
     assert (change["unrecorded"], change["after"]["status"], ran) == (
         [{"step": "new"}],
         "failed",

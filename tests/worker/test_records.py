@@ -43,6 +43,7 @@ async def test_a_ticket_goes_all_the_way(stage, world):
         "cached_tokens": 0,
         "model_calls": 3,
         "tool_calls": 2,
+        "lost_calls": 0,
     }
     assert [record.key for record in await stage.records("outcomes")] == [b"ticket"]
     (headers,) = (request.headers for request in world.at("reply"))

@@ -1,0 +1,163 @@
+"""What a release stored must open and resume in every later one.
+
+To add the fixtures of a new format, set STEPLINE_TEST_SAVE_FORMAT to its folder's name.
+"""
+
+import contextlib
+import json
+import os
+import signal
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from stepline import SteplineError
+from stepline.consumers import preflight
+from stepline.producers import topics
+from stepline.producers.reader import record_of
+from stepline.schemas import publication
+from stepline.schemas.app_definition import App
+from stepline.schemas.records import Record
+from stepline.tools.jobs import Mailbox
+from tests.compatibility import story
+from tests.support.waiting import until
+from tests.support.world import DROP, says, status
+
+HERE = Path(__file__).parent
+SCHEMAS = {
+    "outcomes": "outcome",
+    "dead-letters": "dead-letter",
+    "approvals": "request",
+    "audit": "audit-record",
+    "parked": "parked-task",
+    "skipped": "skip",
+}
+UNFINISHED = ("approval", "queued", "unknown", "job", "confirmation", "backoff", "running")
+READS = {
+    b"list": ("LRANGE", 0, -1),
+    b"hash": ("HGETALL",),
+    b"zset": ("ZRANGE", 0, -1, "WITHSCORES"),
+    b"set": ("SMEMBERS",),
+    b"string": ("GET",),
+}
+WRITES = {"list": "RPUSH", "hash": "HSET", "zset": "ZADD", "set": "SADD", "string": "SET"}
+
+
+def lines(path, stage):
+    return [
+        json.loads(line)
+        for line in path.read_text().replace("<namespace>", stage.namespace).splitlines()
+    ]
+
+
+def save(path, stage, items):
+    path.write_text(
+        "".join(f"{json.dumps(item)}\n" for item in items).replace(stage.namespace, "<namespace>")
+    )
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("v[0-9]*")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("source", ["redis", "topics alone"])
+async def test_every_stored_task_opens_and_resumes(stage, world, folder, source):
+    definition = story.definition(world)
+    definition["tool_execution"]["send_within_seconds"] = 2
+    app = App.model_validate(stage.bound(definition))
+    await stage.create_topic()
+    await topics.create_missing(stage.admin, preflight.own_topics(app, "a"), 1)
+    for record in map(Record.from_json, lines(folder / "topics.jsonl", stage)):
+        if kind := SCHEMAS.get(record.topic.rpartition(".")[2]):
+            jsonschema.validate(
+                json.loads(record.value),
+                json.loads((publication.FOLDER / f"{kind}.json").read_text()),
+            )
+        await stage.producer.send_and_wait(
+            record.topic, record.value, record.key, headers=list(record.headers)
+        )
+    if source == "redis":
+        for command in lines(folder / "redis.jsonl", stage):
+            await stage.redis.execute_command(*command)
+    else:
+        await stage.replay(definition, "--mode", "recover", "--rebuild")
+    await stage.run(definition)
+
+    for name in ("completed", "orders", "failed", "cancelled"):
+        task = await stage.task(name)
+        assert (
+            task["outcome"]["event_id"],
+            bool(await stage.client.diagnose(task["task_id"])),
+        ) == (name, True)
+    await stage.task("skipped", status="skipped")
+    await stage.client.retry((await stage.task("failed"))["task_id"], by="ops")
+    await Mailbox(stage.client._store, "job", app.tools["job"].job, "x").deliver({"id": "x"})
+
+    async def all_have_ended():
+        for request in await stage.client.requests():
+            who = {"by": "ops", "request": request["id"]}
+            with contextlib.suppress(SteplineError):  # It may have expired.
+                if request["kind"] == "unknown_write":
+                    await stage.client.resolve(
+                        request["task_id"], happened=True, result={"id": "x"}, **who
+                    )
+                else:
+                    await stage.client.approve(request["task_id"], **who)
+        outcomes = await stage.outcomes()
+        return (
+            outcomes.keys() >= set(UNFINISHED)
+            and outcomes["failed"]["generation"] == 2
+            and outcomes
+        )
+
+    outcomes = await until(all_have_ended, 60)
+    assert {outcomes[name]["status"] for name in {*UNFINISHED, "failed"} - {"confirmation"}} == {
+        "completed"
+    }
+    assert [request.json["id"] for request in world.at("mail")] == ["queued"]
+    assert [len(world.at(name)) for name in ("approval", "unknown", "job")] == [1, 0, 0]
+    first_turns = [
+        json.loads(r.json["messages"][1]["content"]) for r in world.at("model") if r.round == 1
+    ]
+    assert first_turns == [
+        {"source": "event", "memory": {"last": "approval"}, "data": {"id": "queued"}}
+    ]
+
+
+@pytest.mark.skipif("STEPLINE_TEST_SAVE_FORMAT" not in os.environ, reason="only to add fixtures")
+async def test_save_the_fixtures(stage, world):
+    definition, usual = story.definition(world), world.routes["model"]
+    world.routes |= {"unknown": DROP, "backoff": status(500), "running": lambda _: world.held({})}
+    world.routes["model"] = lambda r: (
+        says("", "length") if (r.event["id"], r.round) == ("failed", 2) else usual(r)
+    )
+    worker = await stage.spawn(definition)
+    for name in ("completed", "skipped", "failed", *story.TOOLS):
+        await stage.publish({"id": name}, key=name)
+    await stage.publish({"id": "queued"}, {"id": "cancelled"}, b"\xff", key="approval")
+    await stage.client.cancel((await stage.task("cancelled", status="queued"))["task_id"], by="ops")
+    await stage.outcomes(4)
+    await stage.requests(3)
+    for name in ("job", "backoff"):
+        await stage.task(name, status="waiting")
+    await until(lambda: world.at("running"))
+    await stage.messages("dead-letters", 2)
+    worker.signal(signal.SIGKILL)
+
+    commands = []
+    for key in sorted(await stage.redis.keys(f"stepline:{{{stage.namespace}*")):
+        if (kind := await stage.redis.type(key)) in READS and not key.endswith(
+            (b"witness", b"flags", b"workers")
+        ):
+            name, *arguments = READS[kind]
+            flat = await stage.client._store._batcher.command(name, key.decode(), *arguments)
+            flat = [flat] if kind == b"string" else flat[::-1] if kind == b"zset" else flat
+            commands.append(
+                [WRITES[kind.decode()], key.decode(), *(part.decode() for part in flat)]
+            )
+    records = [
+        record_of(m).to_json()
+        for kind in (*SCHEMAS, "journals", "memory")
+        for m in await stage.records(kind)
+    ]
+    (folder := HERE / os.environ["STEPLINE_TEST_SAVE_FORMAT"]).mkdir()
+    save(folder / "redis.jsonl", stage, commands)
+    save(folder / "topics.jsonl", stage, records)

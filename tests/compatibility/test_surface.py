@@ -1,0 +1,41 @@
+import json
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+from stepline.schemas import publication
+from tests.compatibility import surface
+from tests.support.stage import ROOT
+
+
+def beyond(first, second):
+    missing = {name: parts - second.get(name, set()) for name, parts in first.items()}
+    return {name: parts for name, parts in missing.items() if parts or name not in second}
+
+
+def test_nothing_public_has_gone_or_moved():
+    assert beyond(surface.pinned(), surface.present()) == {}
+
+
+def test_what_is_new_has_been_pinned_on_purpose():
+    assert beyond(surface.present(), surface.pinned()) == {}, surface.__doc__
+
+
+def test_the_published_schemas_are_current():
+    for path, text in publication.documents().items():
+        assert path.read_text() == text, publication.__doc__
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("*/*/app.yaml")), ids=lambda file: file.parent.name
+)
+def test_the_apps_schema_accepts_each_example_and_no_misspelt_key(file):
+    schema, app = (
+        json.loads((publication.FOLDER / "app.json").read_text()),
+        YAML(typ="safe").load(file),
+    )
+    jsonschema.validate(app, schema)
+    next(iter(app["agents"].values()))["topic"] = "t"
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(app, schema)

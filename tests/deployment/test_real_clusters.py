@@ -1,0 +1,199 @@
+import asyncio
+import contextlib
+import time
+from collections import Counter
+
+import jwt
+import pytest
+from redis.asyncio import Redis
+
+from stepline.operators.local import programs
+from stepline.operators.local.processes import Child, free_ports
+from stepline.operators.local.servers import KafkaServer, RedisServer
+from stepline.producers import topics
+from tests.deployment.conftest import PASSWORD, REDIS_RIGHTS
+from tests.support.apps import app, read_tool, write_tool
+from tests.support.stage import ROOT
+from tests.support.waiting import until
+
+# Each process would otherwise start a secured broker of its own.
+pytestmark = pytest.mark.xdist_group("secured")
+
+
+def desk(world, **execution):
+    async def slowly(_):
+        await asyncio.sleep(0.05)
+        return {"id": "x"}
+
+    world.routes |= {"crm": slowly, "mail": slowly}
+    tools = {"crm": read_tool(world, "crm"), "mail": write_tool(world, "mail")}
+    return app(
+        tools, execution, handler="tests.support.handlers:obey", event_id="/id", max_in_flight=10
+    )
+
+
+async def send(stage, numbers):
+    events = ({"id": n, "do": [["crm", {"id": n}], ["mail", {"id": n}]]} for n in numbers)
+    await stage.publish(*events, key=lambda event: str(event["id"] % 40))
+
+
+async def each_was_done_once(stage, world, count):
+    assert {o["status"] for o in (await stage.outcomes(count, seconds=90)).values()} == {
+        "completed"
+    }
+    assert Counter(request.json["id"] for request in world.at("mail")) == Counter(range(count))
+
+
+@pytest.mark.parametrize(
+    "way", ["mutual TLS", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"]
+)
+async def test_each_way_to_log_in_to_kafka(
+    secured_kafka, secured_redis, world, new_stage, tmp_path, way
+):
+    environment = (
+        secured_kafka.mutual
+        if way == "mutual TLS"
+        else secured_kafka.sasl | {"STEPLINE_KAFKA_MECHANISM": way}
+    )
+    claims = {"sub": "worker", "iat": int(time.time()), "exp": int(time.time()) + 600}
+    world.routes["token"] = {"access_token": jwt.encode(claims, None, "none", {"typ": None})}
+    (tmp_path / "redis-url").write_text(secured_redis()[1] + "\n")
+    environment |= {
+        "STEPLINE_KAFKA_TOKEN_URL": f"{world.url}/token",
+        "STEPLINE_REDIS_FILE": str(tmp_path / "redis-url"),
+    }
+    stage = await new_stage(environment)
+    await send(stage, range(3))
+    await stage.run(desk(world))
+    await each_was_done_once(stage, world, 3)
+
+
+async def test_the_doctor_names_a_missing_right_and_a_wrong_password(
+    secured_kafka, secured_redis, world, new_stage
+):
+    stage = await new_stage(secured_kafka.sasl | {"STEPLINE_REDIS": secured_redis()[1]})
+    await send(stage, [0])
+    await stage.run(desk(world))
+    await stage.outcome()
+    file = stage.app_file(desk(world))
+    code, output, _ = await stage.cli("doctor", file)
+    assert (code, {line.split()[0] for line in output.splitlines()}) == (0, {"ok"})
+    code, output, _ = await stage.cli("doctor", file, STEPLINE_KAFKA_USER="reader")
+    assert (code, f"lacks Write on the topic {stage.namespace}.a.outcomes" in output) == (1, True)
+    code, output, errors = await stage.cli("doctor", file, STEPLINE_KAFKA_PASSWORD="wrong-password")
+    assert (code, "protocol and login" in output, "wrong-password" in output + errors) == (
+        1,
+        True,
+        False,
+    )
+    assert REDIS_RIGHTS in (ROOT / "docs/deploying.md").read_text()
+
+
+async def test_a_rolling_restart_on_secured_kafka_and_redis_cluster_repeats_no_step(
+    secured_kafka, secured_cluster, world, new_stage
+):
+    stage = await new_stage(
+        secured_kafka.sasl
+        | {"STEPLINE_KAFKA_MECHANISM": "SCRAM-SHA-512", "STEPLINE_REDIS": secured_cluster}
+    )
+    await stage.create_topic(partitions=6)
+    workers, sent = [await stage.spawn(desk(world)) for _ in range(3)], 0
+    for worker in workers:
+        finished = len(worker.lines("finished"))
+        await send(stage, range(sent, sent := sent + 300))
+        await worker.logs("finished", finished + 5)
+        assert await worker.terminate() == 0
+        await stage.spawn(desk(world))
+    await each_was_done_once(stage, world, sent)
+    assert len(world.at("crm")) == sent
+    assert PASSWORD not in "".join(worker.log.read_text() for worker in workers)
+
+
+@pytest.fixture
+def valkey():
+    return programs.conda_prefix("valkey", ["valkey-server"]) / "bin/valkey-server"
+
+
+async def test_valkey(addresses, valkey, secured_redis, world, new_stage):
+    stage = await new_stage(addresses | {"STEPLINE_REDIS": secured_redis(program=valkey)[1]})
+    await send(stage, range(20))
+    await stage.run(desk(world))
+    await each_was_done_once(stage, world, 20)
+
+
+@pytest.fixture
+def watched(tmp_path):
+    primary = RedisServer(tmp_path / "0", options=["--repl-diskless-sync-delay", "0"])
+    following = ["--repl-diskless-sync-delay", "0", "--replicaof", "127.0.0.1", str(primary.port)]
+    servers = [primary, *(RedisServer(tmp_path / name, options=following) for name in "12")]
+    (port,), config = free_ports(1), tmp_path / "sentinel.conf"
+    config.write_text(
+        f"port {port}\nbind 127.0.0.1\nsentinel monitor main 127.0.0.1 {primary.port} 1\n"
+        "sentinel down-after-milliseconds main 1000\n"
+    )
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            server.start()
+            stack.callback(server.child.stop, 0)
+        sentinel = Child(
+            "Sentinel", [programs.redis_server(), config, "--sentinel"], tmp_path / "sentinel.log"
+        )
+        stack.callback(sentinel.stop, 0)
+        sentinel.wait_until(lambda: sentinel.log.read_text().count("+slave") == 2)
+        yield primary, f"redis+sentinel://127.0.0.1:1,127.0.0.1:{port}/main"
+
+
+async def test_work_follows_a_failover_by_sentinel(addresses, watched, world, new_stage):
+    primary, url = watched
+    stage = await new_stage(addresses | {"STEPLINE_REDIS": url})
+    await send(stage, range(20))
+    await stage.run(desk(world, wait_for_replicas=1))
+    await stage.lag_is_zero()
+    async with Redis.from_url(primary.url) as redis:
+        await redis.set("fence", 1)
+        await redis.wait(2, 5000)
+    primary.child.stop(0)
+    await send(stage, range(20, 40))
+    await each_was_done_once(stage, world, 40)
+
+
+@pytest.fixture
+async def brokers(tmp_path):
+    servers = {number: KafkaServer(tmp_path / f"broker{number}") for number in (1, 2, 3)}
+    controllers = dict(zip(servers, free_ports(3), strict=True))
+    for number, server in servers.items():
+        server.overrides = {
+            "node.id": number,
+            "controller.quorum.voters": ",".join(
+                f"{n}@127.0.0.1:{port}" for n, port in controllers.items()
+            ),
+            "listeners": f"PLAINTEXT://{server.address},CONTROLLER://127.0.0.1:{controllers[number]}",
+            "default.replication.factor": 3,
+            "offsets.topic.replication.factor": 3,
+            "min.insync.replicas": 2,
+            "broker.session.timeout.ms": 4000,
+            "broker.heartbeat.interval.ms": 500,
+        }
+    try:
+        await asyncio.gather(*(asyncio.to_thread(server.start) for server in servers.values()))
+        yield servers
+    finally:
+        for server in servers.values():
+            server.child.stop(0)
+
+
+async def test_three_brokers_lose_the_leader(addresses, brokers, world, new_stage):
+    stage = await new_stage(
+        addresses | {"STEPLINE_KAFKA": ",".join(b.address for b in brokers.values())}
+    )
+    await stage.create_topic(partitions=3)
+    await send(stage, range(400))
+    await stage.spawn(desk(world))
+    await until(lambda: len(world.received) > 100)
+    # It leads a partition of each topic, and coordinates the group.
+    brokers[await stage.admin.find_coordinator(f"{stage.namespace}.a")].child.stop(0)
+    await until(lambda: len(world.at("mail")) >= 400, 90)
+
+    async with topics.admin_client(stage.kafka) as stage.admin:
+        await each_was_done_once(stage, world, 400)
+        await stage.lag_is_zero()

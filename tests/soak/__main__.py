@@ -1,0 +1,43 @@
+import asyncio
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from tests.soak import story, worker
+
+
+@click.command()
+@click.option("--tasks", default=20_000, show_default=True)
+@click.option("--faults", default=200, show_default=True)
+@click.option("--only", multiple=True, help="Use only these kinds of fault, in turn.")
+@click.option("--seed", default=1, show_default=True)
+@click.option("--without", type=click.Choice(worker.SAFEGUARDS), help="Remove one, to see it fail.")
+@click.option("--keep", type=click.Path(path_type=Path), help="Keep the logs in this new folder.")
+def soak(tasks, faults, only, seed, without, keep):
+    """Run tasks through seeded faults, and check the guarantees."""
+    chosen = (list(only) * faults)[:faults] or story.choose_faults(faults, seed)
+    with tempfile.TemporaryDirectory() as folder:
+        run = story.soak(
+            keep or Path(folder),
+            tasks,
+            chosen,
+            seed,
+            without or "",
+            lambda line: click.echo(line, err=True),
+        )
+        report = asyncio.run(run)
+    found = report.pop("violations")
+    examples = {name: ids[:5] for name, ids in found.items() if ids}
+    click.echo(
+        json.dumps(
+            report | {name: len(ids) for name, ids in found.items()} | {"examples": examples},
+            indent=2,
+        )
+    )
+    sys.exit(bool(examples))
+
+
+soak(prog_name="scripts/soak")

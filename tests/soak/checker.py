@@ -1,0 +1,43 @@
+"""Judges a soak by the tools' ledger and the outcome topic alone."""
+
+import itertools
+import json
+from collections import defaultdict
+
+
+def violations(events, ledger, deliveries):
+    """`deliveries` are the outcome topic's values, in each partition's order."""
+    outcomes = defaultdict(list)
+    for value in deliveries:
+        outcomes[json.loads(value)["event_id"]].append(value)
+    places = {event_id: place for place, event_id in enumerate(outcomes)}
+    found = {
+        name: []
+        for name in ("lost", "not_completed", "doubled", "repeated", "disordered", "two_outcomes")
+    }
+    by_key = defaultdict(list)
+    for event in events:
+        name = event["id"]
+        once, resendable = (
+            ledger["plain", name] + ledger["approved", name],
+            ledger["idempotent", name],
+        )
+        if len(once) > 1 or len({arrival.key for arrival in resendable}) > 1:
+            found["doubled"].append(name)
+        if name not in places:
+            found["lost"].append(name)
+            continue
+        outcome = json.loads(outcomes[name][0])
+        if outcome["status"] != "completed" or not (once and resendable):
+            found["not_completed"].append(name)
+            continue
+        if {arrival.body["seen"] for arrival in once + resendable} != {outcome["output"]}:
+            found["repeated"].append(name)
+        if len(set(outcomes[name])) > 1:
+            found["two_outcomes"].append(name)
+        by_key[event["key"]].append((name, ledger["read", name][0].number, resendable[0].number))
+    for spans in by_key.values():
+        for (earlier, _, ended), (later, began, _) in itertools.pairwise(spans):
+            if began < ended or places[later] < places[earlier]:
+                found["disordered"].append(later)
+    return found

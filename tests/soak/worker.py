@@ -1,0 +1,80 @@
+"""The soak's app, and a worker from which SOAK_WITHOUT removes one safeguard."""
+
+import os
+
+from stepline import App
+from stepline.consumers.progress import Progress
+from stepline.operators.cli import main
+from stepline.state.batching import Script
+from stepline.tools.intents import Intents
+
+SAFEGUARDS = ("fencing", "intent", "commit")
+
+
+async def handle(task):
+    event = task.event
+    seen = (await task.call("read", id=event["id"]))["id"]
+    await task.ask("Is this fine?", data=event)
+    if event["sleeps"]:
+        await task.sleep(0.5)
+    await task.call("approved" if event["asks"] else "plain", id=event["id"], seen=seen)
+    await task.call("idempotent", id=event["id"], seen=seen)
+    return seen
+
+
+def definition(url):
+    def tool(name, **options):
+        parameters = {"type": "object", "additionalProperties": True}
+        contract = {"fields": {"id": "/id"}}
+        return {
+            "http": f"POST {url}/{name}",
+            "parameters": parameters,
+            "contract": contract,
+            "effect": "write",
+        } | options
+
+    tools = {
+        "read": tool("read", effect="read"),
+        "approved": tool("approved"),
+        "plain": tool("plain", approval="never"),
+        "idempotent": tool("idempotent", approval="never", idempotent=True),
+    }
+    model = {"name": "openai:soak", "base_url": f"{url}/model"}
+    agent = {
+        "topics": ["in"],
+        "start": "earliest",
+        "event_id": "/id",
+        "handler": handle,
+        "model": model,
+    }
+    # It settles for longer than any freeze lasts, as the manual says to.
+    execution = {"send_within_seconds": 1, "settle_seconds": 8, "wait_for_replicas": 1}
+    execution |= {"retry_backoff": [0.05], "max_retries": 50}
+    return App(
+        agents={"soak": agent | {"tools": list(tools), "max_in_flight": 50}},
+        tools=tools,
+        allowed_hosts=["127.0.0.1"],
+        tool_execution=execution,
+        worker={"session_timeout_seconds": 3},
+    )
+
+
+def remove(safeguard):
+    if safeguard == "fencing":
+        append = Script.of("append")
+        append.__init__(append.source.replace("return -1", "return 0"))
+    elif safeguard == "intent":
+
+        async def skip(*_):
+            pass
+
+        Intents.add = skip
+    elif safeguard == "commit":
+        Progress.safe_offset = property(lambda progress: progress.next_offset)
+
+
+app = definition(os.environ.get("SOAK_URL", "http://127.0.0.1"))
+
+if __name__ == "__main__":
+    remove(os.environ["SOAK_WITHOUT"])
+    main()
