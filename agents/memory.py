@@ -40,11 +40,17 @@ class TaskMemory:
 
     def evaluate(self, rules: Mapping[str, Expression], memory: Data, **more: Any) -> Data:
         variables = self._event.variables | {"memory": memory} | more
-        try:
-            return {name: expressions.evaluate(rule, variables) for name, rule in rules.items()}
-        except expressions.ExpressionError as error:
-            reason = f"A memory rule failed: {error}. Give its fields `initial` values."
-            raise StepFailed(reason, cause="memory_error") from None
+        found = {}
+        for name, rule in rules.items():
+            try:
+                found[name] = expressions.evaluate(rule, variables)
+            except expressions.ExpressionError as error:
+                reason = (
+                    f"The memory's rule for '{name}' failed: {error}. Guard an optional field "
+                    "with has(), or give one of the memory's an `initial` value."
+                )
+                raise StepFailed(reason, cause="memory_error") from None
+        return found
 
     async def remember(self, path: str, changes: Data) -> None:
         async def record() -> Entry:
@@ -65,7 +71,8 @@ class TaskMemory:
         place, newest = [event.record.timestamp, event.record.offset], stored.get("newest", [])
         out_of_turn = journal.generation > 1 or journal.replay is not None
         is_stale = out_of_turn and stored.get("task_id") != event.task_id and place <= newest
-        if is_stale or data == stored.get("data"):
+        is_news = data != stored.get("data")
+        if is_stale or not (is_news or place > newest):
             return await self._run.record(path, "memory", notes | {"data": data})
         stored = {
             "version": FORMAT_VERSION,
@@ -75,5 +82,6 @@ class TaskMemory:
             "keep_ms": int(terms.keep_seconds * 1000),
             "data": data,
         }
-        value = notes | {"data": data, "stored": stored}
+        # Unchanged data is stored too, so that a retry of an older event sees that it is older.
+        value = notes | {"data": data} | ({"stored": stored} if is_news else {})
         return await self._run.record(path, "memory", value, memory=write_of(self._key, stored))

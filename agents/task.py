@@ -72,8 +72,6 @@ class Task:
             )
 
         async def attempt() -> Any:
-            if self._gateway.shadow:
-                return self._gateway.shadow.step(path)
             inside = _inside_step.set(True)
             try:
                 return secrets.scrub(await call_function(function, args, kwargs))
@@ -85,7 +83,8 @@ class Task:
         async def record() -> Entry:
             run, started = self._run, time.monotonic()
             try:
-                result = await downstream.call(run, path, attempt)
+                shadow = self._gateway.shadow
+                result = shadow.step(path) if shadow else await downstream.call(run, path, attempt)
                 ms = int((time.monotonic() - started) * 1000)
                 entry = await run.record(path, "step", result, duration_ms=ms)
             except (Uncertain, Refused) as error:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stepline.agents.program import Program
+from stepline.consumers import preflight
 from stepline.consumers.announcer import Announcer
 from stepline.consumers.assignment import Assignment
 from stepline.consumers.executor import Executor, Observer
@@ -65,7 +66,15 @@ class AgentWorker:
         self.counts, self._draining = executor.counts, False
         witness, admin = store.witness(program.id, worker), shared.reader.admin
         self.oversight = oversight = Oversight(
-            worker, names.group, admin, control, witness, executor, scheduler, self._log
+            worker,
+            names.group,
+            admin,
+            control,
+            witness,
+            executor,
+            scheduler,
+            lambda: store.register_agent(program.id, preflight.facts(app, program.name)),
+            self._log,
         )
         self._replayer = Replayer(
             program,

@@ -141,6 +141,7 @@ class Assignment:
                     "truncated or recreated. It is read again from its beginning."
                 )
                 await self._report(tp, at, "partition_reset", reason)
+                self._rewinds.forget(tp)
                 self._progress[tp] = Progress(first[tp], progress.max_records, progress.max_bytes)
         self._rewind()
 

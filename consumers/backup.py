@@ -7,11 +7,12 @@ from stepline.consumers.outbox import Outbox
 from stepline.producers import archive
 from stepline.schemas import exact_json
 from stepline.schemas.events import Event
+from stepline.state.entries import PUBLISHED
 from stepline.state.journal import Journal
 from stepline.tools import audit
 
 # A task that only looked at its job again has nothing new to lose.
-_ROUTINE = ("check", audit.PUBLISHED)
+_ROUTINE = ("check", PUBLISHED)
 
 
 class Backup:
@@ -21,9 +22,7 @@ class Backup:
         self._event = event
         self._turn = asyncio.Lock()
         self._bytes_sent = 0
-        marks = (
-            entry.index for entry in reversed(journal.history) if entry.kind == audit.PUBLISHED
-        )
+        marks = (entry.index for entry in reversed(journal.history) if entry.kind == PUBLISHED)
         self._entries_sent = next(marks, 0)
 
     def _piece(self, data: bytes, start: int, *, is_final: bool) -> archive.Piece:

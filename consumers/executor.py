@@ -14,12 +14,11 @@ from stepline.consumers.backup import Backup
 from stepline.consumers.floor import Floor
 from stepline.consumers.outbox import Outbox
 from stepline.consumers.rewinds import Rewinds
-from stepline.schemas import clock
 from stepline.schemas.errors import BadEvent, StepFailed, Unavailable
 from stepline.schemas.events import Event
 from stepline.schemas.logs import log
 from stepline.schemas.records import Record
-from stepline.state.entries import Entry, UnusableJournal
+from stepline.state.entries import PUBLISHED, Entry, UnusableJournal
 from stepline.state.journal import Journal
 from stepline.state.run import Run, Suspended
 from stepline.state.store import Denied, Ending, OwnershipLost, Store, StoredTask, Ticket, Wake
@@ -33,9 +32,9 @@ _CONFLICT = (
     "user, point it at the event's own ID instead."
 )
 _REWOUND = (
-    "Its offsets were set back to events that are older than deduplicate_seconds, so it cannot "
-    "tell what has been done. Run `stepline replay APP --mode recover --from earliest`, or set the "
-    "offsets forward again."
+    "Its offsets were set back to events whose tasks it does not remember, so it cannot tell what "
+    "has been done. Run `stepline replay APP --mode recover --from earliest`, or set the offsets "
+    "forward again."
 )
 _HELD_UP_SECONDS = 5
 # Takes a run that has ended, its event, and the index of its first new entry.
@@ -114,9 +113,8 @@ class Executor:
             ):
                 self.counts["already_finished"] += 1
                 return True
-            if clock.now_ms() - record.timestamp >= self._program.agent.deduplicate_seconds * 1000:
-                self._hold_up("agent", _REWOUND)
-                return False
+            self._hold_up("agent", _REWOUND)
+            return False
         left = await self._claim_and_run(event.task_id, event, placed)
         if left is Denied.CONFLICT:
             raise BadEvent("id_conflict", _CONFLICT)
@@ -213,8 +211,8 @@ class Executor:
         await self._announcer.announce(run, event)
         await self._outbox.audit(event, audit.unpublished(event, run.journal.history))
         await backup.save()
-        if run.journal.history[-1].kind != audit.PUBLISHED:
-            await run.journal.append(f"/published{len(run.journal.history)}", audit.PUBLISHED, None)
+        if run.journal.history[-1].kind != PUBLISHED:
+            await run.journal.append(f"/published{len(run.journal.history)}", PUBLISHED, None)
         if run.handing_over or not run.waits:
             await self._release(run.journal, 0, "")
             return _Left.UNFINISHED

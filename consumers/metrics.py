@@ -80,7 +80,7 @@ class Metrics:
 
     def observer(self, agent: str) -> Callable[[Journal, Event, int], None]:
         def observe(journal: Journal, _: Event, first_new: int) -> None:
-            for entry in journal.history[first_new:]:
+            for entry in journal.since_published(first_new):
                 if entry.kind not in ("step", "model", "tool", "failure"):
                     continue
                 value = {} if entry.kind == "step" else entry.value

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Awaitable, Callable
 
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
@@ -34,8 +35,10 @@ class Oversight:
         witness: Witness,
         executor: Executor,
         scheduler: Scheduler,
+        register: Callable[[], Awaitable[None]],
         log: Logger,
     ) -> None:
+        self._register = register
         self._worker = worker
         self._group = group
         self._admin = admin
@@ -64,6 +67,8 @@ class Oversight:
         by_operator = flags.get("paused")
         reason = by_operator and f"{by_operator['by']} paused it. {by_operator['reason']}".strip()
         self._set_paused(reason if intact else LOST)
+        if not intact:
+            await self._register()  # Or no command could say what is wrong.
 
     def _set_paused(self, reason: str | None) -> None:
         if reason != self.paused:

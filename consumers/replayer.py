@@ -10,7 +10,7 @@ from stepline.agents import runner
 from stepline.agents.program import Program
 from stepline.consumers import generations, shadow
 from stepline.producers.reader import Reader
-from stepline.schemas import exact_json
+from stepline.schemas import clock, exact_json
 from stepline.schemas.errors import BadEvent, SteplineError
 from stepline.schemas.events import Event
 from stepline.schemas.logs import log, stack
@@ -122,7 +122,9 @@ class Replayer:
             return event, entries
         if mode == "rerun" and stored and stored.snapshot.status in UNFINISHED:
             raise _NotRun("unfinished")
-        is_known = bool(entries) or item["never_ran"]
+        age_ms = clock.now_ms() - event.record.timestamp
+        is_young = age_ms < self._program.agent.deduplicate_seconds * 1000
+        is_known = bool(entries) or (item["never_ran"] and is_young)
         terms = {
             "id": replay["id"],
             "by": replay["by"],

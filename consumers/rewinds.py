@@ -29,13 +29,12 @@ class Rewinds:
         await self._control.set_flags({flag("read", *tp): [at, now] for tp, at in ahead.items()})
 
     def was_read(self, record: Record) -> bool:
-        mark = self._marks.get((record.topic, record.partition)) if self._marks else None
-        if mark is None or record.offset >= mark[0]:
-            return False
+        offset, at = self._marks.get((record.topic, record.partition), (0, 0))
         # A recreated topic has newer records at the old offsets.
-        if record.timestamp > mark[1]:
-            del self._marks[record.topic, record.partition]
-        return record.timestamp <= mark[1]
+        return record.offset < offset and record.timestamp <= at
+
+    def forget(self, partition: tuple[str, int]) -> None:
+        self._marks.pop(partition, None)
 
     def is_covered(self, record: Record) -> bool:
         """Whether a replay has dealt with the record."""

@@ -11,7 +11,6 @@ from stepline.schemas.errors import SteplineError
 from stepline.schemas.events import Event
 from stepline.state.entries import Entry
 from stepline.state.journal import Journal
-from stepline.tools.audit import PUBLISHED
 
 _NS = 1_000_000
 _EVENTS = ("takeover", "attempt", "request", "answer", "doubt", "retry", "replay")
@@ -49,9 +48,8 @@ class Traces:
         def observe(journal: Journal, event: Event, first_new: int) -> None:
             entries = journal.this_generation
             # A worker that died exported nothing since the task last waited.
-            marks = [e.index for e in entries if e.kind == PUBLISHED and e.index < first_new]
-            for entry in entries:
-                if entry.index > max(marks, default=0) and (step := _step(entry)):
+            for entry in journal.since_published(first_new):
+                if step := _step(entry):
                     self._emit(
                         event,
                         journal.generation,

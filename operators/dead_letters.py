@@ -122,6 +122,8 @@ async def redrive(
             )
             outcome = "sent_to_workers"
         counts[outcome] += 1
+    if cause and not counts.total():
+        raise SteplineError(f"No open dead letter has the cause '{cause}'.")
     terms = {"mode": "redrive", "by": by, "rate": _RATE, "send_writes": False}
     replays = [await launching.launch(servers, i, terms, own) for i, own in items.items()]
     return dict(counts) | {"replays": replays}

@@ -19,7 +19,7 @@ def of(model: str, facts: Mapping[str, Any] | None, usage: Mapping[str, int]) ->
     average = genai_prices.Usage(
         input_tokens=-(-usage.get("input_tokens", 0) // calls),
         output_tokens=-(-usage.get("output_tokens", 0) // calls),
-        cache_read_tokens=usage.get("cached_tokens", 0) // calls,
+        cache_read_tokens=min(usage.get("cached_tokens", 0), usage.get("input_tokens", 0)) // calls,
     )
     where = (
         {"provider_api_url": facts["server"] + "/v1"}

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, get_args
 
 from stepline.agents.runner import EVENT, message_in, stored_event
 from stepline.consumers import generations
@@ -15,13 +15,15 @@ from stepline.producers.reader import Reader
 from stepline.schemas import clock, exact_json, task_ids
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.events import Event
+from stepline.schemas.messages import Status
 from stepline.schemas.records import bytes_from_json
 from stepline.state.entries import Entry, UnusableJournal
 from stepline.state.indexes import Indexes
 from stepline.state.journal import Journal
 from stepline.state.redis_store import RedisStore
-from stepline.state.store import CANCEL, FORMAT_VERSION, StoredTask, Ticket, Whereabouts
+from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, StoredTask, Ticket, Whereabouts
 
+_STATUSES = (*UNFINISHED, "stalled", *get_args(Status))
 _MOST_MATCHES = 1000
 _INDEXES: dict[str | None, list[str]] = {
     None: ["open", "done"],
@@ -39,6 +41,8 @@ async def list_tasks(
     servers: Servers, agent: str | None, status: str | None, limit: int
 ) -> list[Report]:
     """Unfinished tasks, then finished ones, each newest first."""
+    if status not in (None, *_STATUSES):
+        raise SteplineError(f"There is no status '{status}'. Choose from: {', '.join(_STATUSES)}.")
     indexes = [servers.store.indexes(agent_id) for agent_id in await servers.agents(agent)]
     found: list[Report] = []
     async for candidates in _candidates(indexes, status, limit):
@@ -83,7 +87,8 @@ async def find(servers: Servers, reference: str) -> list[str]:
         raise SteplineError(
             f"No task has the ID or event ID {reference!r}. An event gets its task when it "
             "starts, so it may still be on Kafka behind its key or behind busy slots; or it was "
-            "filtered, is a dead letter, or is older than deduplicate_seconds."
+            "filtered, is a dead letter, or is older than deduplicate_seconds. `stepline agents` "
+            "says if work is held up."
         )
     return sorted(found)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from stepline.state.store import Store
 from stepline.tools.contracts import find
 
 _BUFFERED = 200
+_MOST_COUNTED = 10_000
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 30
 # The `cursor`, the last `sequence` number, and whether the stream has ever `spoken`.
@@ -40,6 +42,8 @@ class Bridge:
         self._log = log.bind(stream=name)
         self._queue: asyncio.Queue[tuple[Outgoing, Place | None]] = asyncio.Queue(_BUFFERED)
         self._place: Place = {"cursor": None, "sequence": None, "spoken": False}
+        # Equal events under one cursor are told apart by counting them.
+        self._copies: Counter[str] = Counter()
 
     async def run(self) -> None:
         saved = await self._store.get(f"stream:{self._name}")
@@ -96,6 +100,7 @@ class Bridge:
 
     async def _read_connection(self) -> None:
         stream, is_first = self._stream, True
+        self._copies.clear()
         async with contextlib.aclosing(feeds.messages(stream, self._place["cursor"])) as source:
             async for message in source:
                 if is_first:
@@ -123,34 +128,53 @@ class Bridge:
         for event in part if stream.split is not None and isinstance(part, list) else [whole]:
             variables = {"event": event, "message": whole, "name": message.name}
             try:
-                if (
-                    outgoing.by_rules({"filter": stream.filter}, variables).get("filter")
-                    is not False
-                ):
+                if outgoing.by_rules({"filter": stream.filter}, variables).get("filter", True):
                     yield from self._event(event, variables, message.id)
+                elif stream.sequence:
+                    with contextlib.suppress(SteplineError):  # A heartbeat has no number.
+                        yield from self._count(variables)
             except SteplineError as error:
                 reason = f"An event is published without its key and ID. {error}"
                 yield self._gap(reason)
                 yield outgoing.event_record(stream.topic, event)
 
     def _event(self, event: Any, variables: dict[str, Any], sse_id: str) -> Iterator[Outgoing]:
-        stream, last = self._stream, self._place["sequence"]
-        rules = {"id": stream.id, "key": stream.key, "cursor": stream.cursor}
-        found = outgoing.by_rules(rules | {"sequence": stream.sequence}, variables)
-        cursor, number = found.get("cursor", sse_id or self._place["cursor"]), found.get("sequence")
-        if stream.sequence and type(number) is not int:
-            raise SteplineError("The rule for sequence gave no whole number.")
-        if "id" not in found and (number is not None or cursor is not None):
-            where = templates.as_text(cursor if number is None else number)[:200]
-            found["id"] = f"{where}-{exact_json.digest(self._name, event)[:12]}"
-        record = outgoing.event_record(
-            stream.topic, event, key=found.get("key"), event_id=found.get("id")
+        stream, before = self._stream, self._place["cursor"]
+        found = outgoing.by_rules(
+            {
+                "id": stream.id,
+                "key": stream.key,
+                "cursor": stream.cursor,
+                "sequence": stream.sequence,
+            },
+            variables,
         )
-        if None not in (last, number) and found["sequence"] > last + 1:
-            missing = {"first_missing": last + 1, "last_missing": found["sequence"] - 1}
-            yield self._gap("The source left these numbers out.", **missing)
-        self._place = {"cursor": cursor, "sequence": number, "spoken": True}
+        cursor, event_id = found.get("cursor", sse_id or before), found.get("id")
+        if event_id is None and (where := found.get("sequence", cursor)) is not None:
+            event_id = (
+                f"{templates.as_text(where)[:200]}-{exact_json.digest(self._name, event)[:12]}"
+            )
+            if cursor != before or len(self._copies) > _MOST_COUNTED:
+                self._copies.clear()
+            if not stream.sequence:
+                self._copies[event_id] += 1
+                event_id += f"-{self._copies[event_id]}"
+        record = outgoing.event_record(stream.topic, event, key=found.get("key"), event_id=event_id)
+        yield from self._count(variables) if stream.sequence else ()
+        self._place = self._place | {"cursor": cursor, "spoken": True}
         yield record
+
+    def _count(self, variables: dict[str, Any]) -> Iterator[Outgoing]:
+        number = outgoing.by_rules({"sequence": self._stream.sequence}, variables)["sequence"]
+        if type(number) is not int:
+            raise SteplineError("The rule for sequence gave no whole number.")
+        last = number if self._place["sequence"] is None else self._place["sequence"]
+        if number > last + 1:
+            missing = {"first_missing": last + 1, "last_missing": number - 1}
+            yield self._gap("The source left these numbers out.", **missing)
+        # With a cursor, a lower number is a repeat. Without one, the source has started afresh.
+        is_repeat = number < last and self._place["cursor"] is not None
+        self._place = self._place | {"sequence": last if is_repeat else number}
 
     def _gap(self, reason: str, **numbers: Any) -> Outgoing:
         self._log.error("gap", reason=reason, **numbers)

@@ -12,6 +12,7 @@ from stepline.schemas import exact_json, templates
 from stepline.schemas.ingest_definition import Stream
 
 MAX_MESSAGE_BYTES = 4 * 1024 * 1024
+_MAX_CURSOR_CHARS = 4096
 _CURSOR_REFUSED = (410, 416)
 
 
@@ -31,6 +32,9 @@ class CursorRefused(Disconnected):
 
 async def messages(stream: Stream, cursor: Any) -> AsyncGenerator[Message]:
     """Ends only by raising Disconnected."""
+    text = templates.as_text(cursor)
+    if len(text) > _MAX_CURSOR_CHARS or not text.isprintable() or text != text.strip():
+        raise CursorRefused("it is too long or holds characters that cannot be sent")
     given = {} if cursor is None else {"cursor": cursor}
     query = {k: templates.as_text(v) for k, v in templates.fill(stream.query, given).items()}
     url = httpx.URL(stream.url).copy_merge_params(query)

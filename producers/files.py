@@ -4,7 +4,7 @@ import csv
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -40,7 +40,13 @@ def format_of(path: Path) -> str:
 
 def read_events(path: Path, format: str | None = None) -> Numbered:
     """Each event with its line."""
-    read = {"jsonl": _json_lines, "json": _document}.get(format or format_of(path), _table)
+    readers: dict[str, Callable[[Path, TextIO], Numbered]] = {
+        "jsonl": _json_lines,
+        "json": _document,
+        "csv": lambda path, file: _table(path, file, _DELIMITERS),
+        "tsv": lambda path, file: _table(path, file, "\t" + _DELIMITERS),
+    }
+    read = readers[format or format_of(path)]
     try:
         with open(
             os.dup(0) if path == STANDARD_INPUT else path, encoding="utf-8-sig", newline=""
@@ -75,7 +81,10 @@ def _json_lines(path: Path, file: TextIO) -> Numbered:
             try:
                 yield number, exact_json.loads(line.strip())
             except exact_json.JsonError as error:
-                raise SteplineError(f"{path}:{number}: expected one JSON value: {error}") from None
+                raise SteplineError(
+                    f"{path}:{number}: this line is not one JSON value ({error}). "
+                    "If the input is not JSON Lines, name its --format."
+                ) from None
 
 
 class _Feed:
@@ -107,36 +116,37 @@ def _document(path: Path, file: TextIO) -> Numbered:
         for event in ijson.items(itertools.chain([first], parsed), prefix):
             feed.since_event = 0
             yield feed.line, exact_json.loads(exact_json.dumps(event))
-    except (ijson.JSONError, exact_json.JsonError) as error:
+    except (ijson.JSONError, exact_json.JsonError, ArithmeticError, SystemError) as error:
         problem = str(error).splitlines()[0].rstrip(".")
         hint = " If each line is an event, end its name in .jsonl." * ("trailing" in problem)
         raise SteplineError(f"{path}:{feed.line}: this is not JSON: {problem}.{hint}") from None
 
 
-def _table(path: Path, file: TextIO) -> Numbered:
+def _table(path: Path, file: TextIO, delimiters: str) -> Numbered:
     csv.field_size_limit(MAX_LINE_CHARS)
     lines = _lines(path, file)
     sample = list(itertools.islice(lines, _LINES_SAMPLED))
-    delimiter, width = _layout(sample)
+    delimiter, width = _layout(sample, delimiters)
     reader = csv.reader(
         itertools.chain(sample, lines), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     header: list[str] = []
-    number = 1
+    number = header_line = 1
     try:
         for row in reader:
             cells = [cell.replace("\r\n", "\n") for cell in row]
             filled = _filled_width(cells)
             if filled and not header:
-                if filled == 1 < width or cells[0].startswith("#"):
+                if filled == 1 < width or (cells[0].startswith("#") and filled != width):
                     log.warning("passed over a title above the header", file=str(path), line=number)
                 else:
-                    header = _header(path, number, cells[:filled])
+                    header, header_line = _header(path, number, cells[:filled]), number
             elif filled:
                 if filled > len(header) or len(cells) < len(header):
                     raise SteplineError(
-                        f"{path}:{number}: the row has {len(cells)} cells, but the header has "
-                        f"{len(header)}. Quote any cell that holds {delimiter!r}, and remove notes."
+                        f"{path}:{number}: the row has {len(cells)} cells, but the header, line "
+                        f"{header_line}, names {len(header)}. Quote any cell that holds "
+                        f"{delimiter!r}, and remove notes."
                     )
                 yield number, dict(zip(header, cells, strict=False))
             number = reader.line_num + 1
@@ -148,10 +158,10 @@ def _filled_width(cells: list[str]) -> int:
     return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
-def _layout(sample: list[str]) -> tuple[str, int]:
+def _layout(sample: list[str], delimiters: str) -> tuple[str, int]:
     """The delimiter that splits the most rows into the same number of cells, and that number."""
     best = (0, ",", 1)
-    for delimiter in _DELIMITERS:
+    for delimiter in delimiters:
         rows = [row for row in csv.reader(sample, delimiter=delimiter) if _filled_width(row)]
         for width, count in Counter(map(len, rows)).most_common(1):
             if width > 1 and count > best[0]:

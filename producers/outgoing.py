@@ -37,6 +37,8 @@ def by_rules(rules: Mapping[str, Expression | None], variables: dict[str, Any]) 
             found |= {} if rule is None else {name: expressions.evaluate(rule, variables)}
         except expressions.ExpressionError as error:
             raise SteplineError(f"The rule for {name} failed: {error}.") from None
+        if isinstance(found.get(name), float) and abs(found[name]) >= 2**53:
+            raise SteplineError(f"The rule for {name} gave a number too large to be exact.")
     return found
 
 

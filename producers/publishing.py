@@ -55,6 +55,9 @@ class Source:
 
     def _field(self, event: Any, name: str | None) -> Any:
         value = files.field(event, name) if name else None
+        if name and value is None:
+            has = f"has: {', '.join(event)[:200]}" if isinstance(event, dict) else "is no object"
+            raise ValueError(f"there is no '{name}'. The event {has}. Check the name and --format.")
         if name and (value in (None, "") or isinstance(value, dict | list)):
             raise ValueError(f"there is no text or number in '{name}'.")
         return value
@@ -140,6 +143,8 @@ async def publish_all(
                 sent, unsure = sent + unsure, 0
                 on_sent(len(batch))
     except (SteplineError, asyncio.CancelledError) as error:
+        if not sent + unsure:
+            raise SteplineError(f"{str(error) or 'Interrupted.'}\nNothing was sent.") from None
         maybe = f", the next {unsure} may have been," if unsure else ""
         raise SteplineError(
             f"{str(error) or 'Interrupted.'}\nThe first {sent} events were sent{maybe} and no "

@@ -51,7 +51,10 @@ def _record(terms: Route, sent: Mapping[str, str], body: bytes) -> Outgoing:
     rules = {"event_id": terms.id, "key": terms.key, "user": terms.user, "tenant": terms.tenant}
     labels = outgoing.by_rules(rules, {"event": event, "headers": headers})
     stated = headers.get("x-github-delivery" if verify.github else "webhook-id")
-    labels.setdefault("event_id", stated or exact_json.digest(event)[:32])
+    if labels.get("event_id") is None:
+        labels["event_id"] = (
+            stated or exact_json.digest(event, labels.get("user"), labels.get("tenant"))[:32]
+        )
     kept = [*map(str.lower, terms.keep_headers), *(["x-github-event"] if verify.github else [])]
     return outgoing.event_record(
         terms.topic,

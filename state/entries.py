@@ -8,6 +8,8 @@ from stepline.state.store import FORMAT_VERSION
 
 # Entries of these kinds are finished steps. The others note what happened on the way to one.
 STEP_KINDS = frozenset({"step", "model", "tool", "page", "memory", "failure", "answer", "outcome"})
+# An entry of this kind says that all before it is on Kafka, and so is its audit trail.
+PUBLISHED = "published"
 
 
 class UnusableJournal(Exception):

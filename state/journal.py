@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from stepline.schemas import clock, exact_json
-from stepline.state.entries import STEP_KINDS, Entry, root_of
+from stepline.state.entries import PUBLISHED, STEP_KINDS, Entry, root_of
 from stepline.state.store import CANCEL, MemoryWrite, OwnershipLost, Store, StoredTask, Ticket
 
 # The causes of a broken contract: one ends the task as insufficient_information, one as failed.
@@ -26,8 +26,8 @@ class Journal:
         self.optional_roots: set[str] = set()
         # Every entry in order, including those that a retry has superseded.
         self.history: list[Entry] = []
-        # The same as stored bytes, as far as the store has acknowledged them.
-        self.raw = list(stored.entries)
+        self._raw = list(stored.entries)
+        self._acknowledged = len(stored.entries)
         # The terms of the replay that began this run of generations, and all that came before it.
         self.replay: dict[str, Any] | None = None
         self.before_replay: list[Entry] = []
@@ -38,7 +38,6 @@ class Journal:
         self.back_up: Callable[[], Awaitable[None]] | None = None
         self._parents: set[str] = set()
         self._unread = stored.entries
-        self._length = len(stored.entries)
         self._entries: dict[str, Entry] = {}
         self._appending = asyncio.Lock()
 
@@ -71,6 +70,17 @@ class Journal:
         self._entries = {path: e for path, e in self._entries.items() if e.kind == "event"}
         self._parents, self.optional_roots = set(), set()
         self.usage.clear()
+
+    @property
+    def raw(self) -> list[bytes]:
+        """The stored bytes of each entry, as far as the store has acknowledged them."""
+        return self._raw[: self._acknowledged]
+
+    def since_published(self, before: int) -> list[Entry]:
+        """This generation's entries after its last wait that came before an index."""
+        entries = self.this_generation
+        marks = [e.index for e in entries if e.kind == PUBLISHED and e.index < before]
+        return [entry for entry in entries if entry.index > max(marks, default=0)]
 
     @property
     def this_generation(self) -> list[Entry]:
@@ -151,15 +161,15 @@ class Journal:
         entry = Entry(path, kind, value, self.now_ms(), duration_ms, usage)
         raw = entry.encode()
         async with self._appending:
-            index = self._length
-            self._length += 1
+            index = len(self._raw)
+            self._raw.append(raw)  # It is sent even if this call is cancelled.
             self._add(entry)
             self.touched_at = entry.at
             totals = exact_json.dumps(dict(self.usage)).decode() if self.usage else ""
             step = path if kind in STEP_KINDS else ""
             if await self.store.append(self.ticket, index, raw, step, totals, replicas, memory):
                 self.cancel_requested = True
-            self.raw.append(raw)
+            self._acknowledged = index + 1
         return entry
 
     async def secure(self) -> None:

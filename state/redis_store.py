@@ -248,6 +248,9 @@ class RedisStore:
 
     async def register_agent(self, agent_id: str, facts: dict[str, Any]) -> None:
         """What commands need to know of an agent when they are given no app."""
+        # A retired model's calls are still in the costs, and keep their price.
+        models = (await self.agents()).get(agent_id, {}).get("models", {}) | facts["models"]
+        facts = facts | {"models": models}
         await self._batcher.command("HSET", self._agents_key, agent_id, exact_json.dumps(facts))
 
     async def agents(self) -> dict[str, dict[str, Any]]:

@@ -54,7 +54,10 @@ class Witness:
         return None not in await asyncio.gather(*checks)
 
     async def begin_recovery(self) -> None:
-        await self._buckets.command_all("HSET", self._agent_id, "epoch", "lost", clock.now_ms())
+        await self._buckets.command_all("HSET", self._agent_id, "epoch", "lost", self._worker)
 
-    async def end_recovery(self) -> None:
-        await self._buckets.on_all("reopen", self._agent_id, clock.now_ms())
+    async def end_recovery(self) -> bool:
+        """False if Redis no longer has the mark that `begin_recovery` left."""
+        return all(
+            await self._buckets.on_all("reopen", self._agent_id, clock.now_ms(), self._worker)
+        )

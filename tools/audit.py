@@ -6,10 +6,8 @@ from typing import Any
 from stepline.schemas import clock, task_ids
 from stepline.schemas.events import Event
 from stepline.schemas.messages import AuditRecord
-from stepline.state.entries import Entry
+from stepline.state.entries import PUBLISHED, Entry
 
-# An entry of this kind says that everything before it is on Kafka, and so is its audit trail.
-PUBLISHED = "published"
 _REFUSALS = frozenset(
     {
         *("unknown_tool", "invalid_arguments", "unbound_argument", "missing_prerequisite"),

@@ -67,7 +67,7 @@ def try_event(
     def print_entry(entry: "Entry") -> None:
         if entry.kind not in ("outcome", "answer") and (send_writes or entry.kind != "intent"):
             text = describe_entry(entry.kind, entry.value, 300)
-            click.echo(f"{shown(entry.path):<20}  {text}", err=as_json)
+            click.echo(f"{shown(entry.path.removeprefix('/')):<20}  {text}", err=as_json)
 
     def approve(request: Any) -> bool:
         call = shown(f"{request['tool']}({to_json(request['arguments'])})")

@@ -35,15 +35,15 @@ class _Ticker:
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._said_at = time.monotonic()
+        self._said_at, self._said = time.monotonic(), ""
 
     def __call__(self, what: str, count: int) -> None:
         self._counts[what] += count
-        self.say(f"  read {self._counts[what]} {what}")
+        self.say(f"  reading {what}: {self._counts[what]} so far")
 
     def say(self, line: str) -> None:
-        if time.monotonic() - self._said_at > _SAY_EVERY_SECONDS:
-            self._said_at = time.monotonic()
+        if line != self._said and time.monotonic() - self._said_at > _SAY_EVERY_SECONDS:
+            self._said_at, self._said = time.monotonic(), line
             click.echo(shown(line), err=True)
 
 
@@ -156,7 +156,7 @@ def _print_plan(plan: Report, to_stderr: bool) -> None:
             f"  {plan['to_run']} tasks, {tokens} tokens, cost {money(plan['estimated_cost'])}."
         )
         lines.append(f"  {plan['writes']}")
-    else:
+    elif plan["ranges"] or not plan["rebuilds_redis"]:
         lines.append(
             "  No event needs to run." if plan["ranges"] else "  No event is selected; see --from."
         )

@@ -16,7 +16,7 @@ from stepline.operators.replays.selection import Selection
 from stepline.operators.servers import Servers
 from stepline.producers import topics
 from stepline.producers.reader import Ranges, Reader
-from stepline.schemas import clock, scratch, settings
+from stepline.schemas import clock, scratch
 from stepline.schemas.app_definition import App
 from stepline.schemas.errors import BadEvent, SteplineError
 from stepline.schemas.events import Event, Intake
@@ -87,9 +87,8 @@ class Plan:
     async def make(self) -> None:
         reader, store = self._reader, self._servers.store
         committed = await topics.group_offsets(reader.admin, self._names.group)
-        witness = store.witness(self._id, settings.process_name())
-        is_intact = await witness.is_intact(at.metadata or "" for at in committed.values())
-        self.needs_rebuild = self._chosen.rebuild or not is_intact
+        is_lost = await rebuilding.is_lost(self._servers, self._app, self._name)
+        self.needs_rebuild = self._chosen.rebuild or is_lost
         if self.needs_rebuild and self._chosen.mode != "recover":
             raise SteplineError("Redis has lost data. First run this with --mode recover.")
         self._ranges, self._warnings = await selection.ranges(
@@ -108,6 +107,8 @@ class Plan:
         ]
         if firsts:
             self._since_ms = min(record.timestamp if record else 0 for record in firsts) - _SKEW_MS
+            # An event may be a copy of one that ended a whole window before it.
+            self._since_ms -= int(self._agent.deduplicate_seconds * 1000)
             await self._history.read_endings(self._since_ms)
         async for batch in reader.scan(self._ranges):
             await self._take(list(filter(None, map(self._read, batch))))

@@ -37,19 +37,31 @@ _TABLES = (
 _AT_ONCE = 500
 
 
-async def rebuild(
-    servers: Servers, app: App, name: str, progress: Progress = lambda *_: None
-) -> dict[str, int]:
-    store, agent_id = servers.store, app.agent_id(name)
-    witness = store.witness(agent_id, settings.process_name())
-    await witness.begin_recovery()
+async def is_lost(servers: Servers, app: App, name: str) -> bool:
+    admin = (await servers.reader()).admin
+    committed = await topics.group_offsets(admin, app.kafka_names(name).group)
+    witness = servers.store.witness(app.agent_id(name), settings.process_name())
+    return not await witness.is_intact(at.metadata or "" for at in committed.values())
+
+
+async def rebuild(servers: Servers, app: App, name: str, progress: Progress) -> dict[str, int]:
+    """Agents share business keys, so all that have lost data are rebuilt before any goes on."""
+    store, counts = servers.store, Counter[str]()
+    names = [other for other in app.agents if other == name or await is_lost(servers, app, other)]
+    witnesses = [store.witness(app.agent_id(own), settings.process_name()) for own in names]
+    for witness in witnesses:
+        await witness.begin_recovery()
     # A write that was cleared before this is on Kafka by then, or can no longer be sent.
     await asyncio.sleep(app.tool_execution.send_within_seconds + 0.5)
-    with scratch.database(*history.TABLES, *_TABLES) as database:
-        counts = await _Rebuild(store, await servers.reader(), app, name, database, progress).run()
-    await store.register_agent(agent_id, preflight.facts(app, name))
-    await witness.end_recovery()
-    return counts
+    for own in names:
+        with scratch.database(*history.TABLES, *_TABLES) as database:
+            counts.update(
+                await _Rebuild(store, await servers.reader(), app, own, database, progress).run()
+            )
+        await store.register_agent(app.agent_id(own), preflight.facts(app, own))
+    if not all([await witness.end_recovery() for witness in witnesses]):
+        raise SteplineError("Redis was lost again, or another rebuild began. Run this once more.")
+    return dict(counts)
 
 
 class _Rebuild:
@@ -71,7 +83,7 @@ class _Rebuild:
         self._sql = database.execute
         self._history = History(database, reader, self._names, progress)
         self._progress = progress
-        self._counts = Counter(finished=0, unfinished=0, memories=0, unreadable=0)
+        self._counts = Counter(finished=0, unfinished=0, memory_changes=0, unreadable=0)
 
     async def run(self) -> dict[str, int]:
         await self._restore_memories()
@@ -80,7 +92,8 @@ class _Rebuild:
         await self._read_parked()
         await self._add_predecessors()
         await self._restore_endings()
-        order = "ORDER BY topic, partition, offset"
+        # A task that has begun holds its key, whichever topic the others came from.
+        order = "ORDER BY instr(journal, x'0a') = length(journal), topic, partition, offset"
         for task_id, generation, data in self._sql(
             f"SELECT task, generation, journal FROM unfinished {order}"
         ):
@@ -94,7 +107,7 @@ class _Rebuild:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.memory])):
             writes = (memory.write_of(r.key, _message(r)) for r in batch if r.key and r.value)
             await asyncio.gather(*(self._store.restore_memory(self._id, write) for write in writes))
-            self._counts["memories"] += len(batch)
+            self._counts["memory_changes"] += len(batch)
 
     async def _read_journals(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.journals])):
@@ -185,14 +198,22 @@ class _Rebuild:
             (event.task_id, *event.record.position.values(), event.record.key, generation, journal),
         )
 
+    def _is_unfinished(self, task_id: str) -> bool:
+        return bool(self._sql("SELECT 1 FROM unfinished WHERE task = ?", (task_id,)).fetchone())
+
+    def _has_ended(self, task_id: str, seen_at: int) -> bool:
+        """An event that comes again after the window makes a new task under the same ID."""
+        ended = self._history.of(task_id)
+        return ended is not None and ended.at + self._window_ms > seen_at
+
     def _note_unbegun(self, record: Record | None, parked_at: int) -> None:
         try:
             event = self._intake.read(record) if record and record.value is not None else None
         except BadEvent:
             event = None
-        if event is None or self._history.of(event.task_id):
+        if event is None or self._has_ended(event.task_id, parked_at):
             return
-        if self._sql("SELECT 1 FROM unfinished WHERE task = ?", (event.task_id,)).fetchone():
+        if self._is_unfinished(event.task_id):
             return
         entries = [runner.new_task(event, self._version).first_entry]
         # Retention may have taken what it did since.
@@ -204,7 +225,7 @@ class _Rebuild:
     async def _read_parked(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.parked])):
             for notice, at in ((_message(record), record.timestamp) for record in batch):
-                if not self._history.of(notice["task_id"]):
+                if not self._has_ended(notice["task_id"], at):
                     copy = notice["record"]
                     self._note_unbegun(
                         Record.from_json(copy)
@@ -242,7 +263,8 @@ class _Rebuild:
             self._progress("finished tasks", len(batch))
 
     async def _restore_ending(self, task_id: str) -> None:
-        if ended := self._history.of(task_id):
+        ended = self._history.of(task_id)
+        if ended and not self._is_unfinished(task_id):
             ending = Ending(ended.status, "", 0, self._window_ms, ended.archive)
             await self._store.restore_ending(
                 task_id, ended.key, ended.fingerprint, ended.generation, ended.at, ending

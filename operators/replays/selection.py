@@ -85,4 +85,8 @@ async def ranges(reader: Reader, names: list[str], chosen: Selection) -> tuple[R
     found = {
         tp: range(max(starts[tp], at.start), min(stops[tp], at.stop)) for tp, at in bounds.items()
     }
+    if chosen.start and not any(found.values()):
+        warnings.append(
+            "The range holds no event. It runs from older to newer; digits are offsets."
+        )
     return found, warnings

@@ -56,3 +56,17 @@ async def test_a_refused_cursor_is_a_gap_and_text_that_is_not_json_is_kept(stage
         b'{"n":2}',
         b"<html>",
     ]
+
+
+async def test_equal_trades_are_two_events_and_a_filtered_number_is_no_gap(stage, world):
+    ticks = "".join(f'id: {n}\ndata: {{"seq": {n}}}\n\n' for n in (1, 2, 3, 1, 4))
+    for name, text in (("trades", 'id: 1\ndata: [{"n": 1}, {"n": 1}]\n\n'), ("ticks", ticks)):
+        world.routes[name] = in_turn(events(text), events(text), lambda _: world.held(events("")))
+    streams = {
+        "trades": {"url": f"{world.url}/trades", "split": ""},
+        "ticks": {"url": f"{world.url}/ticks", "sequence": "event.seq", "filter": "event.seq != 2"},
+    }
+    await stage.serve("ingest", ECHO | {"streams": streams})
+    await stage.messages(stage.topic, 12)
+    ids = {dict(record.headers)["stepline-event-id"] for record in await stage.records(stage.topic)}
+    assert (len(ids), await stage.records(f"{stage.topic}.gaps")) == (2 + 3, [])

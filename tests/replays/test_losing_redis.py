@@ -110,6 +110,11 @@ async def test_one_command_recovers_and_no_write_is_sent_twice(
         await asyncio.to_thread(redis.start)
     worker = worker if workers_survive else await stage.spawn(definition)
     await until(lambda: "--mode recover" in str(worker.lines("paused")))
+
+    async def is_explained():
+        return "--mode recover" in str(await stage.client.agents())
+
+    await until(is_explained)
     world.released.set()
     await send(stage, ("refund-2", "a"), ("early", "a"))
     report = await stage.replay(definition, "--mode", "recover", "--from", "earliest")

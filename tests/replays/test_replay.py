@@ -4,6 +4,7 @@ import signal
 from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
 
+from stepline import StepFailed
 from tests.support.apps import app, model_app, read_tool, write_tool
 from tests.support.handlers import echo
 from tests.support.waiting import until
@@ -179,3 +180,21 @@ async def test_a_replay_outlives_its_command_and_its_worker_and_can_be_cancelled
 
     await until(is_dropped)
     assert sum(outcome["generation"] == 3 for outcome in await stage.messages("outcomes")) < 30
+
+
+async def test_a_retry_is_older_than_a_later_event_that_changed_nothing(stage):
+    fails = [True]
+
+    async def handle(task):
+        if task.event["id"] == 1 and fails.pop():
+            raise StepFailed("Not now.")
+        await task.remember(status=task.event["status"])
+        return task.memory
+
+    await stage.publish(*({"id": n, "status": s} for n, s in enumerate("ABA")), key="k")
+    await stage.run(app(handler=handle, event_id="/id", memory={}))
+    await stage.lag_is_zero()
+    fails.append(False)
+    await stage.client.retry((await stage.task("1"))["task_id"], by="ops")
+    await stage.messages("outcomes", 4)
+    assert json.loads(await stage.client._store.recall("a", b"k"))["data"] == {"status": "A"}

@@ -23,6 +23,7 @@ class Services:
         self._numbers = itertools.count()
         # By tool and event ID.
         self.ledger = defaultdict(list)
+        self.writes = 0
         self.model_is_down = False
         self.loses_replies = False
 
@@ -40,6 +41,7 @@ class Services:
         body, number = json.loads(await request.read()), next(self._numbers)
         arrival = Arrival(number, request.headers["X-Idempotency-Key"], body)
         self.ledger[request.match_info["tool"], body["id"]].append(arrival)
+        self.writes += request.match_info["tool"] == "plain"
         await asyncio.sleep(self._dice.uniform(0, 0.3))
         if self.loses_replies and self._dice.random() < 0.3 and request.transport:
             request.transport.abort()

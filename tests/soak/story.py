@@ -62,7 +62,7 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
             cluster.supervise()
             await _until_working(client, cluster)
             await _publish(kafka, events[number * share : (number + 1) * share])
-            await asyncio.sleep(dice.uniform(0.1, 0.8))
+            await _until_writing(services, dice.randint(1, max(share // 3, 1)))
             await getattr(cluster, fault)()
             done[fault] += 1
             say(f"{number + 1} of {len(faults)}: {fault}")
@@ -89,6 +89,12 @@ async def _until_working(client, cluster):
             if own and "--mode recover" not in str(own):
                 return
         await asyncio.sleep(0.1)
+
+
+async def _until_writing(services, count):
+    wanted, deadline = services.writes + count, time.monotonic() + 10
+    while services.writes < wanted and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
 
 
 async def _publish(kafka, events):

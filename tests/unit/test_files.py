@@ -32,6 +32,10 @@ def test_commas_in_a_single_column_are_not_taken_for_a_layout(tmp_path):
         read(tmp_path, "t.csv", "text\nFirst\nHello, there\nThird\n")
 
 
+def test_a_first_column_named_with_a_hash_is_no_comment(tmp_path):
+    assert read(tmp_path, "t.csv", "#,name\n1,a\n") == [{"#": "1", "name": "a"}]
+
+
 def test_json_and_json_lines(tmp_path):
     assert read(tmp_path, "t.jsonl", '\ufeff{"n": 1}\r\n\r\n{"n": 2}') == [{"n": 1}, {"n": 2}]
     assert read(tmp_path, "t.json", '[{"n": 1},\n {"n": 2}]') == [{"n": 1}, {"n": 2}]

@@ -108,8 +108,7 @@ def test_a_journal_in_pieces_of_any_size_comes_back_whole(values, size):
 
 
 @given(
-    st.text(max_size=40)
-    | st.from_regex(r"Wed, \d{1,3} Oct \d{1,12} \d\d:\d\d:\d\d [+-]\d{1,9}", fullmatch=True)
+    st.text(max_size=40) | st.builds("1 Oct {} 00:00:00 +{}".format, st.integers(), st.integers())
 )
 def test_retry_after(header):
     assert 0 <= (retry_after(header) or 0) <= 3600

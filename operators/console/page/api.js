@@ -5,10 +5,11 @@ import { h } from "./dom.js";
 export const session = { user: null };
 export const may = (role) => session.user.roles.includes(role);
 
-// Numbers that a double would change keep their digits, where the browser can do that.
-export const parse = (text) =>
-  JSON.parse(text, (_, value, raw) =>
-    typeof value === "number" && raw && /^-?(\d{16,}|\d+\.\d*0)$/.test(raw.source) && !/\.0$/.test(raw.source)
+// In what events and tools said, a number keeps its digits, where the browser can do that.
+const MEASURES = /^(cost|cost_of_priced|estimated_cost|rate)$/;
+const parse = (text) =>
+  JSON.parse(text, (name, value, raw) =>
+    typeof value === "number" && raw && raw.source !== String(value) && !MEASURES.test(name)
       ? JSON.rawJSON(raw.source)
       : value);
 

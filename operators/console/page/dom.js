@@ -33,7 +33,7 @@ export const count = (number) => (number == null ? "–" : Number(number).toLoca
 export const money = (sum) => (sum == null ? "unknown" : sum.toFixed(sum < 1 ? 4 : 2));
 
 // Characters that hide text or reverse it are spelt out, so that what is read is what is sent.
-const spelt = (text) =>
+export const spelt = (text) =>
   text.replace(/[\p{Cf}\u007f-\u009f\u2028\u2029]/gu, (char) =>
     char.split("").map((unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`).join(""));
 

@@ -1,5 +1,5 @@
 import { button, get, may, post } from "./api.js";
-import { badge, card, empty, facts, field, h, json, jsonText, labelled, notice, taskLink, when } from "./dom.js";
+import { badge, card, empty, facts, field, h, json, jsonText, labelled, notice, spelt, taskLink, when } from "./dom.js";
 
 // Drawn again only while it is empty, so that no request slides under a pointer that is deciding.
 export async function inbox({ live }) {
@@ -14,7 +14,7 @@ export async function inbox({ live }) {
 }
 
 function request(asked) {
-  const exact = JSON.rawJSON ? json(asked.arguments) : h("pre", asked.arguments_json);
+  const exact = JSON.rawJSON ? json(asked.arguments) : h("pre", spelt(asked.arguments_json));
   return card(
     h(".row", h("h2", asked.tool ?? "Budget"), badge(asked.kind), h("span.soft.grow", asked.agent), taskLink(asked.task_id, asked.event_id)),
     h("p", asked.reason),
@@ -40,7 +40,12 @@ function deciding(asked) {
   const edited = h("textarea", { value: original ?? "", spellcheck: false });
   const reason = h("input.grow", { placeholder: "Reason for rejecting", ariaLabel: "Reason for rejecting" });
   const change = name && h("details", { open: name === "data" && asked.data == null }, h("summary", `Change the ${name}`), field("JSON", edited));
-  const edits = () => (change?.open && edited.value !== original ? { [name]: edited.value } : {});
+  function edits() {
+    if (!name || edited.value === original) return {};
+    const removed = name === "arguments" && Object.keys(asked.arguments).find((key) => !(key in JSON.parse(edited.value)));
+    if (removed) throw new Error(`“${removed}” can be changed, but not removed. Reject the call instead.`);
+    return { [name]: edited.value };
+  }
   return [
     change,
     h(".row",
