@@ -127,8 +127,8 @@ def test_the_memory(yaml_of):
 
 
 def test_every_command_and_route_is_documented():
-    listed = set(re.findall("`([^`]+)`", (ROOT / "docs/operating.md").read_text()))
-    listed |= set(re.findall("`([^`]+)`", (ROOT / "docs/console.md").read_text()))
+    text = (ROOT / "docs/operating.md").read_text() + (ROOT / "docs/console.md").read_text()
+    listed = set(re.findall("`([^`]+)`", text.replace("```", "")))
     names = [
         name.split(" ", 2)[2]
         for name, _ in surface.commands(surface.command)

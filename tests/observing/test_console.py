@@ -130,6 +130,9 @@ async def test_an_approver_edits_and_approves_and_a_viewer_is_refused(stage, wor
     await page.get_by_text("Change the arguments").click()
     await page.get_by_label("JSON").fill('{"amount": 19.90}')
     await page.get_by_role("button", name="Approve").press("Enter")
+    await sees(page, "can be changed, but not removed")
+    await page.get_by_label("JSON").fill('{"order": 18446744073709551617, "amount": 19.90}')
+    await page.get_by_role("button", name="Approve").press("Enter")
     await sees(page, "Nothing waits for a person", "empty")
     await stage.outcome()
     assert world.at("refund")[0].body == b'{"order":18446744073709551617,"amount":19.90}'

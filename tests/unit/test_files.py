@@ -48,7 +48,7 @@ def test_json_and_json_lines(tmp_path):
         ("t.csv", CLEAN + '9,"never closed\n', "t.csv:5: unexpected end of data"),
         ("t.csv", "id,ID\n1,2\n", "two columns are named 'id'"),
         ("t.csv", CLEAN.encode("cp1252"), "Save it as UTF-8"),
-        ("t.jsonl", "{}\n{oops\n", "t.jsonl:2: expected one JSON value"),
+        ("t.jsonl", "{}\n{oops\n", "t.jsonl:2: this line is not one JSON value"),
         ("t.json", "{}\n{}\n", "end its name in .jsonl"),
         ("t.xlsx", "", "Cannot tell the format"),
     ],
