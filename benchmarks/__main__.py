@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 import orjson
+import psutil
 import uvloop
 
 from benchmarks import chart, comparisons, limits, peers
@@ -61,7 +62,10 @@ def benchmarks(
     found = {}
     with tempfile.TemporaryDirectory() as folder, services(Path(folder)) as url:
         for name in names or WORKLOADS:
+            psutil.cpu_times_percent()
             found[name] = figures = measure(name, url, with_peers)
+            # On a shared virtual machine, more than a few percent makes the times meaningless.
+            figures["cpu_stolen_percent"] = getattr(psutil.cpu_times_percent(), "steal", 0)
             lines = (f"  {key:<28}{orjson.dumps(value).decode()}" for key, value in figures.items())
             click.echo(orjson.dumps({"workload": name} | figures) if as_json else "\n".join(lines))
     if picture := picture or (None if names else Path("docs/benchmarks.svg")):

@@ -7,11 +7,10 @@ import time
 
 import orjson
 
-from benchmarks.workload import PAYLOAD, STEPS
+from benchmarks.workload import IN_FLIGHT, PAYLOAD, STEPS
 from stepline.state import connection
 from stepline.state.batching import Batcher, Script
 
-_IN_FLIGHT = 200
 _APPEND = Script(
     "if (redis.call('GET', KEYS[1]) or '1') ~= ARGV[1] then return -1 end "
     "return redis.call('RPUSH', KEYS[2], ARGV[2])"
@@ -33,5 +32,5 @@ async def rate(url: str, runs: int) -> float:
                     )
 
         started = time.monotonic()
-        await asyncio.gather(*(work() for _ in range(_IN_FLIGHT)))
+        await asyncio.gather(*(work() for _ in range(IN_FLIGHT)))
         return runs / (time.monotonic() - started)

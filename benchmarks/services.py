@@ -1,6 +1,7 @@
 """A model and a tool that answer at once, for Stepline and its peers alike."""
 
 import asyncio
+import itertools
 import sys
 from typing import Any
 
@@ -10,6 +11,7 @@ from aiohttp import web
 
 SLOW_SECONDS = 2
 _PAGE = 250
+_skus = itertools.count()
 
 
 def _json(value: Any) -> web.Response:
@@ -25,7 +27,7 @@ def _turn(text: str | None, tool: str = "", **arguments: Any) -> web.Response:
 
 async def model(request: web.Request) -> web.Response:
     turns = sum(m["role"] == "assistant" for m in orjson.loads(await request.read())["messages"])
-    return _turn(None, "stock", sku=f"A-{turns}") if turns < 3 else _turn("Twelve.")
+    return _turn(None, "stock", sku=f"A-{next(_skus)}") if turns < 3 else _turn("Twelve.")
 
 
 async def slow(_: web.Request) -> web.Response:

@@ -7,6 +7,7 @@ import time
 from stepline import Agent, App, Task, Tool
 
 STEPS = 7
+IN_FLIGHT = 200  # As many as the peers have.
 PAYLOAD = {"text": "x" * 480, "n": 1}
 URL = os.environ.get("BENCH_URL", "http://127.0.0.1")
 
@@ -70,9 +71,14 @@ _ORDERS = Tool(
     contract={"fields": {"id": "/id", "total": "/total", "paid": "/paid"}},
 )
 
-steps = _app(handler=handle)
+steps = _app(handler=handle, max_in_flight=IN_FLIGHT)
 marked = _app(handler=handle, keep_journal_seconds=0.001)
-agent = _app({"stock": _STOCK}, instructions="Answer the question.", model=_model("model"))
+agent = _app(
+    {"stock": _STOCK},
+    instructions="Answer the question.",
+    model=_model("model"),
+    max_in_flight=IN_FLIGHT,
+)
 slow = _app(instructions="Answer the question.", model=_model("slow"), max_in_flight=1000)
 audit = _app(
     {"orders": _ORDERS},

@@ -47,6 +47,10 @@ class _Left(Enum):
     UNFINISHED = auto()
 
 
+async def _too_late() -> None:
+    raise OwnershipLost
+
+
 class Executor:
     def __init__(
         self,
@@ -184,6 +188,9 @@ class Executor:
             self._hold_up("kafka", str(error))
             await self._release(journal, 0, str(error))
             return _Left.UNFINISHED
+        finally:
+            # The backup and the journal would keep each other in memory until a full collection.
+            journal.back_up = _too_late
 
     async def _to_outcome(self, run: Run, event: Event, stored: StoredTask) -> Entry:
         snapshot = stored.snapshot

@@ -15,6 +15,8 @@ from stepline.schemas.secrets import describe
 
 _SEND_SECONDS = 30
 _STOP_SECONDS = 2
+# One batch per partition is under way at a time, and the default holds only three journals.
+_BATCH_BYTES = 128 * 1024
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
 
 Headers = Sequence[tuple[str, bytes | None]]
@@ -91,6 +93,7 @@ class Sender:
                     **client_options(self._servers),
                     enable_idempotence=True,
                     linger_ms=2,
+                    max_batch_size=_BATCH_BYTES,
                 )
                 try:
                     await producer.start()

@@ -22,8 +22,8 @@ from stepline.schemas.secrets import describe
 from stepline.state.connection import FAULTS, Client
 
 # A few small batches in flight let the worker compute while Redis writes.
-_MAX_BATCH = 32
-_MAX_BATCHES_IN_FLIGHT = 4
+_MAX_BATCH = 64
+_MAX_BATCHES_IN_FLIGHT = 3
 _REPLY_SECONDS = 5
 _RETRY_SECONDS = 0.25
 _REPLICA_WAIT_MS = 1000

@@ -1,5 +1,6 @@
 """Counters that all workers share: sliding windows, Retry-After holds and daily spending."""
 
+import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Meters:
     def __init__(self, batcher: Batcher, namespace: str) -> None:
         self._batcher = batcher
         self._namespace = namespace
+        self._asking: dict[tuple[str, str], asyncio.Future[Any]] = {}
 
     def _on_windows(self, script: str, downstream: str, *arguments: Argument) -> Any:
         prefix = f"stepline:{{{self._namespace}:quota:{downstream}}}:"
@@ -34,10 +36,20 @@ class Meters:
     ) -> tuple[int, bool]:
         """Count a call in all windows or none. Returns the wait, and whether a hold causes it."""
         parts = [part for w in windows for part in (w.name, w.limit, w.length_ms, w.cost)]
-        wait_ms, held = await self._on_windows(
-            "admit", downstream, call, ARRIVAL_MS, user, *map(str, parts)
+        wait_ms, held = await (
+            self._on_windows("admit", downstream, call, ARRIVAL_MS, user, *map(str, parts))
+            if windows
+            else asyncio.shield(self._hold_on(downstream, user))
         )
         return wait_ms, bool(held)
+
+    def _hold_on(self, downstream: str, user: str) -> asyncio.Future[Any]:
+        """With nothing to count, calls that ask at the same time share one answer."""
+        key = (downstream, user)
+        if key not in self._asking:
+            self._asking[key] = self._on_windows("admit", downstream, "", ARRIVAL_MS, user)
+            self._asking[key].add_done_callback(lambda _: self._asking.pop(key))
+        return self._asking[key]
 
     async def settle(self, downstream: str, call: str, costs: Mapping[Window, int]) -> None:
         parts = [part for w, cost in costs.items() for part in (w.name, w.length_ms, w.cost, cost)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -17,6 +18,8 @@ from stepline.tools.transport import Reply, Transport, build_request
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
+# A call's URL is built to check its arguments and again to send it, and parsing is slow.
+_parse_url = lru_cache(maxsize=512)(httpx.URL)
 
 
 @dataclass(slots=True)
@@ -68,12 +71,12 @@ class HttpTool(Invoker):
 
         url = templates.PLACEHOLDER.sub(lambda name: _in_url(name[1], arguments), self._url)
         try:
-            parsed = httpx.URL(url)
+            parsed = _parse_url(url)
             # An argument must not override a parameter that the definition fixes.
             for name in (rest.keys() - page.keys()) & {*tool.query, *parsed.params}:
                 raise ValueError(f"at /{name}: this parameter is fixed")
             if pairs := urlencode(list(_pairs(query | rest))):
-                parsed = httpx.URL(url + ("&" if "?" in url else "?") + pairs)
+                parsed = _parse_url(url + ("&" if "?" in url else "?") + pairs)
         except httpx.InvalidURL:
             raise ValueError("the arguments are too long for a URL") from None
         return _Request(parsed, headers, body)
