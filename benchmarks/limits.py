@@ -22,9 +22,10 @@ WEEK = 7 * 86_400
 async def concurrent(rig: Rig) -> Figures:
     """1,000 tasks in flight on four partitions, with model replies that take two seconds."""
     await rig.timed(1000, {})
-    async with rig.new_outcomes(15_000):
-        seconds, _ = await rig.timed(15_000, {})
-    rate = 15_000 / seconds
+    tasks = 40_000  # Enough that filling and emptying the slots, which is timed too, counts little.
+    async with rig.new_outcomes(tasks):
+        seconds, _ = await rig.timed(tasks, {})
+    rate = tasks / seconds
     return {
         "tasks_per_second": round(rate),
         "share_of_ideal": round(rate * SLOW_SECONDS / 1000, 2),
@@ -56,14 +57,16 @@ async def storage(rig: Rig) -> Figures:
     before = await rig.redis_bytes()
     await rig.timed(20_000, {})
     await asyncio.sleep(5)  # Redis deletes what has expired bit by bit.
-    marked = await rig.redis_bytes()
-    await rig.timed(5000, {"sleep": WEEK})
-    unfinished = (await rig.redis_bytes() - marked) / 5000
-    return {
-        "marker_bytes": round((marked - before) / 20_000),
-        "unfinished_bytes": round(unfinished),
-        "times_its_payload": round(unfinished / (STEPS * len(orjson.dumps(PAYLOAD))), 2),
-    }
+    found: Figures = {"marker_bytes": round((await rig.redis_bytes() - before) / 20_000)}
+    for steps in (STEPS, 2 * STEPS, 10 * STEPS):
+        before = await rig.redis_bytes()
+        await rig.timed(5000, {"steps": steps, "sleep": WEEK})
+        size = (await rig.redis_bytes() - before) / 5000
+        found[f"unfinished_after_{steps}_steps"] = {
+            "bytes": round(size),
+            "times_its_payload": round(size / (steps * len(orjson.dumps(PAYLOAD))), 2),
+        }
+    return found
 
 
 async def growth(rig: Rig) -> Figures:
@@ -100,14 +103,21 @@ async def waits(rig: Rig) -> Figures:
 
 async def hot_key(rig: Rig) -> Figures:
     """One slow key has every second event of a backlog that is ten times the buffer."""
-    others = 5 * BUFFER_RECORDS
+    others, started = 5 * BUFFER_RECORDS, clock.now_ms()
     async with rig.new_outcomes(1) as outcomes:
-        await rig.publish(
-            {}, itertools.chain(*zip([b"hot"] * others, new_keys(others), strict=True))
+        await rig.publish({}, itertools.chain(*((b"hot", key) for key in new_keys(others))))
+        await rig.until_committed()
+    shared = next(o["position"]["partition"] for o in outcomes if o["key"] == "hot")
+    found = {}
+    for name, is_shared in (("on_its_partition", True), ("on_other_partitions", False)):
+        ends = sorted(
+            (clock.from_text(o["finished_at"]) - started) / 1000
+            for o in outcomes
+            if o["key"] != "hot" and (o["position"]["partition"] == shared) == is_shared
         )
-        await asyncio.sleep(30)
-    ended = sum(outcome["key"] != "hot" for outcome in outcomes)
-    return {"other_keys_done_in_30_s": ended, "of": others, "peak_mb": peak_mb(rig.worker)}
+        gap = max(later - earlier for earlier, later in itertools.pairwise(ends))
+        found[name] = {"done": len(ends), "seconds": round(ends[-1]), "longest_gap": round(gap, 1)}
+    return found | {"peak_mb": peak_mb(rig.worker)}
 
 
 async def two_workers(rig: Rig) -> Figures:

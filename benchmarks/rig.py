@@ -93,10 +93,13 @@ class Rig:
         process = psutil.Process(self.worker.process.pid)
         started, cpu = time.monotonic(), sum(process.cpu_times()[:2])
         await self.publish(event, new_keys(count))
+        await self.until_committed()
+        return time.monotonic() - started, sum(process.cpu_times()[:2]) - cpu
+
+    async def until_committed(self) -> None:
         while await self.lag():
             self.worker.check_alive()
             await asyncio.sleep(0.1)
-        return time.monotonic() - started, sum(process.cpu_times()[:2]) - cpu
 
     async def lag(self) -> int:
         offsets = await topics.group_offsets(self.reader.admin, "bench")

@@ -12,6 +12,9 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+# A key with this many records waiting is what keeps other keys out of its partition's buffer.
+HOT_RECORDS = 50
+
 
 @dataclass(slots=True)
 class _Lane(Generic[T]):
@@ -25,6 +28,8 @@ class Lanes(Generic[T]):
         self._lanes: dict[Hashable, _Lane[T]] = {}
         self._idle: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
         self._occupied: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
+        # Each of these is also idle or occupied.
+        self._hot: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
 
     def add(self, key: Hashable, item: T) -> None:
         lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
@@ -33,12 +38,13 @@ class Lanes(Generic[T]):
 
     def take(self, *, overflow: bool) -> T | None:
         """With `overflow`, also take from behind a running task, to be queued in Redis."""
-        source = self._idle or (self._occupied if overflow else None)
+        source = (self._hot or self._idle or self._occupied) if overflow else self._idle
         if not source:
             return None
-        _, lane = source.popitem(last=False)
+        key, lane = source.popitem(last=False)
         lane.started += 1
         lane.placing = True
+        self._file(key, lane)
         return lane.waiting.popleft()
 
     def placed(self, key: Hashable) -> None:
@@ -61,6 +67,10 @@ class Lanes(Generic[T]):
             self._file(key, lane)
 
     def _file(self, key: Hashable, lane: _Lane[T]) -> None:
+        if len(lane.waiting) >= HOT_RECORDS and not lane.placing:
+            self._hot[key] = lane
+        else:
+            self._hot.pop(key, None)
         if not lane.waiting or lane.placing:
             self._idle.pop(key, None)
             self._occupied.pop(key, None)

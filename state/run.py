@@ -97,7 +97,7 @@ class Run:
             self._closed = True
             for task in filter(None, {main, *self._seen_through, *self._stopped}):
                 task.cancel()
-                task.add_done_callback(lambda done: done.cancelled() or done.exception())
+                task.add_done_callback(_discard_result)
 
     async def _until_idle(self, main: asyncio.Task[Any]) -> None:
         while not isinstance(self._fault, OwnershipLost):
@@ -289,6 +289,12 @@ class Run:
     async def outage(self, seconds: float, reason: str, over: asyncio.Event | None = None) -> None:
         """A pause that may be repeated for as long as a service is down."""
         await self.pause(seconds, reason, over)
+
+
+def _discard_result(task: asyncio.Task[Any]) -> None:
+    """Until it is asked, a cancelled task keeps its traceback, and so the whole run, in a cycle."""
+    with contextlib.suppress(asyncio.CancelledError):
+        task.exception()
 
 
 def _mismatch(difference: str) -> UnusableJournal:

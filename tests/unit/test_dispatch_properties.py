@@ -1,10 +1,12 @@
 """The scheduler and the offset rule, under any order of arrivals, endings and rebalances."""
 
 import asyncio
+from unittest import mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepline.consumers import lanes
 from stepline.consumers.progress import Progress
 from stepline.consumers.scheduler import Scheduler
 from stepline.schemas.records import Record
@@ -96,7 +98,8 @@ async def play(log, script):
     st.lists(actions, min_size=10, max_size=60),
 )
 def test_keys_stay_in_order_and_no_unfinished_record_is_committed(log, script):
-    asyncio.run(play(log, script))
+    with mock.patch.object(lanes, "HOT_RECORDS", 3):
+        asyncio.run(play(log, script))
 
 
 async def test_a_hot_key_takes_one_slot_and_leaves_the_rest_to_others():
@@ -106,3 +109,13 @@ async def test_a_hot_key_takes_one_slot_and_leaves_the_rest_to_others():
     assert [record.key for record, *_ in simulation.active] == [b"hot", b"b", b"c"]
     simulation.scheduler.close()
     simulation.scheduler.abort()
+
+
+def test_a_key_that_fills_its_partitions_buffer_is_moved_out_ahead_of_any_backlog():
+    waiting = lanes.Lanes()
+    for key in [*["hot"] * (lanes.HOT_RECORDS + 1), "b", "c"]:
+        waiting.add(key, key)
+    waiting.placed(waiting.take(overflow=False))
+    assert [waiting.take(overflow=False), waiting.take(overflow=True)] == ["b", "hot"]
+    waiting.placed("hot")
+    assert waiting.take(overflow=True) == "c"
