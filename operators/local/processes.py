@@ -1,6 +1,8 @@
 """Child processes that end with their parent, even if that is killed."""
 
+import itertools
 import os
+import random
 import socket
 import subprocess
 import time
@@ -11,14 +13,21 @@ from stepline.schemas.errors import SteplineError
 
 _START_SECONDS = 90
 _LOG_LINES_SHOWN = 8
+# Below those that the system hands out, so that none is taken while its server is starting.
+_PORTS = range(12_000, 30_000)
 
 
 def free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in sockets]
-    for listener in sockets:
-        listener.close()
-    return ports
+    candidates = random.SystemRandom().sample(_PORTS, 1000)
+    return list(itertools.islice(filter(_is_free, candidates), count))
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 class Child:
