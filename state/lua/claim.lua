@@ -34,7 +34,13 @@ if not stored_format then
   return now
 end
 
-if tonumber(stored_format) > tonumber(format) then return 'newer' end
+if tonumber(stored_format) > tonumber(format) then
+  -- Or it would stay first among the due, and keep this release's tasks from being found.
+  if (tonumber(redis.call('ZSCORE', DUE, id)) or math.huge) <= now then
+    redis.call('ZADD', DUE, now + 5000, id)
+  end
+  return 'newer'
+end
 if fingerprint and fingerprint ~= stored_fingerprint then return 'conflict' end
 if not UNFINISHED[status] then return 'finished' end
 if status == 'queued' then return 'parked' end

@@ -227,3 +227,24 @@ async def test_a_step_that_cannot_be_read_stops_its_task_alone(stage, world, dam
     assert (len(world.received), await stage.redis.lindex(journal, 1)) == (1, damage)
     await stage.client.cancel(task_id, by="ops")
     await stage.task("e", status="cancelled")
+
+
+async def test_a_task_in_a_newer_format_is_left_as_it_is_and_holds_no_other_up(stage):
+    await stage.publish({"id": "e", "do": [WEEK]})
+    await stage.run(app(handler=obey, event_id="/id"))
+    task_id = (await stage.task("e", status="waiting"))["task_id"]
+    own = task_ids.split(task_id)[2]
+    (key,) = await stage.redis.keys(f"stepline:{{{stage.namespace}:*:t:{own}")
+    due = key.partition(b"}")[0] + b"}:due"
+    await stage.redis.hset(key, "format", 2)
+    stored = await stage.redis.hgetall(key)
+
+    async def is_out_of_the_way():
+        return await stage.redis.zscore(due, own) > 1
+
+    with capture_logs() as lines:
+        await stage.redis.zadd(due, {own: 1})
+        await until(is_out_of_the_way)
+        await until(lambda: any(line["event"] == "left to a newer release" for line in lines))
+    assert await stage.redis.hgetall(key) == stored
+    assert "a newer release" in (await stage.task("e"))["why"]
