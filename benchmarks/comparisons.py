@@ -13,10 +13,7 @@ REPEATS = 5
 
 async def throughput(rig: Rig, tasks: int, repeats: int = REPEATS) -> Figures:
     await rig.timed(tasks // 2, {})  # Warms up the broker's JVM and the worker.
-    runs = []
-    for _ in range(repeats):
-        async with rig.new_outcomes(tasks):
-            runs.append(await rig.timed(tasks, {}))
+    runs = [await rig.completed(tasks, {}) for _ in range(repeats)]
     return {
         "rates": [tasks / seconds for seconds, _ in runs],
         "cpu_ms": statistics.median(cpu for _, cpu in runs) / tasks * 1000,
@@ -43,7 +40,10 @@ async def lone(rig: Rig) -> Figures:
     """One seven-step task at a time, from publish to outcome."""
     await rig.timed(5000, {})
     seconds = []
-    async with AIOKafkaConsumer(bootstrap_servers=rig.environment["STEPLINE_KAFKA"]) as outcomes:
+    async with (
+        rig.new_outcomes(500),
+        AIOKafkaConsumer(bootstrap_servers=rig.environment["STEPLINE_KAFKA"]) as outcomes,
+    ):
         outcomes.assign([TopicPartition("bench.outcomes", n) for n in range(PARTITIONS)])
         await outcomes.seek_to_end()
         for _ in range(500):

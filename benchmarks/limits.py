@@ -11,7 +11,7 @@ import orjson
 from benchmarks import comparisons
 from benchmarks.rig import Figures, Rig, new_keys, peak_mb
 from benchmarks.services import SLOW_SECONDS
-from benchmarks.workload import PAYLOAD, STEPS
+from benchmarks.workload import LEDGER, PAYLOAD, STEPS
 from stepline.consumers.assignment import BUFFER_RECORDS
 from stepline.operators.local.processes import free_ports
 from stepline.schemas import clock
@@ -23,8 +23,7 @@ async def concurrent(rig: Rig) -> Figures:
     """1,000 tasks in flight on four partitions, with model replies that take two seconds."""
     await rig.timed(1000, {})
     tasks = 40_000  # Enough that filling and emptying the slots, which is timed too, counts little.
-    async with rig.new_outcomes(tasks):
-        seconds, _ = await rig.timed(tasks, {})
+    seconds, _ = await rig.completed(tasks, {})
     rate = tasks / seconds
     return {
         "tasks_per_second": round(rate),
@@ -34,33 +33,47 @@ async def concurrent(rig: Rig) -> Figures:
 
 
 async def takeover(rig: Rig) -> Figures:
-    """Seconds from a signal until another worker has finished the stopped one's tasks."""
-    found, busy = {}, 2
+    """Seconds from a signal until another worker has the stopped one's tasks and partitions."""
+    found, busy, ledger = {}, 2, rig.worker.log.with_name(LEDGER)
     for name in ("SIGKILL", "SIGTERM"):
         victim = rig.worker
         await rig.add_worker()
-        await asyncio.sleep(3)
-        async with rig.new_outcomes(100) as outcomes:
+        await rig.completed(100, {})  # Both have their partitions after this.
+        ledger.write_text("")
+        async with rig.new_outcomes(200) as outcomes:
             await rig.publish({"busy": busy}, new_keys(100))
-            await asyncio.sleep(0.5)
+            while len(ledger.read_text().splitlines()) < 100:
+                await asyncio.sleep(0.01)
             victim.process.send_signal(getattr(signal, name))
             signalled = clock.now_ms()
-        seconds = (max(clock.from_text(o["finished_at"]) for o in outcomes) - signalled) / 1000
-        # After a kill the step in flight runs again. After SIGTERM it only has to end.
-        found[f"{name}_seconds"] = round(seconds - (busy if name == "SIGKILL" else busy - 0.5), 2)
+            await rig.publish({}, new_keys(100))
+        ends: dict[bool, float] = {}
+        for outcome in sorted(outcomes, key=lambda outcome: outcome["finished_at"]):
+            ends[outcome["output"] == busy] = clock.from_text(outcome["finished_at"]) - signalled
+        found[name] = {
+            # The call in flight takes that long: again after a kill, or to its end after SIGTERM.
+            "tasks_seconds": round(ends[True] / 1000 - busy, 1),
+            "partitions_seconds": round(ends[False] / 1000, 1),
+            "calls_repeated": len(ledger.read_text().splitlines()) - 100,
+        }
     return found
+
+
+async def _put_to_sleep(rig: Rig, count: int, steps: int) -> None:
+    async with rig.new_outcomes(0):
+        await rig.timed(count, {"steps": steps, "sleep": WEEK})
 
 
 async def storage(rig: Rig) -> Figures:
     """Bytes in Redis for an unfinished task, and for the marker of a finished one."""
     await rig.timed(2000, {})
     before = await rig.redis_bytes()
-    await rig.timed(20_000, {})
+    await rig.completed(20_000, {})
     await asyncio.sleep(5)  # Redis deletes what has expired bit by bit.
     found: Figures = {"marker_bytes": round((await rig.redis_bytes() - before) / 20_000)}
     for steps in (STEPS, 2 * STEPS, 10 * STEPS):
         before = await rig.redis_bytes()
-        await rig.timed(5000, {"steps": steps, "sleep": WEEK})
+        await _put_to_sleep(rig, 5000, steps)
         size = (await rig.redis_bytes() - before) / 5000
         found[f"unfinished_after_{steps}_steps"] = {
             "bytes": round(size),
@@ -73,10 +86,10 @@ async def growth(rig: Rig) -> Figures:
     """Ten times the backlog, the steps of a task, and the waiting tasks."""
     found: Figures = {}
     for count in (10_000, 100_000):
-        await rig.timed(count, {"steps": 1})
+        await rig.completed(count, {"steps": 1})
         found[f"peak_mb_backlog_{count}"] = peak_mb(rig.worker)
     for steps in (70, 700):
-        _, cpu = await rig.timed(70_000 // steps, {"steps": steps})
+        _, cpu = await rig.completed(70_000 // steps, {"steps": steps})
         found[f"cpu_us_per_step_of_{steps}"] = round(cpu / 70_000 * 1e6)
     return found
 
@@ -85,7 +98,7 @@ async def waits(rig: Rig) -> Figures:
     """What tasks that sleep for a week cost the others, and how late timers fire."""
     found: Figures = {}
     for more, waiting in ((0, 0), (10_000, 10_000), (90_000, 100_000)):
-        await rig.timed(more, {"steps": 0, "sleep": WEEK})
+        await _put_to_sleep(rig, more, 0)
         measured = await comparisons.throughput(rig, 5000, 3)
         rate = round(statistics.median(measured["rates"]))
         found[f"{waiting}_waiting"] = {
@@ -139,8 +152,13 @@ async def records(rig: Rig) -> Figures:
     await rig.timed(1, {"count": 50})
     found, base = {}, peak_mb(rig.worker)
     for count in (500, 5000):
-        _, cpu = await rig.timed(1, {"count": count})
-        found[str(count)] = {"cpu_seconds": round(cpu, 2), "mb_more": peak_mb(rig.worker) - base}
+        async with rig.new_outcomes(1) as outcomes:
+            _, cpu = await rig.timed(1, {"count": count})
+        found[str(count)] = {
+            "verdicts": len(outcomes[0]["verdicts"]),
+            "cpu_seconds": round(cpu, 2),
+            "mb_more": peak_mb(rig.worker) - base,
+        }
     return found
 
 
@@ -148,7 +166,7 @@ async def history(rig: Rig) -> Figures:
     """Recovering a range of finished events, and the console's answers, at 100,000 tasks."""
     found = {}
     for more, total in ((10_000, 10_000), (90_000, 100_000)):
-        await rig.timed(more, {"steps": 1})
+        await rig.completed(more, {"steps": 1})
         found[f"recover_{total}"] = await rig.command(
             "replay", rig.app, "--mode", "recover", "--from", "earliest", "--yes"
         )

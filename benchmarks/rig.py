@@ -96,6 +96,11 @@ class Rig:
         await self.until_committed()
         return time.monotonic() - started, sum(process.cpu_times()[:2]) - cpu
 
+    async def completed(self, count: int, event: dict[str, Any]) -> tuple[float, float]:
+        """As `timed`, but raises unless every task has completed."""
+        async with self.new_outcomes(count):
+            return await self.timed(count, event)
+
     async def until_committed(self) -> None:
         while await self.lag():
             self.worker.check_alive()
@@ -115,18 +120,20 @@ class Rig:
 
     @contextlib.asynccontextmanager
     async def new_outcomes(self, count: int) -> AsyncIterator[list[Figures]]:
-        """Fills the list, after the block, with that many outcomes. Each must be `completed`."""
+        """Fills the list, after the block, with that many outcomes or more, all `completed`."""
         found: list[Figures] = []
         before = await self.reader.bounds(["bench.outcomes"])
         yield found
-        while len(found) < count:
-            await asyncio.sleep(0.1)
+        while True:
             now = await self.reader.bounds(["bench.outcomes"])
             async for batch in self.reader.scan(
                 {tp: range(before[tp].stop, at.stop) for tp, at in now.items()}
             ):
                 found += [orjson.loads(record.value or b"") for record in batch]
+            if len(found) >= count:
+                break
             before = now
+            await asyncio.sleep(0.1)
         for outcome in (outcome for outcome in found if outcome["status"] != "completed"):
             raise RuntimeError(f"A task did not complete: {outcome['reason']}")
 

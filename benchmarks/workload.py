@@ -3,12 +3,14 @@
 import asyncio
 import os
 import time
+from pathlib import Path
 
 from stepline import Agent, App, Task, Tool
 
 STEPS = 7
 IN_FLIGHT = 200  # As many as the peers have.
 PAYLOAD = {"text": "x" * 480, "n": 1}
+LEDGER = "calls.log"
 URL = os.environ.get("BENCH_URL", "http://127.0.0.1")
 
 
@@ -20,12 +22,24 @@ async def clock() -> float:
     return time.time()
 
 
+def _note_call() -> None:
+    with Path(LEDGER).open("a") as ledger:
+        ledger.write("begun\n")
+
+
+async def stand_still(seconds: float) -> None:
+    _note_call()
+    await asyncio.sleep(seconds)
+
+
 async def handle(task: Task) -> float:
     """Takes its steps. It may then sleep and report how late it woke, or stand still."""
     for number in range(task.event.get("steps", STEPS)):
         await task.step(f"step{number}", produce)
     if "busy" in task.event:
-        await task.step("busy", asyncio.sleep, task.event["busy"])
+        await task.step("busy", stand_still, task.event["busy"])
+        await task.step("after", produce)
+        return float(task.event["busy"])
     if "sleep" not in task.event:
         return STEPS
     due = await task.step("clock", clock) + task.event["sleep"]

@@ -14,6 +14,7 @@ from stepline.consumers.backup import Backup
 from stepline.consumers.floor import Floor
 from stepline.consumers.outbox import Outbox
 from stepline.consumers.rewinds import Rewinds
+from stepline.consumers.scheduler import Placed
 from stepline.schemas.errors import BadEvent, StepFailed, Unavailable
 from stepline.schemas.events import Event
 from stepline.schemas.logs import log
@@ -93,7 +94,7 @@ class Executor:
             self._log.warning("paused", service=service, reason=reason)
         self._held_up = (reason, time.monotonic())
 
-    async def handle(self, record: Record, placed: Callable[[], None]) -> bool:
+    async def handle(self, record: Record, placed: Placed) -> bool:
         try:
             try:
                 return await self._handle(record, placed)
@@ -106,7 +107,7 @@ class Executor:
             self._hold_up("kafka", str(error))
             return False
 
-    async def _handle(self, record: Record, placed: Callable[[], None]) -> bool:
+    async def _handle(self, record: Record, placed: Placed) -> bool:
         event = None if record.value is None else self._program.intake.read(record)
         if event is None:
             self.counts["tombstones" if record.value is None else "filtered"] += 1
@@ -130,10 +131,10 @@ class Executor:
         return left in (Denied.FINISHED, _Left.FINISHED)
 
     async def resume(self, task_id: str) -> None:
-        await self._claim_and_run(task_id, None, lambda: None)
+        await self._claim_and_run(task_id, None, lambda _: None)
 
     async def _claim_and_run(
-        self, task_id: str, event: Event | None, placed: Callable[[], None]
+        self, task_id: str, event: Event | None, placed: Placed
     ) -> Denied | _Left:
         new = (
             runner.new_task(event, self._program.version, self._program.agent.max_key_queue)
@@ -146,7 +147,7 @@ class Executor:
         try:
             claimed = await self._store.claim(ticket, self._stalls_after_ms, new)
             if claimed not in (Denied.FULL, Denied.LOST):
-                placed()
+                placed(claimed is Denied.PARKED)
             if claimed is Denied.NEWER:
                 self._log.warning("left to a newer release", task_id=task_id)
             if isinstance(claimed, Denied):

@@ -21,6 +21,8 @@ class _Lane(Generic[T]):
     waiting: deque[T] = field(default_factory=deque)
     started: int = 0
     placing: bool = False
+    # Whether its last record only joined the key's queue in Redis, as the next probably will.
+    queues: bool = False
 
 
 class Lanes(Generic[T]):
@@ -47,10 +49,10 @@ class Lanes(Generic[T]):
         self._file(key, lane)
         return lane.waiting.popleft()
 
-    def placed(self, key: Hashable) -> None:
+    def placed(self, key: Hashable, *, queued: bool) -> None:
         """The item last taken from this lane has its place in Redis, or needs none."""
         lane = self._lanes[key]
-        lane.placing = False
+        lane.placing, lane.queues = False, queued
         self._file(key, lane)
 
     def ended(self, key: Hashable) -> None:
@@ -67,7 +69,8 @@ class Lanes(Generic[T]):
             self._file(key, lane)
 
     def _file(self, key: Hashable, lane: _Lane[T]) -> None:
-        if len(lane.waiting) >= HOT_RECORDS and not lane.placing:
+        # Going first is fair only for a record that gives its slot back at once.
+        if len(lane.waiting) >= HOT_RECORDS and (lane.started or lane.queues) and not lane.placing:
             self._hot[key] = lane
         else:
             self._hot.pop(key, None)

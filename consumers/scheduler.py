@@ -13,10 +13,12 @@ from stepline.schemas.records import Record
 
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
+# Called once a record has its place in Redis, with whether it is left to wait there.
+Placed = Callable[[bool], None]
 
 
 class Work(Protocol):
-    def handle(self, record: Record, placed: Callable[[], None]) -> Awaitable[bool]:
+    def handle(self, record: Record, placed: Placed) -> Awaitable[bool]:
         """True once the record's offset is safe to commit. If False, it is offered again."""
 
     def resume(self, task_id: str) -> Awaitable[None]: ...
@@ -126,7 +128,7 @@ class Scheduler:
             self.room.set()
         try:
             safe = not progress.revoked and await self._work.handle(
-                record, lambda: self._place(delivery)
+                record, lambda queued: self._place(delivery, queued)
             )
         except Exception as error:
             log.error("cannot handle", **record.position, stack=stack(error))
@@ -141,10 +143,10 @@ class Scheduler:
             asyncio.get_running_loop().call_later(delivery.retry_seconds, self._retry, delivery)
             delivery.retry_seconds = min(2 * delivery.retry_seconds, _LAST_RETRY_SECONDS)
 
-    def _place(self, delivery: _Delivery) -> None:
+    def _place(self, delivery: _Delivery, queued: bool = False) -> None:
         if not delivery.placed:
             delivery.placed = True
-            self._lanes.placed(delivery.lane)
+            self._lanes.placed(delivery.lane, queued=queued)
             if self._crowded:
                 self._fill()
 

@@ -76,7 +76,7 @@ class Agent(Definition):
     budgets: list[Budget] = []
     max_in_flight: int = Field(default=100, ge=1)
     max_event_bytes: int = Field(default=1024 * 1024, ge=1)
-    max_key_queue: int = Field(default=50_000, ge=1)
+    max_key_queue: int = Field(default=10_000, ge=1)
     hold_key_while_waiting: bool = True
     deduplicate_seconds: Seconds = 7 * DAY
     keep_journal_seconds: Seconds = DAY

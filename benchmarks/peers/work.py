@@ -28,13 +28,19 @@ _STOCK = {
     },
 }
 
-# The transport and limits that Stepline uses, so that HTTP costs both sides the same.
-client = httpx.AsyncClient(
-    base_url=os.environ["PEER_URL"],
-    transport=AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4)),
-    timeout=60,
-    trust_env=False,
-)
+# Stepline's transport and limits, called as directly, so that HTTP costs both sides the same.
+client = AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
+_URL = os.environ["PEER_URL"]
+_MODEL = httpx.URL(f"{_URL}/model/chat/completions")
+
+
+async def _send(method: str, url: httpx.URL | str, body: Json | None = None) -> bytes:
+    request = httpx.Request(method, url, json=body, extensions={"timeout": {"connect": 10}})
+    reply = await client.handle_async_request(request)
+    content = await reply.aread()
+    if reply.status_code != 200:
+        raise RuntimeError(f"{url} answered {reply.status_code}.")
+    return content
 
 
 async def produce() -> Json:
@@ -43,14 +49,13 @@ async def produce() -> Json:
 
 async def ask_model(messages: list[Json]) -> Json:
     body = {"model": "bench", "messages": messages, "tools": [_STOCK]}
-    reply = await client.post("/model/chat/completions", json=body)
-    return dict(reply.raise_for_status().json()["choices"][0]["message"])
+    return dict(json.loads(await _send("POST", _MODEL, body))["choices"][0]["message"])
 
 
 async def call_tool(call: Json) -> Json:
     sku = json.loads(call["function"]["arguments"])["sku"]
-    reply = await client.get(f"/stock/{sku}")
-    return {"role": "tool", "tool_call_id": call["id"], "content": reply.raise_for_status().text}
+    reply = await _send("GET", f"{_URL}/stock/{sku}")
+    return {"role": "tool", "tool_call_id": call["id"], "content": reply.decode()}
 
 
 def question(run_id: str) -> Json:

@@ -14,7 +14,9 @@ from tests.soak import story, worker
 @click.option("--faults", default=200, show_default=True)
 @click.option("--only", multiple=True, help="Use only these kinds of fault, in turn.")
 @click.option("--seed", default=1, show_default=True)
-@click.option("--without", type=click.Choice(worker.SAFEGUARDS), help="Remove one, to see it fail.")
+@click.option(
+    "--without", type=click.Choice(list(worker.SAFEGUARDS)), help="Remove one, to see it fail."
+)
 @click.option("--keep", type=click.Path(path_type=Path), help="Keep the logs in this new folder.")
 def soak(tasks, faults, only, seed, without, keep):
     """Run tasks through seeded faults, and check the guarantees."""
@@ -37,6 +39,8 @@ def soak(tasks, faults, only, seed, without, keep):
             indent=2,
         )
     )
+    if without and not found[worker.SAFEGUARDS[without]]:
+        click.echo(f"No fault hit where {without} matters. Try more, or another seed.", err=True)
     sys.exit(bool(examples))
 
 

@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import math
 from collections import defaultdict
+
+KINDS = ("lost", "not_completed", "doubled", "unapproved", "repeated", "disordered", "two_outcomes")
 
 
 def violations(events, ledger, deliveries):
@@ -11,10 +14,7 @@ def violations(events, ledger, deliveries):
     for value in deliveries:
         outcomes[json.loads(value)["event_id"]].append(value)
     places = {event_id: place for place, event_id in enumerate(outcomes)}
-    found = {
-        name: []
-        for name in ("lost", "not_completed", "doubled", "repeated", "disordered", "two_outcomes")
-    }
+    found = {name: [] for name in KINDS}
     by_key = defaultdict(list)
     for event in events:
         name = event["id"]
@@ -24,6 +24,9 @@ def violations(events, ledger, deliveries):
         )
         if len(once) > 1 or len({arrival.key for arrival in resendable}) > 1:
             found["doubled"].append(name)
+        approved_at = min((a.number for a in ledger["approval", name]), default=math.inf)
+        if any(arrival.number < approved_at for arrival in ledger["approved", name]):
+            found["unapproved"].append(name)
         if name not in places:
             found["lost"].append(name)
             continue
@@ -35,7 +38,8 @@ def violations(events, ledger, deliveries):
             found["repeated"].append(name)
         if len(set(outcomes[name])) > 1:
             found["two_outcomes"].append(name)
-        by_key[event["key"]].append((name, ledger["read", name][0].number, resendable[0].number))
+        ended = max(arrival.number for arrival in once + resendable)
+        by_key[event["key"]].append((name, ledger["read", name][0].number, ended))
     for spans in by_key.values():
         for (earlier, _, ended), (later, began, _) in itertools.pairwise(spans):
             if began < ended or places[later] < places[earlier]:

@@ -16,6 +16,7 @@ from stepline.producers.outgoing import event_record
 from stepline.producers.reader import reading
 from stepline.producers.sender import Sender
 from stepline.producers.serving import listening
+from stepline.state.store import UNFINISHED
 from tests.soak import checker
 from tests.soak.faults import WEIGHTS, Cluster
 from tests.soak.services import Services
@@ -62,16 +63,18 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
             cluster.supervise()
             await _until_working(client, cluster)
             await _publish(kafka, events[number * share : (number + 1) * share])
-            await _until_writing(services, dice.randint(1, max(share // 3, 1)))
+            done["faults_amid_writes"] += await _until_writing(
+                services, dice.randint(1, max(share // 3, 1))
+            )
             await getattr(cluster, fault)()
             done[fault] += 1
             say(f"{number + 1} of {len(faults)}: {fault}")
-        deliveries = await _outcomes(cluster, tasks, say)
+        deliveries = await _outcomes(cluster, client, tasks, say)
     found = checker.violations(events, services.ledger, deliveries)
     return {
         "tasks": tasks,
         "seconds": round(time.monotonic() - started),
-        "done": dict(done),
+        "done": dict(done + services.struck),
         "violations": found,
     }
 
@@ -95,6 +98,7 @@ async def _until_writing(services, count):
     wanted, deadline = services.writes + count, time.monotonic() + 10
     while services.writes < wanted and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
+    return services.writes >= wanted
 
 
 async def _publish(kafka, events):
@@ -124,6 +128,7 @@ async def _play_the_people(client, cluster, services, done):
 async def _answer(client, services, request):
     who = {"by": "soak", "request": request["id"]}
     if request["kind"] == "approval":
+        services.note_approval(request["event_id"])
         return await client.approve(request["task_id"], **who)
     arrivals = services.ledger[request["tool"], request["event_id"]]
     return await client.resolve(
@@ -131,12 +136,15 @@ async def _answer(client, services, request):
     )
 
 
-async def _outcomes(cluster, tasks, say):
+async def _outcomes(cluster, client, tasks, say):
+    """Reads until nothing is left that could still write or deliver, or until nothing moves."""
     deliveries, ended, read_to, moved_at = [], set(), {}, time.monotonic()
+    at_rest = False
     async with reading(cluster.kafka.address) as reader:
-        while len(ended) < tasks and time.monotonic() - moved_at < _GIVE_UP_SECONDS:
+        while not at_rest and time.monotonic() - moved_at < _GIVE_UP_SECONDS:
             cluster.supervise()
-            with contextlib.suppress(KafkaError):
+            with contextlib.suppress(KafkaError, SteplineError):
+                at_rest = len(ended) == tasks and await _is_at_rest(reader, client)
                 bounds = await reader.bounds(["soak.outcomes"])
                 async for batch in reader.scan(
                     {tp: range(read_to.get(tp, 0), at.stop) for tp, at in bounds.items()}
@@ -148,3 +156,11 @@ async def _outcomes(cluster, tasks, say):
             say(f"{len(ended)} of {tasks} ended")
             await asyncio.sleep(1)
     return deliveries
+
+
+async def _is_at_rest(reader, client):
+    committed = await topics.group_offsets(reader.admin, "soak")
+    ends = await reader.bounds(["in"])
+    return all(committed[tp].offset == at.stop for tp, at in ends.items()) and not any(
+        [await client.tasks(status=status, limit=1) for status in UNFINISHED]
+    )

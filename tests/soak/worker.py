@@ -8,13 +8,14 @@ from stepline.operators.cli import main
 from stepline.state.batching import Script
 from stepline.tools.intents import Intents
 
-SAFEGUARDS = ("fencing", "intent", "commit")
+# Each with what the checker must find without it.
+SAFEGUARDS = {"fencing": "two_outcomes", "intent": "doubled", "commit": "lost"}
 
 
 async def handle(task):
     event = task.event
-    seen = (await task.call("read", id=event["id"]))["id"]
-    await task.ask("Is this fine?", data=event)
+    read = await task.call("read", id=event["id"])
+    seen = f"{read['id']} {await task.ask('Is this fine?', data=event)}"
     if event["sleeps"]:
         await task.sleep(0.5)
     await task.call("approved" if event["asks"] else "plain", id=event["id"], seen=seen)

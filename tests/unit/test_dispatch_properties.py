@@ -70,7 +70,7 @@ class Simulation:
         record, placed, ending = self.active[index]
         if action != "refuse":
             self.placed.add(record.offset)
-            placed()
+            placed(record.offset % 2 == 0)
         if action == "end":
             self.done.add(record.offset)
         if action != "place":
@@ -115,7 +115,18 @@ def test_a_key_that_fills_its_partitions_buffer_is_moved_out_ahead_of_any_backlo
     waiting = lanes.Lanes()
     for key in [*["hot"] * (lanes.HOT_RECORDS + 1), "b", "c"]:
         waiting.add(key, key)
-    waiting.placed(waiting.take(overflow=False))
+    waiting.placed(waiting.take(overflow=False), queued=False)
     assert [waiting.take(overflow=False), waiting.take(overflow=True)] == ["b", "hot"]
-    waiting.placed("hot")
+    waiting.placed("hot", queued=True)
     assert waiting.take(overflow=True) == "c"
+
+
+def test_a_hot_key_whose_records_run_takes_turns_with_the_others():
+    waiting, taken = lanes.Lanes(), []
+    for key in [*["hot"] * (2 * lanes.HOT_RECORDS), "b", "c"]:
+        waiting.add(key, key)
+    for _ in range(4):
+        taken.append(key := waiting.take(overflow=True))
+        waiting.placed(key, queued=False)
+        waiting.ended(key)
+    assert taken == ["hot", "b", "c", "hot"]

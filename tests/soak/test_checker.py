@@ -1,0 +1,48 @@
+"""The checker finds each kind of violation in a record that is otherwise clean."""
+
+import json
+from collections import defaultdict
+
+import pytest
+
+from tests.soak import checker
+from tests.soak.services import Arrival
+
+CLEAN = (
+    "read:a approval:a approved:a idempotent:a idempotent:a outcome:a outcome:a "
+    "read:b plain:b idempotent:b outcome:b"
+)
+
+
+def judge(story):
+    """A step is `WHAT:EVENT`, and then what it saw, if that differs from before."""
+    ledger, deliveries = defaultdict(list), []
+    for number, step in enumerate(story.split()):
+        what, name, seen, *_ = f"{step}:".split(":")
+        if what == "outcome":
+            outcome = {"event_id": name, "status": "completed", "output": seen}
+            deliveries.append(json.dumps(outcome))
+        else:
+            ledger[what, name].append(Arrival(number, name, {"seen": seen}))
+    events = [{"id": name, "key": "k"} for name in "ab"]
+    return {
+        kind: ids for kind, ids in checker.violations(events, ledger, deliveries).items() if ids
+    }
+
+
+@pytest.mark.parametrize(
+    ("story", "found"),
+    [
+        (CLEAN, {}),
+        (CLEAN.replace("outcome:b", ""), {"lost": ["b"]}),
+        (CLEAN.replace("plain:b", ""), {"not_completed": ["b"]}),
+        (CLEAN.replace("plain:b", "plain:b plain:b"), {"doubled": ["b"]}),
+        (CLEAN.replace("approval:a approved:a", "approved:a approval:a"), {"unapproved": ["a"]}),
+        (CLEAN.replace("idempotent:b", "idempotent:b:other"), {"repeated": ["b"]}),
+        (f"{CLEAN} idempotent:a", {"disordered": ["b"]}),
+        (f"outcome:b {CLEAN}", {"disordered": ["b"]}),
+        (f"{CLEAN} outcome:a:other", {"two_outcomes": ["a"]}),
+    ],
+)
+def test_the_checker(story, found):
+    assert judge(story) == found
