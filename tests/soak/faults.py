@@ -38,7 +38,7 @@ class Relay:
 
     async def serve(self, reader, writer):
         self._open.add(writer)
-        with contextlib.suppress(OSError), contextlib.closing(writer):
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
             await asyncio.gather(
                 self._copy(reader, far_writer, False), self._copy(far_reader, writer, True)
