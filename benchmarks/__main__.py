@@ -23,6 +23,7 @@ WORKLOADS = {
     "growth": (limits.growth, "steps", 0),
     "waits": (limits.waits, "steps", 0),
     "hot-key": (limits.hot_key, "slow", 0),
+    "one-key": (limits.one_key, "ticks", 0),
     "two-workers": (limits.two_workers, "steps", 0),
     "records": (limits.records, "audit", 0),
     "history": (limits.history, "steps", 0),

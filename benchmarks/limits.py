@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 import statistics
+import time
 
 import httpx
 import orjson
@@ -131,6 +132,17 @@ async def hot_key(rig: Rig) -> Figures:
         gap = max(later - earlier for earlier, later in itertools.pairwise(ends))
         found[name] = {"done": len(ends), "seconds": round(ends[-1]), "longest_gap": round(gap, 1)}
     return found | {"peak_mb": peak_mb(rig.worker)}
+
+
+async def one_key(rig: Rig) -> Figures:
+    """Ticks of a single key, each of which changes its memory and is then skipped."""
+    await rig.timed(5000, {})
+    started = time.monotonic()
+    await rig.publish({}, [b"one"] * 3000)
+    while sum(map(len, (await rig.reader.bounds(["bench.skipped"])).values())) < 8000:
+        rig.worker.check_alive()
+        await asyncio.sleep(0.1)
+    return {"skips_per_second": round(3000 / (time.monotonic() - started))}
 
 
 async def two_workers(rig: Rig) -> Figures:

@@ -94,6 +94,10 @@ agent = _app(
     max_in_flight=IN_FLIGHT,
 )
 slow = _app(instructions="Answer the question.", model=_model("slow"), max_in_flight=1000)
+ticks = _app(
+    handler=handle,
+    memory={"initial": {"seen": 0}, "each_event": {"seen": "memory.seen + 1"}, "filter": "false"},
+)
 audit = _app(
     {"orders": _ORDERS},
     instructions="Judge each order.",

@@ -92,7 +92,6 @@ class Sender:
                 producer = AIOKafkaProducer(
                     **client_options(self._servers),
                     enable_idempotence=True,
-                    linger_ms=2,
                     max_batch_size=_BATCH_BYTES,
                 )
                 try:

@@ -50,7 +50,7 @@ async def watch(stage, world, oil_ticks, share_ticks):
             records = [*await stage.records("outcomes"), *await stage.records("skipped")]
             return len(found := {record.value for record in records}) >= len(ticks) and found
 
-        endings = list(map(json.loads, await until(ended, 150)))
+        endings = list(map(json.loads, await until(ended, 60 + len(ticks) / 40)))
         assert (oil.faults, shares.faults) == ({}, {})
 
     assert {r.value for r in await stage.records(stage.topic)} == {

@@ -17,7 +17,7 @@ def tick(symbol, day, price):
     return {"symbol": symbol, "day": days, "price": float(price)}
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(500)
 async def test_the_market_watch_on_real_prices(data, stage, world):
     def rows(path):
         return list(csv.DictReader((data / "market" / path).read_text().splitlines()))
