@@ -127,9 +127,10 @@ def watched(tmp_path):
     following = ["--repl-diskless-sync-delay", "0", "--replicaof", "127.0.0.1", str(primary.port)]
     servers = [primary, *(RedisServer(tmp_path / name, options=following) for name in "12")]
     (port,), config = free_ports(1), tmp_path / "sentinel.conf"
+    # Sentinel pings once a second. With no more patience than that, it deposes healthy primaries.
     config.write_text(
         f"port {port}\nbind 127.0.0.1\nsentinel monitor main 127.0.0.1 {primary.port} 1\n"
-        "sentinel down-after-milliseconds main 1000\n"
+        "sentinel down-after-milliseconds main 4000\n"
     )
     with contextlib.ExitStack() as stack:
         for server in servers:
