@@ -1,5 +1,6 @@
 """The `stepline` command. Commands import what they need as they run, so that help is quick."""
 
+import gc
 import sys
 
 import click
@@ -57,6 +58,8 @@ for command in (*decisions.TASK_COMMANDS, checking.diagnose):
 
 
 def main() -> None:
+    # The default collects all through the imports, and then every few steps, for little gain.
+    gc.set_threshold(20_000)
     try:
         stepline(prog_name="stepline")
     except SteplineError as error:

@@ -72,8 +72,6 @@ def run(app: str, only: tuple[str, ...], host: str, port: int | None, only_shado
 
     # Modules never become garbage, so collections need not walk them.
     gc.freeze()
-    # The default collects every few steps, for little gain.
-    gc.set_threshold(20_000)
     uvloop.run(work())
 
 
