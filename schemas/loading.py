@@ -11,12 +11,14 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from stepline.schemas import secrets, settings
 from stepline.schemas.app_definition import App
 from stepline.schemas.definition_parts import Definition, import_object
 from stepline.schemas.errors import DefinitionError
+from stepline.schemas.exact_json import MAX_DEPTH
 
 MAX_FILE_BYTES = 1024 * 1024
 # Counted with aliases expanded, since a small file can expand without bound.
@@ -74,8 +76,13 @@ class _File:
             raise DefinitionError(f"{path} is larger than {MAX_FILE_BYTES} bytes; split it.")
 
     def load(self, kind: type[D]) -> D:
+        yaml = YAML(typ="safe", pure=True)
+        yaml.max_depth = MAX_DEPTH  # Its scanner takes longer with each level.
         try:
-            document = self._expand(YAML(typ="safe", pure=True).load(self._source), ())
+            document = self._expand(yaml.load(self._source), ())
+        except (MaxDepthExceededError, RecursionError):
+            problem = f"nests deeper than {MAX_DEPTH} levels or refers to itself; flatten it"
+            raise DefinitionError(f"{self._path} {problem}.") from None
         except MarkedYAMLError as error:
             # The library's own message quotes the line, which may hold a secret.
             problem = re.sub(r" with value .*", "", error.problem or "", flags=re.DOTALL)
@@ -83,8 +90,6 @@ class _File:
             raise DefinitionError(f"{self._path}:{line}: invalid YAML: {problem}") from None
         except (YAMLError, ValueError) as error:
             raise DefinitionError(f"{self._path} is not YAML in UTF-8: {error}") from None
-        except RecursionError:
-            raise DefinitionError(f"{self._path} nests too deeply or refers to itself.") from None
         if not isinstance(document, dict):
             needed = ", ".join(f"'{n}'" for n, f in kind.model_fields.items() if f.is_required())
             raise DefinitionError(f"{self._path} must be a mapping with {needed}.")

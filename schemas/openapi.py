@@ -7,6 +7,7 @@ from typing import Any
 
 from jsonpointer import JsonPointer, resolve_pointer
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from stepline.schemas import exact_json, json_schemas
@@ -42,7 +43,11 @@ def _read(file: Path, _modified: int) -> Any:
     try:
         if file.suffix.lower() == ".json":
             return exact_json.loads(file.read_bytes())
-        return YAML(typ="safe", pure=True).load(file.read_bytes())
+        yaml = YAML(typ="safe", pure=True)
+        yaml.max_depth = exact_json.MAX_DEPTH
+        return yaml.load(file.read_bytes())
+    except MaxDepthExceededError:
+        raise ValueError(f"{file.name} nests deeper than {exact_json.MAX_DEPTH} levels") from None
     except MarkedYAMLError as error:
         raise ValueError(f"{file.name}:{error.problem_mark.line + 1}: {error.problem}") from None
     except (YAMLError, exact_json.JsonError) as error:

@@ -101,6 +101,11 @@ def test_a_file_past_the_limits_is_refused(tmp_path, text):
         load(tmp_path, text)
 
 
+def test_the_limit_on_nesting_is_named(tmp_path):
+    with pytest.raises(SteplineError, match="deeper than 64 levels"):
+        load(tmp_path, "a: " + "[" * 70 + "]" * 70)
+
+
 def test_a_python_tool_without_types_is_refused():
     agents = {"a": Agent(topics=["t"], instructions="Go.", model="openai:x")}
     with pytest.raises(SteplineError, match="needs a return type"):
