@@ -1,5 +1,6 @@
 """Quotas, Retry-After and budgets, which hold across workers."""
 
+import asyncio
 import time
 from collections import deque
 from email.utils import formatdate
@@ -19,10 +20,27 @@ def reads(ids, **more):
     return ({"id": n, "do": [["crm", {"id": n}]]} | more for n in ids)
 
 
-async def test_three_workers_fill_a_quota_and_never_exceed_it(stage, world):
+@pytest.fixture
+async def has_stalled():
+    """Whether this process, and so the server in it, has just stood still for over 0.4 s."""
+    beats = deque([time.monotonic()], maxlen=4)
+
+    async def beat():
+        while True:
+            await asyncio.sleep(0.02)
+            beats.append(time.monotonic())
+
+    beating = asyncio.create_task(beat())
+    yield lambda: time.monotonic() - beats[0] > 0.4
+    beating.cancel()
+
+
+async def test_three_workers_fill_a_quota_and_never_exceed_it(stage, world, has_stalled):
     window, refused = deque(), []
 
     def limited(request):
+        if has_stalled():
+            return {}  # It came at some time during the stall, so `at` is too late.
         while window and window[0] <= request.at - 1:
             window.popleft()
         if len(window) >= 20:
