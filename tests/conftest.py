@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import uuid
 
 import pytest
@@ -11,6 +12,12 @@ from tests.support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # As in a worker. Full collections would otherwise stall the servers that live in this process.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

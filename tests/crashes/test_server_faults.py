@@ -15,6 +15,9 @@ from tests.support.waiting import until
 OBEY = "tests.support.handlers:obey"
 TASKS = 200
 
+# In one process, so that their servers start once.
+pytestmark = pytest.mark.xdist_group("own servers")
+
 
 @pytest.fixture(scope="module")
 def servers():

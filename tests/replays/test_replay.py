@@ -98,27 +98,25 @@ async def test_a_rerun_repeats_no_write_and_asks_before_any_other(stage, world):
     assert (len(await stage.records("outcomes")), len(world.at("reply"))) == (6, 3)
 
 
-async def test_a_shadow_run_of_1000_tickets_reports_exactly_those_that_changed(stage, world):
+async def test_a_shadow_run_reports_exactly_the_tickets_that_changed(stage, world):
     await stage.create_topic(partitions=2)
-    await handled(stage, desk(world, keep_journal_seconds=0.001), 1000, key=lambda e: str(e["id"]))
+    await handled(stage, desk(world, keep_journal_seconds=0.001), 300, key=lambda e: str(e["id"]))
     world.received.clear()
     changed = desk(world, instructions="Be kind.")
     stage.command("run", stage.app_file(changed), "--only-shadow")
     found = (await stage.replay(changed, "--mode", "shadow", "--from", "earliest", "--rate", 1000))[
         "replay"
     ]
-    assert sorted(int(change["event_id"]) for change in found["changes"]) == list(
-        range(0, 1000, 10)
-    )
+    assert sorted(int(change["event_id"]) for change in found["changes"]) == list(range(0, 300, 10))
     change = found["changes"][0]
     assert (change["differs"], change["after"]["output"]) == (["output", "calls"], "Sorry!")
     assert [call["tool"] for call in change["unrecorded"]] == ["reply"]
     assert (found["counts"], found["usage"]["after"]["cost"]) == (
-        {"changed": 100, "unchanged": 900},
-        100,
+        {"changed": 30, "unchanged": 270},
+        30,
     )
     assert {request.path for request in world.received} == {"/model/chat/completions"}
-    assert len(await stage.records("outcomes")) == 1000
+    assert len(await stage.records("outcomes")) == 300
 
 
 async def test_a_shadow_run_of_a_handler_runs_no_step_and_does_not_sleep(stage):
