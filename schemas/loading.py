@@ -10,11 +10,11 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml import MappingNode, SequenceNode
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from stepline.schemas import secrets, settings
+from stepline.schemas import safe_yaml, secrets, settings
 from stepline.schemas.app_definition import App
 from stepline.schemas.definition_parts import Definition, import_object
 from stepline.schemas.errors import DefinitionError
@@ -76,10 +76,8 @@ class _File:
             raise DefinitionError(f"{path} is larger than {MAX_FILE_BYTES} bytes; split it.")
 
     def load(self, kind: type[D]) -> D:
-        yaml = YAML(typ="safe", pure=True)
-        yaml.max_depth = MAX_DEPTH  # Its scanner takes longer with each level.
         try:
-            document = self._expand(yaml.load(self._source), ())
+            document = self._expand(safe_yaml.parser().load(self._source), ())
         except (MaxDepthExceededError, RecursionError):
             problem = f"nests deeper than {MAX_DEPTH} levels or refers to itself; flatten it"
             raise DefinitionError(f"{self._path} {problem}.") from None
@@ -124,7 +122,7 @@ class _File:
         return value
 
     def _at(self, place: Place, problem: str) -> str:
-        node = YAML(typ="safe", pure=True).compose(self._source)
+        node = safe_yaml.parser().compose(self._source)
         line = None
         for part in place:
             if isinstance(node, MappingNode):

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from jsonpointer import JsonPointer, resolve_pointer
-from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from stepline.schemas import exact_json, json_schemas
+from stepline.schemas import exact_json, json_schemas, safe_yaml
 from stepline.schemas.source_definition import Operation
 
 MAX_FILE_BYTES = 32 * 1024 * 1024
@@ -43,9 +42,7 @@ def _read(file: Path, _modified: int) -> Any:
     try:
         if file.suffix.lower() == ".json":
             return exact_json.loads(file.read_bytes())
-        yaml = YAML(typ="safe", pure=True)
-        yaml.max_depth = exact_json.MAX_DEPTH
-        return yaml.load(file.read_bytes())
+        return safe_yaml.parser().load(file.read_bytes())
     except MaxDepthExceededError:
         raise ValueError(f"{file.name} nests deeper than {exact_json.MAX_DEPTH} levels") from None
     except MarkedYAMLError as error:
