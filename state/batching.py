@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -29,6 +29,8 @@ _RETRY_SECONDS = 0.25
 _REPLICA_WAIT_MS = 1000
 
 Argument = bytes | str | int
+# Arguments that are worked out anew each time their command is sent.
+Late = Callable[[], Sequence[Argument]]
 
 
 class Script:
@@ -57,14 +59,15 @@ class _Call:
     script: Script
     keys: Sequence[str]
     arguments: Sequence[Argument]
+    late: Late
     reply: asyncio.Future[Any]
     known_to_redis: bool = True
 
     @property
-    def command(self) -> tuple[Argument, ...]:
-        if self.known_to_redis:
-            return ("EVALSHA", self.script.sha, len(self.keys), *self.keys, *self.arguments)
-        return ("EVAL", self.script.source, len(self.keys), *self.keys, *self.arguments)
+    def command(self) -> Any:
+        script = self.script
+        head = ("EVALSHA", script.sha) if self.known_to_redis else ("EVAL", script.source)
+        return (*head, len(self.keys), *self.keys, *self.arguments, *self.late())
 
 
 class Batcher:
@@ -80,10 +83,10 @@ class Batcher:
         self._outage: str | None = None
 
     def run(
-        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument]
+        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], late: Late = tuple
     ) -> asyncio.Future[Any]:
         reply = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Call(script, keys, arguments, reply))
+        self._waiting.append(_Call(script, keys, arguments, late, reply))
         self._start_sender()
         return reply
 
@@ -142,7 +145,7 @@ class Batcher:
 
     async def _send(self, batch: list[_Call]) -> None:
         try:
-            replies = await self._exchange([call.command for call in batch])
+            replies = await self._exchange(batch)
         except Exception as error:
             replies = [error] * len(batch)
         # Batches often return together. Taking turns lets one batch's tasks send their next step
@@ -175,20 +178,21 @@ class Batcher:
             self._outage = None
             log.info("resumed", service="redis")
 
-    async def _exchange(self, commands: list[Any]) -> list[Any]:
-        """One reply or error for each command."""
+    async def _exchange(self, batch: list[_Call]) -> list[Any]:
+        """One reply or error for each call."""
         if isinstance(self._client, RedisCluster):
             pipeline = self._client.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
+            for call in batch:
+                pipeline.execute_command(*call.command)
             return await pipeline.execute(raise_on_error=False)
         # Going round redis-py's pipeline saves a tenth of a worker's time.
         pool: Any = self._client.connection_pool
         connection = await pool.get_connection()
         try:
-            await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
+            packed = [hiredis.pack_command(call.command) for call in batch]
+            await connection.send_packed_command(b"".join(packed))
             async with asyncio.timeout(_REPLY_SECONDS):
-                return [await _read_reply(connection) for _ in commands]
+                return [await _read_reply(connection) for _ in batch]
         except BaseException:
             await connection.disconnect(nowait=True)  # Unread replies must not reach a later batch.
             raise

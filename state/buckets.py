@@ -5,19 +5,20 @@ from functools import cache
 from typing import Any
 
 from stepline.schemas import task_ids
-from stepline.state.batching import Argument, Batcher, Script
+from stepline.state.batching import Argument, Batcher, Late, Script
 
 _HELPERS = {
-    "claim": ("intact", "markers", "creation"),
+    "claim": ("intact", "witnessed", "markers", "creation"),
     "restore": ("markers", "creation"),
-    "close": ("markers", "costs"),
+    "close": ("intact", "witnessed", "markers", "costs"),
     "read": ("markers",),
     "mark": ("markers",),
-    "attest": ("intact",),
+    "attest": ("intact", "witnessed"),
+    "verify": ("intact",),
     "add_costs": ("costs",),
 }
 # Leases must be renewed while Redis is full, or every task would change hands afterwards.
-_EVEN_WHEN_FULL = ("sweep", "attest", "read", "locate", "count")
+_EVEN_WHEN_FULL = ("sweep", "attest", "verify", "read", "locate", "count")
 
 
 @cache
@@ -34,15 +35,17 @@ class Buckets:
     def prefix(self, agent_id: str, bucket: str) -> str:
         return f"stepline:{{{self._namespace}:{agent_id}:{bucket}}}:"
 
-    def run(self, name: str, agent_id: str, bucket: str, *arguments: Argument) -> Any:
+    def run(
+        self, name: str, agent_id: str, bucket: str, *arguments: Argument, late: Late = tuple
+    ) -> Any:
         prefix = self.prefix(agent_id, bucket)
-        return self.batcher.run(_script(name), (prefix, f"{prefix}due"), arguments)
+        return self.batcher.run(_script(name), (prefix, f"{prefix}due"), arguments, late)
 
-    def on_task(self, name: str, task_id: str, *arguments: Argument) -> Any:
+    def on_task(self, name: str, task_id: str, *arguments: Argument, late: Late = tuple) -> Any:
         agent_id, bucket, local_id = task_ids.split(task_id)
         prefix = self.prefix(agent_id, bucket)
         keys = (prefix, f"{prefix}t:{local_id}")
-        return self.batcher.run(_script(name), keys, (local_id, *arguments))
+        return self.batcher.run(_script(name), keys, (local_id, *arguments), late)
 
     async def on_all(self, name: str, agent_id: str, *arguments: Argument) -> list[Any]:
         runs = (self.run(name, agent_id, bucket, *arguments) for bucket in task_ids.BUCKETS)

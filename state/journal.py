@@ -174,7 +174,7 @@ class Journal:
 
     async def secure(self) -> None:
         """Make what has been journaled survive the loss of the store. Raises Unavailable."""
-        await self.store.attest(self.ticket)
+        await self.store.attest(self.ticket, self._acknowledged)
         if self.back_up:
             await self.back_up()
 

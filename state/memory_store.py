@@ -206,7 +206,7 @@ class MemoryStore:
             self._set_status(task, "ready")
         return task.signals.setdefault(name, payload)
 
-    async def attest(self, ticket: Ticket) -> None: ...
+    async def attest(self, ticket: Ticket, entries: int) -> None: ...
 
     async def recall(self, agent_id: str, key: bytes) -> bytes | None:
         return await self.get(f"memory:{agent_id}:{key.hex()}")

@@ -1,7 +1,7 @@
 """The store on Redis. The rules are in the Lua scripts; this file only passes values."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, Self
 
 from stepline.schemas import clock, exact_json, task_ids
@@ -66,8 +66,16 @@ class RedisStore:
         return Control(self._batcher, self._namespace, agent_id)
 
     def witness(self, agent_id: str, worker: str) -> Witness:
-        """From now on, the agent's claims through this store are checked against it."""
-        return self._witnesses.setdefault(agent_id, Witness(self._buckets, agent_id, worker))
+        """The one against which the agent's claims through this store are checked."""
+        if agent_id not in self._witnesses:
+            self._witnesses[agent_id] = Witness(self._buckets, agent_id, worker)
+        return self._witnesses[agent_id]
+
+    def _witnessed(
+        self, script: str, ticket: Ticket, *arguments: Argument
+    ) -> Awaitable[tuple[bool, Any]]:
+        witness = self.witness(task_ids.split(ticket.task_id)[0], ticket.worker)
+        return witness.on_task(script, ticket.task_id, *arguments)
 
     async def durability_risks(self) -> list[str]:
         return await connection.durability_risks(self._client)
@@ -82,13 +90,11 @@ class RedisStore:
     async def claim(
         self, ticket: Ticket, stalls_after_ms: int, new: NewTask | None = None
     ) -> StoredTask | Denied:
-        agent_id, bucket, _ = task_ids.split(ticket.task_id)
-        witness = self._witnesses.get(agent_id)
         arguments: list[Argument] = [ticket.worker, ticket.token, ticket.lease_ms, stalls_after_ms]
-        arguments += [FORMAT_VERSION, *(witness.known[bucket] if witness else (0, 0))]
+        arguments.append(FORMAT_VERSION)
         if new:
             arguments += [*_described(new), new.first_entry, new.max_queue]
-        reply = await self._on_task("claim", ticket.task_id, *arguments)
+        _, reply = await self._witnessed("claim", ticket, *arguments)
         if isinstance(reply, bytes):
             return Denied(reply.decode())
         if new and isinstance(reply, int):
@@ -116,9 +122,8 @@ class RedisStore:
             arguments += [memory.version, memory.value, memory.keep_ms]
         return _fenced(await self._send(Script.of("append"), keys, arguments, replicas))
 
-    async def attest(self, ticket: Ticket) -> None:
-        agent_id, bucket, _ = task_ids.split(ticket.task_id)
-        if agent_id in self._witnesses and not await self._witnesses[agent_id].attest(bucket):
+    async def attest(self, ticket: Ticket, entries: int) -> None:
+        if not all(await self._witnessed("attest", ticket, ticket.token, entries)):
             raise OwnershipLost
 
     def _memory_key(self, agent_id: str, key: bytes) -> str:
@@ -140,20 +145,20 @@ class RedisStore:
     async def release(self, ticket: Ticket, wake: Wake) -> str | None:
         after = "" if wake.after_ms is None else wake.after_ms
         arguments = (after, wake.reason, wake.signals_seen, int(wake.hold_key))
-        return await self._let_go("release", ticket, *arguments)
+        successor = await self._on_task(
+            "release", ticket.task_id, ticket.token, ticket.worker, *arguments
+        )
+        return _sibling(ticket.task_id, successor) if successor else None
 
     async def close(self, ticket: Ticket, ending: Ending) -> str | None:
         arguments = (ending.status, ending.reason, ending.keep_journal_ms, ending.deduplicate_ms)
-        return await self._let_go("close", ticket, *arguments, ending.archive, *ending.costs)
+        _, successor = await self._witnessed(
+            "close", ticket, ticket.token, ticket.worker, *arguments, ending.archive, *ending.costs
+        )
+        return _sibling(ticket.task_id, successor) if successor else None
 
     async def add_costs(self, task_id: str, costs: Sequence[bytes]) -> None:
         await self._buckets.run("add_costs", *task_ids.split(task_id)[:2], *costs)
-
-    async def _let_go(self, name: str, ticket: Ticket, *arguments: Argument) -> str | None:
-        successor = await self._on_task(
-            name, ticket.task_id, ticket.token, ticket.worker, *arguments
-        )
-        return _sibling(ticket.task_id, successor) if successor else None
 
     async def sweep(
         self, agent_id: str, worker: str, lease_ms: int, *, lapsed_before: int, limit: int
@@ -177,23 +182,23 @@ class RedisStore:
         return first
 
     async def restore(
-        self,
-        task_id: str,
-        new: NewTask,
-        entries: list[bytes],
-        generation: int,
-        *,
-        overrule: bool = False,
+        self, task_id: str, new: NewTask, entries: list[bytes], generation: int
     ) -> bool:
-        """Queue a generation that has not begun. With `overrule`, also lengthen a journal."""
-        arguments: list[Argument] = [
-            FORMAT_VERSION,
-            generation,
-            int(overrule),
-            *_described(new),
-            *entries,
-        ]
-        return bool(await self._on_task("restore", task_id, *arguments))
+        """Queue a generation, unless it has begun."""
+        terms = (FORMAT_VERSION, generation, 0, "")
+        changed, _ = await self._on_task("restore", task_id, *terms, *_described(new), *entries)
+        return bool(changed)
+
+    async def rebuild(
+        self, task_id: str, new: NewTask, entries: list[bytes], generation: int, after: str
+    ) -> bool:
+        """Lengthen a task's journal or, if it is missing, queue it behind `after` or else first.
+
+        Returns whether it has a place in its key's queue.
+        """
+        terms = (FORMAT_VERSION, generation, 1, task_ids.split(after)[2])
+        _, in_queue = await self._on_task("restore", task_id, *terms, *_described(new), *entries)
+        return bool(in_queue)
 
     async def restore_ending(
         self,

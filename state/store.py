@@ -177,8 +177,8 @@ class Store(Protocol):
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:
         """Wake a task with a message. Returns the first of that name, or None if it has ended."""
 
-    async def attest(self, ticket: Ticket) -> None:
-        """Make sure that a loss of what the task has stored would be noticed. Fenced, as append."""
+    async def attest(self, ticket: Ticket, entries: int) -> None:
+        """Make sure that the entries are stored, and their loss would show. Fenced, as append."""
 
     async def recall(self, agent_id: str, key: bytes) -> bytes | None:
         """A key's memory."""

@@ -1,15 +1,17 @@
 """Notices that Redis has lost what it acknowledged.
 
-Each worker stores a rising count in every bucket, and keeps it in memory and in its offset commits.
-A bucket with a lower count is empty or an older copy. It then refuses all claims until a recovery.
+Each worker has a count in every bucket, which rises with each claim, ending, write and commit. It
+keeps the count in memory and in its offset commits. A bucket with a lower count is empty or an
+older copy. It then refuses all claims until a recovery.
 """
 
 import asyncio
-import itertools
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from stepline.schemas import clock, task_ids
+from stepline.state.batching import Argument, Late
 from stepline.state.buckets import Buckets
 
 _TESTIMONY = re.compile(r"stepline/1 (\S+) (\d+) (\d+)")
@@ -21,28 +23,41 @@ class Witness:
         self._agent_id = agent_id
         self._worker = worker
         # From the clock, so that a bucket's oldest counts are those of the oldest workers.
-        self._counts = itertools.count(clock.now_ms())
-        self._turns = {bucket: asyncio.Lock() for bucket in task_ids.BUCKETS}
-        # By bucket: the epoch, and the last count that it acknowledged.
+        self._first_count = clock.now_ms()
+        # By bucket: the epoch, and the highest count that it acknowledged.
         self.known = dict.fromkeys(task_ids.BUCKETS, (0, 0))
 
-    async def attest(self, bucket: str) -> bool:
-        """Vouch for all that this worker has stored in the bucket. False if any of it is gone."""
-        async with self._turns[bucket]:
-            count = next(self._counts)
-            epoch = await self._buckets.run(
-                "attest", self._agent_id, bucket, self._worker, *self.known[bucket], count
-            )
-            if epoch is not None:
-                self.known[bucket] = (epoch, count)
-            return epoch is not None
+    async def on_task(self, script: str, task_id: str, *arguments: Argument) -> tuple[bool, Any]:
+        """Run a script that raises the count. Returns whether all is intact, and its reply."""
+        bucket = task_ids.split(task_id)[1]
+        late = self._terms(bucket, self._first_count)
+        return self._note(
+            bucket, *await self._buckets.on_task(script, task_id, *arguments, late=late)
+        )
+
+    def _terms(self, bucket: str, least: int) -> Late:
+        # With an older count, a command that is sent again after a failover would hide the loss.
+        return lambda: (self._worker, *self.known[bucket], least)
+
+    def _note(self, bucket: str, epoch: int | None, count: int, reply: Any) -> tuple[bool, Any]:
+        if epoch is not None:
+            self.known[bucket] = max(self.known[bucket], (epoch, count))
+        return epoch is not None, reply
 
     async def testimony(self) -> str | None:
         """What to commit beside an offset, or None if Redis has lost data."""
-        if not all(await asyncio.gather(*map(self.attest, task_ids.BUCKETS))):
+        # One number must vouch for all buckets, so each goes past the highest.
+        least = 1 + max(self._first_count, *(count for _, count in self.known.values()))
+        if not all(await asyncio.gather(*(self._attest(bucket, least) for bucket in self.known))):
             return None
         epochs, counts = zip(*self.known.values(), strict=True)
         return f"stepline/1 {self._worker} {min(epochs)} {min(counts)}"
+
+    async def _attest(self, bucket: str, least: int) -> bool:
+        late = self._terms(bucket, least)
+        return self._note(
+            bucket, *await self._buckets.run("attest", self._agent_id, bucket, late=late)
+        )[0]
 
     async def is_intact(self, testimonies: Iterable[str] = ()) -> bool:
         """Check this worker's own counts, and those that any worker has committed."""
@@ -50,7 +65,7 @@ class Witness:
         found = filter(None, map(_TESTIMONY.fullmatch, testimonies))
         latest = dict(sorted((match[1], (int(match[2]), int(match[3]))) for match in found))
         claims += [(bucket, who, *known) for who, known in latest.items() for bucket in self.known]
-        checks = (self._buckets.run("attest", self._agent_id, *claim) for claim in claims)
+        checks = (self._buckets.run("verify", self._agent_id, *claim) for claim in claims)
         return None not in await asyncio.gather(*checks)
 
     async def begin_recovery(self) -> None:

@@ -1,6 +1,5 @@
-local id, worker, token, lease_ms, stalls_after, format, epoch, count = unpack(ARGV, 1, 8)
-local fingerprint, new_gate, event_id, key, trace, first_entry, max_queue = unpack(ARGV, 9, 15)
-if not is_intact(worker, epoch, count) then return 'lost' end
+local id, worker, token, lease_ms, stalls_after, format = unpack(ARGV, 1, 6)
+local fingerprint, new_gate, event_id, key, trace, first_entry, max_queue = unpack(ARGV, 7, 13)
 local task = task_key(id)
 
 local function take()
@@ -13,53 +12,56 @@ local function take()
   end
 end
 
-local stored_format, status, holder, stored_fingerprint, gate, stepped_out = unpack(
-  redis.call('HMGET', task, 'format', 'status', 'token', 'fingerprint', 'gate', 'stepped_out'))
+return witnessed(function(intact)
+  if not intact then return 'lost' end
+  local stored_format, status, holder, stored_fingerprint, gate, stepped_out = unpack(
+    redis.call('HMGET', task, 'format', 'status', 'token', 'fingerprint', 'gate', 'stepped_out'))
 
-if not stored_format then
-  if not fingerprint then
-    redis.call('ZREM', DUE, id)
-    return 'gone'
+  if not stored_format then
+    if not fingerprint then
+      redis.call('ZREM', DUE, id)
+      return 'gone'
+    end
+    local marker = find_marker(id)
+    if marker then
+      return string.find(fingerprint, marker.fingerprint, 1, true) == 1 and 'finished' or 'conflict'
+    end
+    if new_gate ~= '' and redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then
+      return 'full'
+    end
+    redis.call('RPUSH', journal_key(id), first_entry)
+    if not create(id, format, 1, fingerprint, new_gate, event_id, key, trace) then return 'parked' end
+    take()
+    return now
   end
-  local marker = find_marker(id)
-  if marker then
-    return string.find(fingerprint, marker.fingerprint, 1, true) == 1 and 'finished' or 'conflict'
+
+  if tonumber(stored_format) > tonumber(format) then
+    -- Or it would stay first among the due, and keep this release's tasks from being found.
+    if (tonumber(redis.call('ZSCORE', DUE, id)) or math.huge) <= now then
+      redis.call('ZADD', DUE, now + 5000, id)
+    end
+    return 'newer'
   end
-  if new_gate ~= '' and redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then
-    return 'full'
+  if fingerprint and fingerprint ~= stored_fingerprint then return 'conflict' end
+  if not UNFINISHED[status] then return 'finished' end
+  if status == 'queued' then return 'parked' end
+  if status == 'running' and holder ~= token then return 'busy' end
+  if status == 'waiting' then
+    local wakes_at = redis.call('ZSCORE', DUE, id)
+    if not wakes_at or tonumber(wakes_at) > now then return 'parked' end
   end
-  redis.call('RPUSH', journal_key(id), first_entry)
-  if not create(id, format, 1, fingerprint, new_gate, event_id, key, trace) then return 'parked' end
+  -- A task that is to be cancelled does no more work, so it need not wait for its key.
+  if stepped_out and cancel_requested(id) == 0 then
+    local at_head = join_queue(id, gate)
+    redis.call('HDEL', task, 'stepped_out')
+    if not at_head then return 'parked' end
+  end
   take()
-  return now
-end
-
-if tonumber(stored_format) > tonumber(format) then
-  -- Or it would stay first among the due, and keep this release's tasks from being found.
-  if (tonumber(redis.call('ZSCORE', DUE, id)) or math.huge) <= now then
-    redis.call('ZADD', DUE, now + 5000, id)
-  end
-  return 'newer'
-end
-if fingerprint and fingerprint ~= stored_fingerprint then return 'conflict' end
-if not UNFINISHED[status] then return 'finished' end
-if status == 'queued' then return 'parked' end
-if status == 'running' and holder ~= token then return 'busy' end
-if status == 'waiting' then
-  local wakes_at = redis.call('ZSCORE', DUE, id)
-  if not wakes_at or tonumber(wakes_at) > now then return 'parked' end
-end
--- A task that is to be cancelled does no more work, so it need not wait for its key.
-if stepped_out and cancel_requested(id) == 0 then
-  local at_head = join_queue(id, gate)
-  redis.call('HDEL', task, 'stepped_out')
-  if not at_head then return 'parked' end
-end
-take()
-redis.call('HDEL', task, 'reason')
-redis.call('ZREM', DUE, id)
-return {
-  redis.call('HGETALL', task),
-  redis.call('LRANGE', journal_key(id), 0, -1),
-  redis.call('HGETALL', signals_key(id)),
-}
+  redis.call('HDEL', task, 'reason')
+  redis.call('ZREM', DUE, id)
+  return {
+    redis.call('HGETALL', task),
+    redis.call('LRANGE', journal_key(id), 0, -1),
+    redis.call('HGETALL', signals_key(id)),
+  }
+end)

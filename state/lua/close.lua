@@ -1,26 +1,29 @@
 local id, token, worker, status, reason, keep_ms, window_ms, archive = unpack(ARGV, 1, 8)
 local task = task_key(id)
-local holder, fingerprint, gate, generation, trace = unpack(
-  redis.call('HMGET', task, 'token', 'fingerprint', 'gate', 'generation', 'trace'))
-if holder ~= token then return false end
 
-redis.call('HSET', task, 'status', status, 'reason', reason, 'updated', now)
-redis.call('HDEL', task, 'stalls_after', 'requests', 'stepped_out')
-disown(id, worker)
-redis.call('ZREM', OPEN, id)
-redis.call('ZREM', ASKING, id)
-redis.call('DEL', signals_key(id))
-redis.call('PEXPIRE', task, keep_ms)
-redis.call('PEXPIRE', journal_key(id), keep_ms)
-if trace then redis.call('PEXPIRE', bucket .. 'r:' .. trace, window_ms) end
-put_marker(id, fingerprint, gate, status, generation, archive, now, window_ms)
-add_costs(9)
+return witnessed(function()
+  local holder, fingerprint, gate, generation, trace = unpack(
+    redis.call('HMGET', task, 'token', 'fingerprint', 'gate', 'generation', 'trace'))
+  if holder ~= token then return false end
 
-if keep_ms ~= '0' then
-  for _, index in ipairs({DONE, status ~= 'completed' and DONE .. ':' .. status or nil}) do
-    redis.call('ZREMRANGEBYSCORE', index, 0, now - keep_ms)
-    redis.call('ZADD', index, now, id)
-    redis.call('PEXPIRE', index, keep_ms)
+  redis.call('HSET', task, 'status', status, 'reason', reason, 'updated', now)
+  redis.call('HDEL', task, 'stalls_after', 'requests', 'stepped_out')
+  disown(id, worker)
+  redis.call('ZREM', OPEN, id)
+  redis.call('ZREM', ASKING, id)
+  redis.call('DEL', signals_key(id))
+  redis.call('PEXPIRE', task, keep_ms)
+  redis.call('PEXPIRE', journal_key(id), keep_ms)
+  if trace then redis.call('PEXPIRE', bucket .. 'r:' .. trace, window_ms) end
+  put_marker(id, fingerprint, gate, status, generation, archive, now, window_ms)
+  add_costs(9)
+
+  if keep_ms ~= '0' then
+    for _, index in ipairs({DONE, status ~= 'completed' and DONE .. ':' .. status or nil}) do
+      redis.call('ZREMRANGEBYSCORE', index, 0, now - keep_ms)
+      redis.call('ZADD', index, now, id)
+      redis.call('PEXPIRE', index, keep_ms)
+    end
   end
-end
-return leave_queue(id, gate)
+  return leave_queue(id, gate)
+end)

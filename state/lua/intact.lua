@@ -4,9 +4,8 @@ local function is_intact(worker, epoch, count)
   local lost, current = unpack(redis.call('HMGET', bucket .. 'epoch', 'lost', 'number'))
   current, epoch, count = tonumber(current) or 0, tonumber(epoch), tonumber(count)
   if lost then return false end
-  if current > epoch then return current end
-  local stored = count > 0 and tonumber(redis.call('ZSCORE', bucket .. 'witness', worker)) or 0
-  if current == epoch and stored >= count then return current end
+  local stored = tonumber(redis.call('ZSCORE', bucket .. 'witness', worker)) or 0
+  if current > epoch or (current == epoch and stored >= count) then return current, stored end
   redis.call('HSET', bucket .. 'epoch', 'lost', now)
   return false
 end
