@@ -1,11 +1,13 @@
 """Child processes that end with their parent, even if that is killed."""
 
+import atexit
 import itertools
 import os
 import random
 import socket
 import subprocess
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -15,19 +17,34 @@ _START_SECONDS = 90
 _LOG_LINES_SHOWN = 8
 # Below those that the system hands out, so that none is taken while its server is starting.
 _PORTS = range(12_000, 30_000)
+_MOST_RESERVED = 200
+_reserved: deque[socket.socket] = deque()
 
 
 def free_ports(count: int) -> list[int]:
     candidates = random.SystemRandom().sample(_PORTS, 1000)
-    return list(itertools.islice(filter(_is_free, candidates), count))
+    return list(itertools.islice(filter(_reserve, candidates), count))
 
 
-def _is_free(port: int) -> bool:
+def _reserve(port: int) -> bool:
+    """A server takes seconds to bind. Holding its number in UDP keeps other callers off it."""
+    holder = socket.socket(type=socket.SOCK_DGRAM)
     try:
+        holder.bind(("127.0.0.1", port))
         socket.create_server(("127.0.0.1", port)).close()
     except OSError:
+        holder.close()
         return False
+    _reserved.append(holder)
+    if len(_reserved) > _MOST_RESERVED:
+        _reserved.popleft().close()
     return True
+
+
+@atexit.register
+def _release_ports() -> None:
+    while _reserved:
+        _reserved.pop().close()
 
 
 class Child:
