@@ -2,14 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from stepline.state.batching import Argument, Batcher, Script
 
-# A server counts a call when it arrives, which is before its reply and almost surely within this.
-ARRIVAL_MS = 500
+# A call keeps its room until it is settled, or for this long if its worker dies first.
+_UNSETTLED_MS = 10_000
 _SPENDING_KEPT_MS = 2 * 86_400_000
 
 
@@ -27,7 +27,9 @@ class Meters:
         self._namespace = namespace
         self._asking: dict[tuple[str, str], asyncio.Future[Any]] = {}
 
-    def _on_windows(self, script: str, downstream: str, *arguments: Argument) -> Any:
+    def _on_windows(
+        self, script: str, downstream: str, *arguments: Argument
+    ) -> asyncio.Future[Any]:
         prefix = f"stepline:{{{self._namespace}:quota:{downstream}}}:"
         return self._batcher.run(Script.of("windows", script), (prefix,), arguments)
 
@@ -37,7 +39,7 @@ class Meters:
         """Count a call in all windows or none. Returns the wait, and whether a hold causes it."""
         parts = [part for w in windows for part in (w.name, w.limit, w.length_ms, w.cost)]
         wait_ms, held = await (
-            self._on_windows("admit", downstream, call, ARRIVAL_MS, user, *map(str, parts))
+            self._on_windows("admit", downstream, call, _UNSETTLED_MS, user, *map(str, parts))
             if windows
             else asyncio.shield(self._hold_on(downstream, user))
         )
@@ -47,13 +49,14 @@ class Meters:
         """With nothing to count, calls that ask at the same time share one answer."""
         key = (downstream, user)
         if key not in self._asking:
-            self._asking[key] = self._on_windows("admit", downstream, "", ARRIVAL_MS, user)
+            self._asking[key] = self._on_windows("admit", downstream, "", _UNSETTLED_MS, user)
             self._asking[key].add_done_callback(lambda _: self._asking.pop(key))
         return self._asking[key]
 
-    async def settle(self, downstream: str, call: str, costs: Mapping[Window, int]) -> None:
+    def settle(self, downstream: str, call: str, costs: Mapping[Window, int]) -> Awaitable[None]:
+        """The call has reached its server, so its window begins. A repeat only corrects costs."""
         parts = [part for w, cost in costs.items() for part in (w.name, w.length_ms, w.cost, cost)]
-        await self._on_windows("settle", downstream, call, ARRIVAL_MS, *map(str, parts))
+        return self._on_windows("settle", downstream, call, _UNSETTLED_MS, *map(str, parts))
 
     async def defer(self, downstream: str, line: str, after_ms: int, spacing_ms: float) -> int:
         return int(await self._on_windows("defer", downstream, line, after_ms, str(spacing_ms)))

@@ -11,6 +11,7 @@ from stepline.tools.calls import Call, ReadyTool
 from stepline.tools.credentials import Credential
 from stepline.tools.faults import BrokenContract, CredentialRefused, GrantGone, TryAgain
 from stepline.tools.invoker import Attempt, CallContext, RawReply
+from stepline.tools.quotas import Admission
 
 T = TypeVar("T")
 
@@ -20,12 +21,13 @@ class Clearance:
     call: Call
     tool: ReadyTool
     context: CallContext
+    admission: Admission
 
     async def send(self, check: Callable[[RawReply], T], **options: Any) -> T:
         """Send, and return what `check` makes of the reply. The options are those of Attempt."""
         call, tool = self.call, self.tool
         try:
-            with secrets.in_use(self.context.token):
+            with secrets.in_use(self.context.token), self.admission.sending():
                 reply = await tool.invoker.invoke(Attempt(call.arguments, self.context, **options))
                 reply.body = secrets.scrub(reply.body)
                 if 200 <= reply.status < 300:
@@ -47,8 +49,8 @@ async def cleared(call: Call, tool: ReadyTool) -> AsyncIterator[Clearance]:
     may_be_stale = bool(credential and credential.may_be_stale)
     per_user = bool(credentials and credentials.per_user)
     try:
-        async with tool.limiter.admitted(call.run, call.event, per_user=per_user):
-            yield Clearance(call, tool, context)
+        async with tool.limiter.admitted(call.run, call.event, per_user=per_user) as admission:
+            yield Clearance(call, tool, context, admission)
     except CredentialRefused:
         if credentials and credential:
             credentials.forget(context, credential)

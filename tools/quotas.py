@@ -5,8 +5,9 @@ import contextlib
 import os
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from stepline.schemas import exact_json, task_ids
 from stepline.schemas.errors import Unavailable
@@ -21,6 +22,8 @@ from stepline.tools.faults import TryAgain, Uncertain
 # A tenant's or user's calls give up their slots this soon, so that others get theirs.
 _PATIENCE_SECONDS = 2
 _POLL_SECONDS = 0.25
+# A server counts a call when it arrives, which is before its reply and almost surely within this.
+_ARRIVAL_SECONDS = 0.5
 
 
 @dataclass(slots=True)
@@ -33,6 +36,18 @@ class Admission:
     line: str
     patience: float
     id: str = field(default_factory=lambda: os.urandom(8).hex())
+    on_arrival: Callable[[], object] | None = None
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[None]:
+        """Surrounds the request. Timing it from here allows for any delay since it was let in."""
+        loop = asyncio.get_running_loop()
+        timer = self.on_arrival and loop.call_later(_ARRIVAL_SECONDS, self.on_arrival)
+        try:
+            yield
+        finally:
+            if timer:
+                timer.cancel()
 
     @property
     def spacing_ms(self) -> float:
@@ -59,6 +74,8 @@ class Limiter:
             return
         while held_ms := await self._wait_for_room(run, meters, admission):
             await self._sit_out(run, admission, held_ms / 1000, "it sent Retry-After")
+        if estimates := {window: window.cost for window in admission.windows}:
+            admission.on_arrival = partial(meters.settle, self._downstream, admission.id, estimates)
         try:
             yield admission
         except Exception as fault:

@@ -142,7 +142,8 @@ class ModelSteps:
         async def attempt() -> Turn:
             async with model.limiter.admitted(run, self._event, tokens=most + room) as admission:
                 try:
-                    turn = await model.complete(prompt, body)
+                    with admission.sending():
+                        turn = await model.complete(prompt, body)
                 except NoReply:
                     lost["lost_calls"] += 1
                     raise

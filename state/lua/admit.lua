@@ -1,5 +1,5 @@
 -- Returns the milliseconds until there is room, and whether Retry-After is the cause.
-local call, arrival_ms, user = ARGV[1], tonumber(ARGV[2]), ARGV[3]
+local call, unsettled_ms, user = ARGV[1], tonumber(ARGV[2]), ARGV[3]
 local held = math.max(redis.call('PTTL', prefix .. 'hold:'), redis.call('PTTL', prefix .. 'hold:' .. user))
 if held > 0 then return {held, 1} end
 
@@ -14,7 +14,9 @@ local function wait_for_room(key, member, limit, length)
   while excess > 0 do
     local oldest = redis.call('ZRANGE', key, rank, rank, 'WITHSCORES')
     if #oldest == 0 then break end
-    excess, wait, rank = excess - cost_of(oldest[1]), oldest[2] + length + 1 - now, rank + 1
+    -- One that is not settled yet may be so at any moment.
+    wait = math.min(oldest[2], now) + length + 1 - now
+    excess, rank = excess - cost_of(oldest[1]), rank + 1
   end
   return wait
 end
@@ -26,6 +28,6 @@ for i = 4, #ARGV, 4 do
 end
 if wait > 0 then return {wait, 0} end
 for i = 4, #ARGV, 4 do
-  put(prefix .. ARGV[i], call .. ':' .. ARGV[i + 3], now + arrival_ms, ARGV[i + 2] + arrival_ms + 1)
+  put(prefix .. ARGV[i], call .. ':' .. ARGV[i + 3], now + unsettled_ms, ARGV[i + 2] + unsettled_ms + 1)
 end
 return {0, 0}
