@@ -6,57 +6,27 @@ from stepline.agents import admission
 from stepline.agents.loop import converse
 from stepline.agents.program import Context, Program
 from stepline.agents.records import ledger
+from stepline.agents.stored_tasks import EVENT, OUTCOME
 from stepline.agents.task import Task
-from stepline.schemas import clock, envelopes, exact_json, expressions
+from stepline.schemas import clock, exact_json, expressions
 from stepline.schemas.agent_definition import Fallback
-from stepline.schemas.errors import BadEvent, StepFailed
+from stepline.schemas.errors import StepFailed
 from stepline.schemas.events import Event
-from stepline.schemas.identity import Identity
 from stepline.schemas.logs import stack
 from stepline.schemas.messages import Outcome, Skip, Status
-from stepline.schemas.records import Record, bytes_to_json
+from stepline.schemas.records import bytes_to_json
 from stepline.schemas.secrets import brief, describe_in_code, scrub
 from stepline.schemas.shapes import ShapeError
 from stepline.state.entries import Entry, UnusableJournal
 from stepline.state.journal import UNCONFIRMED
 from stepline.state.run import Run, Suspended, Wait
-from stepline.state.store import CANCEL, NewTask, OwnershipLost
+from stepline.state.store import CANCEL, OwnershipLost
 from stepline.tools.calls import FALLBACK_PATH, task_variables
 from stepline.tools.gates import first_unconfirmed
 from stepline.tools.intents import unknown_writes
 from stepline.tools.recording import Recording
 
-EVENT, OUTCOME = "/event", "/outcome"
-_NOBODY = Identity()
 _NOT_CONFIRMED = "The information that is needed could not be confirmed."
-
-
-def new_task(event: Event, version: str, max_queue: int = 0) -> NewTask:
-    stored = {"id": event.id, "version": version, "record": event.record.to_json()}
-    if event.identity != _NOBODY:
-        stored["identity"] = event.identity.to_json()
-    if event.task_type:
-        stored["task_type"] = event.task_type
-    return NewTask(
-        event_id=event.id,
-        key=event.record.key,
-        fingerprint=exact_json.digest(event.data)[:16],
-        first_entry=Entry(EVENT, "event", stored, clock.now_ms()).encode(),
-        max_queue=max_queue,
-        trace_id=parent[0] if (parent := event.parent) else "",
-    )
-
-
-def stored_event(task_id: str, first: Entry | None) -> Event:
-    try:
-        if first is None:
-            raise KeyError(EVENT)
-        record = Record.from_json(first.value["record"])
-        identity = Identity.from_json(first.value.get("identity", {}))
-        labels = (identity, first.value.get("task_type"))
-        return Event(task_id, first.value["id"], record, *envelopes.unwrap(record), *labels)
-    except (LookupError, TypeError, ValueError, BadEvent):
-        raise UnusableJournal("The journal's event cannot be read. Restore it in Redis.") from None
 
 
 class Runner:
@@ -225,7 +195,3 @@ class Runner:
         message = exact_json.dumps(ending.model_dump()).decode()
         value = {"status": ending.status, "step": step, "message": message}
         return await self._run.record(OUTCOME, "outcome", value)
-
-
-def message_in(outcome: Entry) -> dict[str, Any]:
-    return dict(exact_json.loads(outcome.value["message"], max_depth=exact_json.ENVELOPE_DEPTH))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 
-from stepline.agents import runner, spending
+from stepline.agents import runner, spending, stored_tasks
 from stepline.agents.program import Program
 from stepline.consumers import conflation
 from stepline.consumers.announcer import Announcer
@@ -137,7 +137,7 @@ class Executor:
         self, task_id: str, event: Event | None, placed: Placed
     ) -> Denied | _Left:
         new = (
-            runner.new_task(event, self._program.version, self._program.agent.max_key_queue)
+            stored_tasks.new_task(event, self._program.version, self._program.agent.max_key_queue)
             if event
             else None
         )
@@ -166,7 +166,9 @@ class Executor:
         journal = Journal(self._store, ticket, stored)
         try:
             journal.load(skip_unreadable=journal.cancel_requested)
-            event = event or runner.stored_event(ticket.task_id, journal.get(runner.EVENT))
+            event = event or stored_tasks.stored_event(
+                ticket.task_id, journal.get(stored_tasks.EVENT)
+            )
             run = Run(journal, self._log.bind(task_id=ticket.task_id, trace_id=event.trace_id))
             self.attempts[ticket.token] = run
             backup = Backup(self._outbox, journal, event)
@@ -205,7 +207,7 @@ class Executor:
             run.follows_crash = True
             self.counts["takeovers"] += 1
             run.log.info("taking over", after_step=snapshot.step or None)
-        if outcome := run.journal.get(runner.OUTCOME):
+        if outcome := run.journal.get(stored_tasks.OUTCOME):
             return outcome
         if snapshot.crashes and snapshot.strikes < CRASHES_ALONE:
             await run.journal.append(f"/takeover{snapshot.takeovers}", "takeover", self._worker)
@@ -241,7 +243,7 @@ class Executor:
     async def _deliver(self, run: Run, event: Event, backup: Backup, outcome: Entry) -> _Left:
         agent, status, reason = self._program.agent, outcome.value["status"], ""
         if status != "completed":
-            details = runner.message_in(outcome)
+            details = stored_tasks.message_in(outcome)
             reason = details["reason"]
             if status == "failed":
                 task = {name: details[name] for name in ("task_id", "generation", "event_id")}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepline.agents import runner
+from stepline.agents import stored_tasks
 from stepline.producers import archive
 from stepline.producers.reader import Reader
 from stepline.schemas import clock
@@ -36,7 +36,7 @@ async def queue(
     opened_by: bytes,
 ) -> bool:
     """False if that generation has begun already."""
-    new = runner.new_task(event, version)
+    new = stored_tasks.new_task(event, version)
     return await store.restore(
         event.task_id, new, [*(entries or [new.first_entry]), opened_by], generation
     )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from stepline.agents import runner
+from stepline.agents import stored_tasks
 from stepline.agents.program import Program
 from stepline.consumers import generations, shadow
 from stepline.producers.reader import Reader
@@ -111,7 +111,7 @@ class Replayer:
             )
             generation = max(item["generation"], stored.snapshot.generation if stored else 0)
         if task_id and entries:
-            event = runner.stored_event(task_id, Entry.decode(entries[0], 0))
+            event = stored_tasks.stored_event(task_id, Entry.decode(entries[0], 0))
         elif mode == "shadow":
             raise _NotRun("no_journal")
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import structlog
 
-from stepline.agents import runner, spending
+from stepline.agents import runner, spending, stored_tasks
 from stepline.agents.program import Program
 from stepline.consumers import generations
 from stepline.schemas import clock, exact_json
@@ -64,7 +64,7 @@ async def _run(
     store = MemoryStore()
     store.meters = real.meters  # The model's quotas hold for a shadow run too.
     ticket = Ticket(event.task_id, "shadow", "", lease_ms=1)
-    new = runner.new_task(event, program.version)
+    new = stored_tasks.new_task(event, program.version)
     new.first_entry = seed[0]
     await store.claim(ticket, 0, new)
     for index, raw in enumerate(seed):
@@ -90,7 +90,7 @@ def _model_calls(entries: list[Entry]) -> list[Entry]:
 
 
 def _view(entries: list[Entry]) -> Json:
-    outcome = runner.message_in(entries[-1])
+    outcome = stored_tasks.message_in(entries[-1])
     # By round, since parallel calls end in any order. A call that was retried counts once.
     ended = {entry.path: entry.value for entry in calls_in(entries)}.values()
     ordered = sorted(

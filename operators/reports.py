@@ -7,7 +7,7 @@ import re
 from collections.abc import AsyncIterator
 from typing import Any, get_args
 
-from stepline.agents.runner import EVENT, message_in, stored_event
+from stepline.agents.stored_tasks import EVENT, message_in, stored_event
 from stepline.consumers import generations
 from stepline.consumers.announcer import full_request
 from stepline.operators.servers import Servers

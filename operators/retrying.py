@@ -1,6 +1,6 @@
 """Starts a task's next generation from the step that ended it."""
 
-from stepline.agents.runner import stored_event
+from stepline.agents.stored_tasks import stored_event
 from stepline.consumers import generations
 from stepline.operators import reports
 from stepline.operators.servers import Servers

@@ -12,9 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
 
 from stepline.schemas.errors import Unavailable
 from stepline.schemas.secrets import describe
@@ -22,8 +20,7 @@ from stepline.tools.faults import BrokenContract, NoReply, Violation
 
 MAX_REPLY_BYTES = 10 * 1024 * 1024
 _HEADERS = {"user-agent": "stepline", "accept": "application/json", "accept-encoding": "identity"}
-_NEVER_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-_FAULTS = (httpx.TransportError, aiohttp.ClientError, OSError)
+_FAULTS = (httpx.TransportError, OSError)
 
 
 @dataclass(slots=True)
@@ -55,7 +52,7 @@ def _proxy_for(scheme: str, host: str) -> str | None:
 
 class Transport:
     def __init__(self) -> None:
-        self._pools: dict[str | None, AiohttpTransport] = {}
+        self._pools: dict[str | None, httpx.AsyncBaseTransport] = {}
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
@@ -65,8 +62,13 @@ class Transport:
         self, request: httpx.Request, timeout: float, max_bytes: int = MAX_REPLY_BYTES
     ) -> Reply:
         """Send a request that may safely arrive twice, on pooled connections."""
+        # Imported here, because it would take a fifth of the start of commands that send nothing.
+        import aiohttp
+
         proxy = _proxy_for(request.url.scheme, request.url.host)
         if proxy not in self._pools:
+            from httpx_aiohttp import AiohttpTransport
+
             # httpx's own pool slows to a crawl with hundreds of requests at once.
             self._pools[proxy] = AiohttpTransport(
                 verify=self.tls,
@@ -75,11 +77,10 @@ class Transport:
             )
         try:
             return await _exchange(self._pools[proxy], request, timeout, max_bytes)
-        except _FAULTS as error:
+        except (*_FAULTS, aiohttp.ClientError) as error:
             # The transport calls a dropped connection ConnectError too; only the cause tells.
-            raise _fault(
-                request, error, not isinstance(error.__cause__, _NEVER_CONNECTED)
-            ) from None
+            never_connected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+            raise _fault(request, error, not isinstance(error.__cause__, never_connected)) from None
 
     async def send_once(
         self, request: httpx.Request, last_check: Callable[[], None], timeout: float, max_bytes: int

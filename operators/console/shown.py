@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from stepline.agents import documents, runner
+from stepline.agents import documents, stored_tasks
 from stepline.schemas.app_definition import App
 from stepline.schemas.errors import BusinessError, StepFailed
 from stepline.state.entries import Entry, UnusableJournal
@@ -18,7 +18,7 @@ def annotated(app: App, task: dict[str, Any]) -> dict[str, Any]:
         kind, value = entry["kind"], entry["value"]
         if kind == "event":
             with contextlib.suppress(UnusableJournal):
-                event = runner.stored_event(task["task_id"], Entry("", kind, value, 0))
+                event = stored_tasks.stored_event(task["task_id"], Entry("", kind, value, 0))
                 admissions = (e["value"] for e in journal if e["kind"] == "memory")
                 event.memory = next(admissions, dict[str, Any]()).get("before", {})
                 entry["shown"] = documents.of_event(screen, event, event.data)

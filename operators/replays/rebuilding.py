@@ -11,7 +11,7 @@ from typing import Any
 
 from aiokafka import TopicPartition
 
-from stepline.agents import memory, runner
+from stepline.agents import memory, stored_tasks
 from stepline.consumers import generations, preflight
 from stepline.operators.replays import history
 from stepline.operators.replays.history import Ended, History, Progress
@@ -105,8 +105,8 @@ class _Rebuild:
             after = ""
             for _, task_id, generation, data in of_one_key:
                 entries = archive.decode(data)
-                event = runner.stored_event(task_id, Entry.decode(entries[0], 0))
-                new = runner.new_task(event, "")
+                event = stored_tasks.stored_event(task_id, Entry.decode(entries[0], 0))
+                new = stored_tasks.new_task(event, "")
                 if await self._store.rebuild(task_id, new, entries, generation, after):
                     after = task_id
                 self._counts["unfinished"] += 1
@@ -168,7 +168,7 @@ class _Rebuild:
         raw = archive.decode(data)
         try:
             first, last = (Entry.decode(raw[at], at) for at in (0, -1))
-            event = runner.stored_event(task_id, first)
+            event = stored_tasks.stored_event(task_id, first)
             if b'"business_key":' in data or b'"kind":"memory"' in data:
                 await self._restore_effects(event, [Entry.decode(line, 1) for line in raw])
         except (UnusableJournal, IndexError):
@@ -180,8 +180,8 @@ class _Rebuild:
             self._history.forget(task_id)
         is_delivered = ended is not None and ended.generation >= generation
         if place and (is_delivered or last.at < clock.now_ms() - self._window_ms):
-            at = clock.from_text(runner.message_in(last)["finished_at"])
-            fingerprint = runner.new_task(event, "").fingerprint
+            at = clock.from_text(stored_tasks.message_in(last)["finished_at"])
+            fingerprint = stored_tasks.new_task(event, "").fingerprint
             self._history.note(
                 task_id,
                 Ended(
@@ -223,7 +223,7 @@ class _Rebuild:
             return
         if self._is_unfinished(event.task_id):
             return
-        entries = [runner.new_task(event, self._version).first_entry]
+        entries = [stored_tasks.new_task(event, self._version).first_entry]
         # Retention may have taken what it did since.
         if parked_at < clock.now_ms() - self._window_ms:
             terms = {"id": "rebuild", "history_known": False, "send_writes": False}

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import structlog
 
-from stepline.agents import runner
+from stepline.agents import runner, stored_tasks
 from stepline.agents.models.client import Complete
 from stepline.agents.program import Program
 from stepline.consumers.announcer import full_request
@@ -116,7 +116,7 @@ class Simulation:
     async def _run_once(self, program: Program, event: Event, number: int) -> bool:
         """True if the task should run again."""
         ticket = Ticket(event.task_id, "simulation", str(number), lease_ms=1)
-        stored = await self.store.claim(ticket, 0, runner.new_task(event, program.version))
+        stored = await self.store.claim(ticket, 0, stored_tasks.new_task(event, program.version))
         assert isinstance(stored, StoredTask), "nothing else can hold a simulated task"
         journal = _SimulatedJournal(self, ticket, stored)
         journal.load()
@@ -131,7 +131,7 @@ class Simulation:
             if not await self._end_waits(program, event, run):
                 return False
         else:
-            message = runner.message_in(outcome)
+            message = stored_tasks.message_in(outcome)
             for name in ("status", "reason", "output", "cause", "records", "verdicts"):
                 setattr(self._result, name, message.get(name, getattr(self._result, name)))
             if event.record.key and (kept := await self.store.recall(program.id, event.record.key)):
