@@ -17,7 +17,9 @@ from tests.soak import story, worker
 @click.option(
     "--without", type=click.Choice(list(worker.SAFEGUARDS)), help="Remove one, to see it fail."
 )
-@click.option("--keep", type=click.Path(path_type=Path), help="Keep the logs in this new folder.")
+@click.option(
+    "--keep", type=click.Path(path_type=Path), help="Keep the logs, ledger and data here."
+)
 def soak(tasks, faults, only, seed, without, keep):
     """Run tasks through seeded faults, and check the guarantees."""
     chosen = (list(only) * faults)[:faults] or story.choose_faults(faults, seed)

@@ -70,6 +70,8 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
             done[fault] += 1
             say(f"{number + 1} of {len(faults)}: {fault}")
         deliveries = await _outcomes(cluster, client, tasks, say)
+    ledger = {" ".join(name): arrivals for name, arrivals in services.ledger.items()}
+    (folder / "ledger.json").write_text(json.dumps(ledger))
     found = checker.violations(events, services.ledger, deliveries)
     return {
         "tasks": tasks,
