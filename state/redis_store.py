@@ -94,7 +94,9 @@ class RedisStore:
         arguments.append(FORMAT_VERSION)
         if new:
             arguments += [*_described(new), new.first_entry, new.max_queue]
-        _, reply = await self._witnessed("claim", ticket, *arguments)
+        is_intact, reply = await self._witnessed("claim", ticket, *arguments)
+        if not is_intact:
+            return Denied.LOST
         if isinstance(reply, bytes):
             return Denied(reply.decode())
         if new and isinstance(reply, int):
@@ -182,23 +184,26 @@ class RedisStore:
         return first
 
     async def restore(
-        self, task_id: str, new: NewTask, entries: list[bytes], generation: int
+        self,
+        task_id: str,
+        new: NewTask,
+        entries: list[bytes],
+        generation: int,
+        *,
+        overrule: bool = False,
     ) -> bool:
-        """Queue a generation, unless it has begun."""
-        terms = (FORMAT_VERSION, generation, 0, "")
-        changed, _ = await self._on_task("restore", task_id, *terms, *_described(new), *entries)
-        return bool(changed)
+        """Queue a generation that has not begun.
 
-    async def rebuild(
-        self, task_id: str, new: NewTask, entries: list[bytes], generation: int, after: str
-    ) -> bool:
-        """Lengthen a task's journal or, if it is missing, queue it behind `after` or else first.
-
-        Returns whether it has a place in its key's queue.
+        With `overrule`, also lengthen a journal, and put a missing task ahead of later events.
         """
-        terms = (FORMAT_VERSION, generation, 1, task_ids.split(after)[2])
-        _, in_queue = await self._on_task("restore", task_id, *terms, *_described(new), *entries)
-        return bool(in_queue)
+        arguments: list[Argument] = [
+            FORMAT_VERSION,
+            generation,
+            int(overrule),
+            *_described(new),
+            *entries,
+        ]
+        return bool(await self._on_task("restore", task_id, *arguments))
 
     async def restore_ending(
         self,

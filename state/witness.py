@@ -7,6 +7,7 @@ older copy. It then refuses all claims until a recovery.
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,10 @@ from stepline.state.batching import Argument, Late
 from stepline.state.buckets import Buckets
 
 _TESTIMONY = re.compile(r"stepline/1 (\S+) (\d+) (\d+)")
+_RISES_KEPT = 64
+# No bucket has this count, so asking for it marks one as lost.
+_TOO_HIGH = 2**53
+_Rise = tuple[int, int, int]
 
 
 class Witness:
@@ -26,23 +31,35 @@ class Witness:
         self._first_count = clock.now_ms()
         # By bucket: the epoch, and the highest count that it acknowledged.
         self.known = dict.fromkeys(task_ids.BUCKETS, (0, 0))
+        # By bucket: the latest acknowledged rises, each with its epoch, from where and to where.
+        self._rises = {bucket: deque[_Rise](maxlen=_RISES_KEPT) for bucket in self.known}
 
     async def on_task(self, script: str, task_id: str, *arguments: Argument) -> tuple[bool, Any]:
         """Run a script that raises the count. Returns whether all is intact, and its reply."""
         bucket = task_ids.split(task_id)[1]
         late = self._terms(bucket, self._first_count)
-        return self._note(
-            bucket, *await self._buckets.on_task(script, task_id, *arguments, late=late)
-        )
+        *rise, reply = await self._buckets.on_task(script, task_id, *arguments, late=late)
+        return await self._note(bucket, *rise), reply
 
     def _terms(self, bucket: str, least: int) -> Late:
         # With an older count, a command that is sent again after a failover would hide the loss.
         return lambda: (self._worker, *self.known[bucket], least)
 
-    def _note(self, bucket: str, epoch: int | None, count: int, reply: Any) -> tuple[bool, Any]:
-        if epoch is not None:
-            self.known[bucket] = max(self.known[bucket], (epoch, count))
-        return epoch is not None, reply
+    async def _note(self, bucket: str, epoch: int | None, start: int, end: int) -> bool:
+        if epoch is None:
+            return False
+        rises = self._rises[bucket]
+        # Replies may overtake each other, but only two primaries can cover the same numbers.
+        if (epoch, start) < self.known[bucket] and any(
+            e == epoch and low < end and start < high for e, low, high in rises
+        ):
+            await self._buckets.run(
+                "verify", self._agent_id, bucket, self._worker, epoch, _TOO_HIGH
+            )
+            return False
+        rises.append((epoch, start, end))
+        self.known[bucket] = max(self.known[bucket], (epoch, end))
+        return True
 
     async def testimony(self) -> str | None:
         """What to commit beside an offset, or None if Redis has lost data."""
@@ -55,9 +72,8 @@ class Witness:
 
     async def _attest(self, bucket: str, least: int) -> bool:
         late = self._terms(bucket, least)
-        return self._note(
-            bucket, *await self._buckets.run("attest", self._agent_id, bucket, late=late)
-        )[0]
+        *rise, _ = await self._buckets.run("attest", self._agent_id, bucket, late=late)
+        return await self._note(bucket, *rise)
 
     async def is_intact(self, testimonies: Iterable[str] = ()) -> bool:
         """Check this worker's own counts, and those that any worker has committed."""

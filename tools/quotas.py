@@ -78,6 +78,10 @@ class Limiter:
             admission.on_arrival = partial(meters.settle, self._downstream, admission.id, estimates)
         try:
             yield admission
+        except asyncio.CancelledError:
+            if admission.on_arrival:
+                admission.on_arrival()
+            raise
         except Exception as fault:
             await self._settle(meters, admission)
             if isinstance(fault, Unavailable | Uncertain) and fault.retry_after:

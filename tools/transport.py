@@ -52,6 +52,13 @@ def _proxy_for(scheme: str, host: str) -> str | None:
 
 class Transport:
     def __init__(self) -> None:
+        # At the top, these would take a fifth of the start of commands that send nothing.
+        from aiohttp import ClientConnectorError, ClientError, ConnectionTimeoutError
+        from httpx_aiohttp import AiohttpTransport
+
+        self._new_pool = AiohttpTransport
+        self._pool_faults: tuple[type[Exception], ...] = (*_FAULTS, ClientError)
+        self._never_connected = (ClientConnectorError, ConnectionTimeoutError)
         self._pools: dict[str | None, httpx.AsyncBaseTransport] = {}
 
     @cached_property
@@ -62,25 +69,21 @@ class Transport:
         self, request: httpx.Request, timeout: float, max_bytes: int = MAX_REPLY_BYTES
     ) -> Reply:
         """Send a request that may safely arrive twice, on pooled connections."""
-        # Imported here, because it would take a fifth of the start of commands that send nothing.
-        import aiohttp
-
         proxy = _proxy_for(request.url.scheme, request.url.host)
         if proxy not in self._pools:
-            from httpx_aiohttp import AiohttpTransport
-
             # httpx's own pool slows to a crawl with hundreds of requests at once.
-            self._pools[proxy] = AiohttpTransport(
+            self._pools[proxy] = self._new_pool(
                 verify=self.tls,
                 proxy=httpx.Proxy(proxy) if proxy else None,
                 limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
             )
         try:
             return await _exchange(self._pools[proxy], request, timeout, max_bytes)
-        except (*_FAULTS, aiohttp.ClientError) as error:
+        except self._pool_faults as error:
             # The transport calls a dropped connection ConnectError too; only the cause tells.
-            never_connected = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-            raise _fault(request, error, not isinstance(error.__cause__, never_connected)) from None
+            raise _fault(
+                request, error, not isinstance(error.__cause__, self._never_connected)
+            ) from None
 
     async def send_once(
         self, request: httpx.Request, last_check: Callable[[], None], timeout: float, max_bytes: int

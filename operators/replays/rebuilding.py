@@ -92,24 +92,18 @@ class _Rebuild:
         await self._read_parked()
         await self._add_predecessors()
         await self._restore_endings()
-        await self._restore_unfinished()
-        return dict(self._counts)
-
-    async def _restore_unfinished(self) -> None:
         # A task that has begun holds its key, whichever topic the others came from.
-        rows = self._sql(
-            "SELECT key, task, generation, journal FROM unfinished "
-            "ORDER BY key, instr(journal, x'0a') = length(journal), topic, partition, offset"
-        )
-        for _, of_one_key in itertools.groupby(rows, lambda row: row[0]):
-            after = ""
-            for _, task_id, generation, data in of_one_key:
-                entries = archive.decode(data)
-                event = stored_tasks.stored_event(task_id, Entry.decode(entries[0], 0))
-                new = stored_tasks.new_task(event, "")
-                if await self._store.rebuild(task_id, new, entries, generation, after):
-                    after = task_id
-                self._counts["unfinished"] += 1
+        order = "ORDER BY instr(journal, x'0a') = length(journal), topic, partition, offset"
+        for task_id, generation, data in self._sql(
+            f"SELECT task, generation, journal FROM unfinished {order}"
+        ):
+            entries = archive.decode(data)
+            new = stored_tasks.new_task(
+                stored_tasks.stored_event(task_id, Entry.decode(entries[0], 0)), ""
+            )
+            await self._store.restore(task_id, new, entries, generation, overrule=True)
+            self._counts["unfinished"] += 1
+        return dict(self._counts)
 
     async def _restore_memories(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.memory])):

@@ -13,7 +13,7 @@ local function take()
 end
 
 return witnessed(function(intact)
-  if not intact then return 'lost' end
+  if not intact then return end
   local stored_format, status, holder, stored_fingerprint, gate, stepped_out = unpack(
     redis.call('HMGET', task, 'format', 'status', 'token', 'fingerprint', 'gate', 'stepped_out'))
 

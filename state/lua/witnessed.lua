@@ -6,10 +6,10 @@ local least, count, epoch, witness = table.remove(ARGV), table.remove(ARGV), tab
 local function witnessed(work)
   local current, stored = is_intact(witness, epoch, count)
   local result = work(current) or false
-  if not current then return {false, false, result} end
+  if not current then return {false, false, false, result} end
   local raised = math.max(stored + 1, least)
   if redis.call('ZADD', bucket .. 'witness', raised, witness) == 1 then
     redis.call('ZREMRANGEBYRANK', bucket .. 'witness', 0, -1001)
   end
-  return {current, raised, result}
+  return {current, stored, raised, result}
 end

@@ -1,6 +1,7 @@
 """Quotas, Retry-After and budgets, which hold across workers."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 from email.utils import formatdate
@@ -84,6 +85,26 @@ async def test_a_call_that_leaves_late_still_has_its_whole_window(stage, world, 
     await stage.run(definition)
     await stage.outcomes(2)
     assert world.received[1].at - world.received[0].at >= 1
+
+
+async def gives_up_at_once(task):
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(obey(task), 0.2)
+
+
+async def test_a_call_that_is_given_up_does_not_keep_its_room(stage, world, monkeypatch):
+    monkeypatch.setattr("stepline.state.meters._UNSETTLED_MS", 600_000)
+    world.routes["crm"] = lambda _: world.held({})
+    tools = {"crm": read_tool(world, "crm", downstream="crm")}
+    definition = app(tools, handler=gives_up_at_once)
+    definition["quotas"] = [{"downstream": "crm", "calls": 1, "seconds": 0.1}]
+    await stage.run(definition)
+
+    async def called_twice():
+        await stage.publish(*reads([0]))
+        return len(world.received) > 1
+
+    await until(called_twice)
 
 
 async def test_a_slow_reply_does_not_keep_its_room(stage, world, monkeypatch):
