@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 2
 _POLL_SECONDS = 0.25
 # A server counts a call when it arrives, which is before its reply and almost surely within this.
 _ARRIVAL_SECONDS = 0.5
+_ARRIVAL_PARTS = 10
 
 
 @dataclass(slots=True)
@@ -41,8 +42,7 @@ class Admission:
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
         """Surrounds the request. Timing it from here allows for any delay since it was let in."""
-        loop = asyncio.get_running_loop()
-        timer = self.on_arrival and loop.call_later(_ARRIVAL_SECONDS, self.on_arrival)
+        timer = self.on_arrival and asyncio.create_task(_after_arrival(self.on_arrival))
         try:
             yield
         finally:
@@ -52,6 +52,13 @@ class Admission:
     @property
     def spacing_ms(self) -> float:
         return max((w.length_ms * min(w.cost / w.limit, 1) for w in self.windows), default=0)
+
+
+async def _after_arrival(then: Callable[[], object]) -> None:
+    # In parts, so that time in which this process stands still, and sends nothing, hardly counts.
+    for _ in range(_ARRIVAL_PARTS):
+        await asyncio.sleep(_ARRIVAL_SECONDS / _ARRIVAL_PARTS)
+    then()
 
 
 class Limiter:

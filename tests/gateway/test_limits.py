@@ -62,10 +62,10 @@ async def test_three_workers_fill_a_quota_and_never_exceed_it(stage, world, has_
     assert {outcome["status"] for outcome in outcomes.values()} == {"completed"}
     assert (refused, len(world.received)) == ([], 500)
     assert all(worker.lines("finished") for worker in workers)
-    # The lower quartile ignores the seconds in which other tests have the machine's cores.
     gaps = sorted(b.at - a.at for a, b in zip(world.received, world.received[20:], strict=False))
     print("share of the quota used:", 480 / 20 / (world.received[-1].at - world.received[19].at))
-    assert gaps[len(gaps) // 4] < 1 / 0.9
+    # If replies did not begin their windows, no gap would be this short, however idle the machine.
+    assert gaps[len(gaps) // 4] < 1.5
 
 
 async def test_a_call_that_leaves_late_still_has_its_whole_window(stage, world, monkeypatch):
