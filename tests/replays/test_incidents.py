@@ -13,10 +13,11 @@ from tests.support.world import in_turn, status
 
 async def set_offsets_back(stage):
     async with AIOKafkaConsumer(
-        bootstrap_servers=stage.kafka, group_id=f"{stage.namespace}.a"
+        bootstrap_servers=stage.kafka, group_id=f"{stage.namespace}.a", enable_auto_commit=False
     ) as tool:
         tool.assign([TopicPartition(stage.topic, 0)])
         await tool.commit({TopicPartition(stage.topic, 0): 0})
+    assert await stage.committed() == {0: 0}
 
 
 async def agent_where(stage, condition):
