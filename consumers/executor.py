@@ -156,7 +156,7 @@ class Executor:
             is_new = new is not None and claimed.entries == [new.first_entry]
             return await self._run(ticket, claimed, event if is_new else None)
         except OwnershipLost:
-            self._log.warning("taken over by another worker", task_id=task_id)
+            self._log.warning("no longer the owner", task_id=task_id)
             return _Left.UNFINISHED
         finally:
             self.runs_ended += 1

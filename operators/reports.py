@@ -248,7 +248,7 @@ def _standing(stored: StoredTask, where: Whereabouts) -> tuple[str, str]:
     if status == "queued" and where.key_queue:
         return status, f"behind task {where.key_queue[0]}, which has the same key"
     if status == "ready":
-        return status, "it needs a running worker with a free slot"
+        return status, "it needs a worker with a free slot; `stepline agents` shows any pause"
     if status == "waiting" and where.wakes_at:
         return status, f"{reason} (wakes by {clock.to_text(where.wakes_at)})"
     if status == "running":

@@ -34,7 +34,9 @@ async def settle(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[s
 
 async def _find_out(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[str, Any] | None:
     run = call.run
-    doubt = intents.get("doubt") or await intents.mark("doubt", "its worker stopped mid-call")
+    doubt = intents.get("doubt") or await intents.mark(
+        "doubt", "its worker stopped mid-call, or Redis lost the result"
+    )
     # Until then, a frozen worker may still send it, or a slow server may still apply it.
     last_chance = max(doubt.at, intents.doubtful[-1].value["send_by"])
     settled_at = last_chance + int(call.execution.settle_seconds * 1000)

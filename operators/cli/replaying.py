@@ -120,7 +120,9 @@ async def _start(
         report["rebuilt"], replay_id = await plan.carry_out(by)
     if rebuilt := report["rebuilt"]:
         click.echo(
-            f"Redis is rebuilt ({_counted(rebuilt)}). The workers go on by themselves.", err=True
+            f"Redis is rebuilt ({_counted(rebuilt)}), and the workers go on. A write that was "
+            "under way may now need a person: see `stepline approvals list`.",
+            err=True,
         )
     if replay_id:
         click.echo(
@@ -140,7 +142,7 @@ def _print_plan(plan: Report, to_stderr: bool) -> None:
     lines = [f"Plan for {plan['agent']}, mode {plan['mode']}:"]
     if plan["rebuilds_redis"]:
         lines.append("  Redis has lost data, and is first rebuilt from the agent's topics.")
-        lines.append("  Tasks that were waiting count as without outcome here, and are resumed.")
+        lines.append("  That also resumes waiting tasks, which this plan lists as 'no outcome'.")
     lines += ["  {topic}:{partition}, offsets {from} to {to}".format_map(r) for r in plan["ranges"]]
     lines += [
         f"  {e['count']:>8}  {e['kind'].replace('_', ' '):<16} {e['fate']}" for e in plan["events"]

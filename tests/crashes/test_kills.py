@@ -86,7 +86,7 @@ async def test_a_frozen_worker_that_returns_can_journal_and_send_nothing(stage, 
 
     frozen.signal(signal.SIGUSR1)
     frozen.signal(signal.SIGCONT)
-    await frozen.logs("taken over by another worker", len(points))
+    await frozen.logs("no longer the owner", len(points))
     await frozen.logs("assigned", 2)
     assert [(await stage.task(f"before {point}"))["journal"] for point in points] == journals
     assert len(world.received) == requests

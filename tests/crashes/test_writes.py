@@ -77,7 +77,7 @@ async def test_a_worker_frozen_between_intent_and_send_sends_nothing_when_it_ret
     await stage.outcomes(len(METHODS))
     frozen.signal(signal.SIGUSR1)
     frozen.signal(signal.SIGCONT)
-    await frozen.logs("taken over by another worker", len(METHODS))
+    await frozen.logs("no longer the owner", len(METHODS))
     assert arrivals(world) == dict.fromkeys(METHODS, 1)
 
 
