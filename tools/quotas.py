@@ -49,6 +49,15 @@ class Admission:
             if timer:
                 timer.cancel()
 
+    @contextlib.contextmanager
+    def settled_if_cancelled(self) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self.on_arrival:
+                self.on_arrival()
+            raise
+
     @property
     def spacing_ms(self) -> float:
         return max((w.length_ms * min(w.cost / w.limit, 1) for w in self.windows), default=0)
@@ -79,16 +88,13 @@ class Limiter:
         if meters is None:
             yield admission
             return
-        while held_ms := await self._wait_for_room(run, meters, admission):
-            await self._sit_out(run, admission, held_ms / 1000, "it sent Retry-After")
         if estimates := {window: window.cost for window in admission.windows}:
             admission.on_arrival = partial(meters.settle, self._downstream, admission.id, estimates)
+        while held_ms := await self._wait_for_room(run, meters, admission):
+            await self._sit_out(run, admission, held_ms / 1000, "it sent Retry-After")
         try:
-            yield admission
-        except asyncio.CancelledError:
-            if admission.on_arrival:
-                admission.on_arrival()
-            raise
+            with admission.settled_if_cancelled():
+                yield admission
         except Exception as fault:
             await self._settle(meters, admission)
             if isinstance(fault, Unavailable | Uncertain) and fault.retry_after:
@@ -127,7 +133,8 @@ class Limiter:
 
     async def _ask(self, meters: Meters, admission: Admission) -> tuple[int, bool]:
         windows = list(admission.windows)
-        return await meters.admit(self._downstream, admission.id, windows, admission.user)
+        with admission.settled_if_cancelled():
+            return await meters.admit(self._downstream, admission.id, windows, admission.user)
 
     async def _wait_for_room(self, run: Run, meters: Meters, admission: Admission) -> int:
         """0 once admitted, or else the length of a hold. Parks the task if room is far off."""

@@ -15,16 +15,21 @@ local function position(of)
   return partition, tonumber(offset)
 end
 
--- Later events can have reached Redis before the loss was noticed. One that has begun stays ahead.
+-- Later events can have reached Redis before the loss was noticed. The task goes ahead of the
+-- first that has journaled nothing and is not being cancelled.
 local function pass_later_events()
   local queue, passed = queue_key(gate), nil
   local partition, offset = position(id)
   for index = -2, -redis.call('LLEN', queue), -1 do
     local other = redis.call('LINDEX', queue, index)
     local its_partition, its_offset = position(other)
-    if partition and its_partition == partition and redis.call('LLEN', journal_key(other)) == 1 then
-      if its_offset < offset then break end
-      passed = other
+    if partition and its_partition == partition then
+      if its_offset < offset then
+        -- A retry is queued by the time of the retry, so later events can be ahead of it.
+        if redis.call('HGET', task_key(other), 'generation') == '1' then break end
+      elseif redis.call('LLEN', journal_key(other)) == 1 and cancel_requested(other) == 0 then
+        passed = other
+      end
     end
   end
   if not passed then return end

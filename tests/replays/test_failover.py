@@ -109,13 +109,13 @@ async def test_a_write_is_not_cleared_if_only_its_intent_is_lost(store):
     [("3 4", "2 3 4"), ("1 3", "1 2 3"), ("3*", "3 2"), ("0* 1*", "0 1 2"), ("3 0*", "2 3 0")],
 )
 async def test_a_rebuilt_task_passes_only_later_events_that_have_not_begun(store, queue, rebuilt):
-    """Tasks are named by their offsets. A star marks one that has begun or is a retry."""
+    """Tasks are named by their offsets. A star marks a retry."""
 
     async def restore(name, **options):
         record = Record("in", 0, int(name[0]), key=b"k", value=b"{}")
         new = new_task(Event(ticket(name[0]).task_id, name[0], record, {}, {}), "")
         entries = [new.first_entry] + [b"step"] * name.count("*")
-        await store.restore(ticket(name[0]).task_id, new, entries, 1, **options)
+        await store.restore(ticket(name[0]).task_id, new, entries, len(entries), **options)
 
     for name in queue.split():
         await restore(name)
