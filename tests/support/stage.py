@@ -18,6 +18,7 @@ from stepline.operators.local.processes import Child, free_ports
 from stepline.producers import topics
 from stepline.producers.kafka import client_options
 from stepline.producers.sender import stop_producer
+from tests.support import forking
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -255,18 +256,20 @@ class Stage:
 
 async def run_cli(*arguments, cwd, stdin=b"", **environment):
     """The exit status, standard output and standard error of one command."""
+    about = (list(map(str, arguments)), cwd, os.environ | {"PYTHONPATH": str(ROOT)} | environment)
+    code, output, errors = await (_run_piped(stdin, *about) if stdin else forking.run(*about))
+    assert b"Traceback" not in errors, errors.decode()
+    return code, output.decode(), errors.decode()
+
+
+async def _run_piped(stdin, arguments, cwd, environment):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "stepline", *map(str, arguments)),
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.PIPE,
+        sys.executable, "-m", "stepline", *arguments, cwd=cwd, env=environment, **pipes
     )
     try:
         output, errors = await process.communicate(stdin)
     finally:
         if process.returncode is None:
             process.kill()
-    assert b"Traceback" not in errors, errors.decode()
-    return process.returncode, output.decode(), errors.decode()
+    return process.returncode, output, errors
