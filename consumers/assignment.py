@@ -183,10 +183,13 @@ class Assignment:
                     return
                 await self._consumer.commit({tp: (at, testimony) for tp, _, at in moved})
                 await self._rewinds.note({tp: at for tp, p, at in moved if at != p.committed})
-        except (KafkaError, TimeoutError) as error:
+        except TimeoutError:
+            reason = f"Redis or Kafka did not answer in {_COMMIT_SECONDS} s"
+            self._log.warning("commit failed", reason=reason)
+            return
+        except KafkaError as error:
             # Routine in a rebalance. Whoever reads these records again finds their tasks finished.
-            report = self._log.warning if isinstance(error, TimeoutError) else self._log.info
-            report("commit failed", reason=describe(error))
+            self._log.info("commit failed", reason=describe(error))
             return
         for _, progress, offset in moved:
             progress.committed = offset
