@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from stepline.agents.models.turns import Prompt, Turn
+from stepline.agents.models.prompts import CheckedPrompt, Message, Prompt, Turn, UserMessage
 from stepline.schemas import exact_json
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.shapes import Shape
@@ -16,11 +16,11 @@ class WrongAnswer(Exception):
     """The model was told what is wrong, and gets another turn."""
 
 
-def begin(instructions: str, message: str | None, schema: dict[str, Any] | None) -> Prompt:
+def begin(instructions: str, schema: dict[str, Any] | None, *messages: Message) -> CheckedPrompt:
     if schema is not None:
         demand = "Your final answer must be JSON alone, valid against this schema:\n"
         instructions += f"\n\n{demand}{exact_json.dumps(schema).decode()}"
-    return Prompt(instructions.strip(), [] if message is None else [message], output_schema=schema)
+    return CheckedPrompt(instructions.strip(), list(messages), output_schema=schema)
 
 
 def json_in(text: str) -> Any:
@@ -41,7 +41,7 @@ class Answers:
         # A journaled correction stands even if today's schema would accept the answer.
         if not self._run.journal.get(correction_path):
             try:
-                return self._parse(turn.text)
+                return self._parse(turn)
             except exact_json.JsonError as error:
                 problem = f"it is not JSON ({error})"
             except ValueError as error:
@@ -51,12 +51,14 @@ class Answers:
                 raise StepFailed(reason, cause="invalid_output", step=path)
         self._retries_left -= 1
         text = f"That answer is not valid: {problem}. Answer again."
-        prompt.messages.append(await self._run.note(correction_path, "note", text))
+        prompt.messages.append(UserMessage(await self._run.note(correction_path, "note", text)))
         raise WrongAnswer
 
-    def _parse(self, text: str) -> Any:
+    def _parse(self, turn: Turn) -> Any:
+        if turn.stop == "empty":
+            raise ValueError("it is empty")
         if self._shape is None:
-            return text
-        answer = json_in(text)
+            return turn.text
+        answer = json_in(turn.text)
         self._shape.parse(answer)
         return answer

@@ -2,18 +2,28 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepline.agents import answers, documents
+from stepline.agents import answers, attachments, documents
 from stepline.agents.documents import Document
 from stepline.agents.models import integrity, tokens
-from stepline.agents.models.steps import OVERFLOW, TooLarge
-from stepline.agents.models.turns import CallResult, Message, Prompt, Turn
-from stepline.agents.program import EVENT_LIST, Context
+from stepline.agents.models.prompts import (
+    CheckedPrompt,
+    Message,
+    ToolCall,
+    ToolResult,
+    Turn,
+    UserMessage,
+)
+from stepline.agents.models.provider_errors import OVERFLOW
+from stepline.agents.models.steps import TooLarge
+from stepline.agents.program import EVENT_LIST, Context, Program
 from stepline.agents.records import ledger, lists
 from stepline.agents.records.fitting import Fitting
 from stepline.agents.records.lists import Listing
 from stepline.schemas.errors import BusinessError, StepFailed
+from stepline.schemas.files import File
 from stepline.schemas.secrets import brief
 from stepline.state.entries import Entry
 from stepline.state.journal import UNCONFIRMED
@@ -25,21 +35,30 @@ _SHARE_OF_ROOM = 0.75
 
 @dataclasses.dataclass(slots=True)
 class Observation:
-    """The event, or the result of the call with this ID."""
+    """The event, or the result of a call."""
 
-    call_id: str | None
+    call: ToolCall | None
     document: Document
     is_error: bool = False
     listing: Listing | None = None
+    files: Sequence[File] = ()
+
+
+def opening_prompt(program: Program) -> CheckedPrompt:
+    """What every task of an agent begins with."""
+    agent, shape = program.agent, program.output_shape
+    if agent.handler:
+        return answers.begin(agent.instructions, None)
+    instructions = f"{agent.instructions}\n\n{documents.DATA_RULE}"
+    prompt = answers.begin(instructions, shape.schema if shape else None)
+    prompt.tools = [offered.offer for offered in program.offers.values()]
+    return prompt
 
 
 class Conversation:
     def __init__(self, context: Context) -> None:
         self._context = context
-        shape = context.program.output_shape
-        instructions = f"{context.agent.instructions}\n\n{documents.DATA_RULE}"
-        self.prompt = answers.begin(instructions, None, shape.schema if shape else None)
-        self.prompt.tools = context.program.offers
+        self.prompt = opening_prompt(context.program)
         self._background: Document = {}
         self._listings: list[tuple[str, Listing]] = []
         self._names: Counter[str] = Counter()
@@ -55,8 +74,10 @@ class Conversation:
             listing = Listing.of(EVENT_LIST, EVENT_LIST, spec, ids, items, context.screen)
             self._listings.append((EVENT_LIST, listing))
             self._names[EVENT_LIST] += 1
-        self._background = documents.of_event(context.screen, context.event, data)
-        return Observation(None, self._background, listing=listing)
+        sources = attachments.named_by(context.agent.attachments, context.event)
+        shown = await context.attachments.show(data, sources)
+        self._background = documents.of_event(context.screen, context.event, shown)
+        return Observation(None, self._background, listing=listing, files=shown.files)
 
     async def _refuse_event(self, error: BrokenContract) -> NoReturn:
         reason = f"The event's records could not be confirmed: {brief(str(error))}"
@@ -65,14 +86,15 @@ class Conversation:
         await self._context.run.note(EVENT_LIST, "failure", failure)
         raise StepFailed(reason, cause=UNCONFIRMED, step=EVENT_LIST)
 
-    def observe(self, path: str, call: dict[str, str], result: Any) -> Observation:
-        screen, name = self._context.screen, call["name"]
+    async def observe(self, path: str, call: ToolCall, result: Any) -> Observation:
+        screen, name = self._context.screen, call.name
         tool = self._context.program.app.tools.get(name)
         if isinstance(result, StepFailed):
             is_error = not isinstance(result, BusinessError)
-            return Observation(call["id"], documents.of_error(screen, result, tool), is_error)
+            return Observation(call, documents.of_error(screen, result, tool), is_error)
         if "source" not in result:
-            return Observation(call["id"], documents.of_result(screen, result))
+            shown = await self._context.attachments.show(result["data"])
+            return Observation(call, documents.of_result(screen, result, shown), files=shown.files)
 
         self._names[name] += 1
         label = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
@@ -84,7 +106,7 @@ class Conversation:
                 {"total": source["total"]} if source["total"] else {}
             )
         self._listings.append((name, listing))
-        return Observation(call["id"], {"status": "ok"}, listing=listing)
+        return Observation(call, {"status": "ok"}, listing=listing)
 
     async def details(self, path: str, round: int, tool: str, arguments: Any) -> Any:
         """The generated tool that gives one record whole. Nothing leaves the process."""
@@ -131,27 +153,25 @@ class Conversation:
                 await largest.fit(largest.size // 2, overflowed=True)
             else:
                 self.prompt = prompt
-                prompt.messages.append(turn)
                 return turn
 
     def _room(self, news: list[Observation], fittings: dict[int, Fitting]) -> float:
         room = tokens.room_left(self._context.model.definition, self._with(news, fittings))
         return room * _SHARE_OF_ROOM if self.prompt.tools else room
 
-    def _with(self, news: list[Observation], fittings: dict[int, Fitting]) -> Prompt:
+    def _with(self, news: list[Observation], fittings: dict[int, Fitting]) -> CheckedPrompt:
         """The prompt as it would be with the news, and with the lists that have been fitted."""
         fitted = {position: fitting for position, fitting in fittings.items() if fitting.document}
         messages: list[Message] = []
         results = []
         for position, item in enumerate(news):
             part = fitted[position].document if position in fitted else {}
-            if item.call_id is None:
-                messages.append(
-                    documents.render(item.document | ({"records": part} if part else {}))
-                )
+            if item.call is None:
+                text = documents.render(item.document | ({"records": part} if part else {}))
+                messages.append(UserMessage(text, item.files))
             else:
                 text = documents.render(item.document | part)
-                results.append(CallResult(item.call_id, text, item.is_error))
+                results.append(ToolResult(item.call, text, item.is_error, item.files))
         return dataclasses.replace(
             self.prompt,
             messages=[*self.prompt.messages, *messages, *([results] if results else [])],

@@ -7,10 +7,13 @@ from typing import Any
 
 from stepline.agents import answers
 from stepline.agents.conversation import Conversation, Observation
+from stepline.agents.models.prompts import ToolCall
 from stepline.agents.program import Context
-from stepline.schemas import exact_json
+from stepline.schemas import exact_json, files
 from stepline.schemas.errors import StepFailed
 from stepline.state.journal import VIOLATION
+
+_END_THE_TASK = (VIOLATION, files.TOO_LARGE, files.UNSUPPORTED)
 
 
 async def converse(context: Context) -> Any:
@@ -39,16 +42,18 @@ async def converse(context: Context) -> Any:
 
 
 async def _act(
-    context: Context, conversation: Conversation, turn: str, round: int, calls: list[dict[str, str]]
+    context: Context, conversation: Conversation, turn: str, round: int, calls: list[ToolCall]
 ) -> list[Observation]:
     paths = [f"{turn}/call{position}" for position in range(1, len(calls) + 1)]
     pending = []
     for path, call in zip(paths, calls, strict=True):
-        name = call["name"]
+        name = call.name
         try:
-            arguments = exact_json.loads(call["arguments"])
+            arguments = exact_json.loads(call.arguments)
         except exact_json.JsonError:
-            arguments = call["arguments"]  # Never repaired; the gateway refuses it.
+            arguments = call.arguments  # Never repaired; the gateway refuses it.
+        if offered := context.program.offers.get(name):
+            arguments = offered.own_arguments(arguments)
         if name in context.program.details_tools:
             pending.append(conversation.details(path, round, name, arguments))
         else:
@@ -57,7 +62,7 @@ async def _act(
     # Every call ends before a failure ends the task, so that no write is left half-way.
     results = await asyncio.gather(*pending, return_exceptions=True)
     for result in results:
-        is_for_the_model = isinstance(result, StepFailed) and result.cause != VIOLATION
+        is_for_the_model = isinstance(result, StepFailed) and result.cause not in _END_THE_TASK
         if isinstance(result, BaseException) and not is_for_the_model:
             raise result
-    return [conversation.observe(*each) for each in zip(paths, calls, results, strict=True)]
+    return [await conversation.observe(*each) for each in zip(paths, calls, results, strict=True)]

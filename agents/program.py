@@ -1,10 +1,11 @@
 """An agent's definition, prepared once for all of its tasks, and what one task works with."""
 
+from stepline.agents.attachments import Attachments
 from stepline.agents.memory import TaskMemory
-from stepline.agents.models import tokens
-from stepline.agents.models.client import Complete, HttpModel
-from stepline.agents.models.steps import ModelSteps, ReadyModel
-from stepline.agents.models.turns import ToolOffer
+from stepline.agents.models import routes, tool_schemas
+from stepline.agents.models.exchange import ReadyModel
+from stepline.agents.models.routes import StandIn
+from stepline.agents.models.steps import ModelSteps
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.events import Event, Intake
 from stepline.schemas.model_definition import Model
@@ -24,7 +25,7 @@ EVENT_LIST = "event"
 
 
 class Program:
-    def __init__(self, catalogue: Catalogue, name: str, complete: Complete | None = None) -> None:
+    def __init__(self, catalogue: Catalogue, name: str, stand_in: StandIn | None = None) -> None:
         self.catalogue = catalogue
         self.app = app = catalogue.app
         self.name = name
@@ -39,7 +40,7 @@ class Program:
             if agent.max_tool_calls is None
             else agent.max_tool_calls
         )
-        self.models = [self._prepare(model, complete) for model in agent.models]
+        self.models = [self._prepare(model, stand_in) for model in agent.models]
         self._downstreams: dict[str, Downstream] = {}
 
         sources = {tool: app.tools[tool].records for tool in agent.tools} | {
@@ -51,17 +52,31 @@ class Program:
         }
         for taken in self.details_tools.keys() & set(agent.tools):
             raise DefinitionError(f"Rename the tool '{taken}': key_fields generates one so named.")
-        ready = {tool: catalogue.tools[tool] for tool in agent.tools}
-        self.offers = [_offer(n, t.description, t.offered_parameters) for n, t in ready.items()] + [
-            _offer(tool, f"All fields of one record from {source}.", _DETAILS_PARAMETERS)
-            for tool, source in self.details_tools.items()
-        ]
+        self.offers = {} if agent.handler else self._offers()
 
-    def _prepare(self, model: Model, complete: Complete | None) -> ReadyModel:
+    def _offers(self) -> dict[str, tool_schemas.Offered]:
+        offers = {}
+        for name in self.agent.tools:
+            tool = self.catalogue.tools[name]
+            about = (tool.description, tool.invoker.parameters, tool.hidden_parameters)
+            offers[name] = tool_schemas.offer(name, *about)
+        for name, source in self.details_tools.items():
+            description = f"All fields of one record from {source}."
+            offers[name] = tool_schemas.offer(name, description, _DETAILS_PARAMETERS)
+        if any(model.wire_format == "gemini" for model in self.agent.models):
+            for name in (name for name in offers if name[0].isdigit()):
+                raise DefinitionError(
+                    f"Gemini refuses the tool '{name}'. Begin its name with a letter."
+                )
+        return offers
+
+    def _prepare(self, model: Model, stand_in: StandIn | None) -> ReadyModel:
         policy = self.app.tool_execution.model_copy(update={"max_retries": model.max_retries})
         return ReadyModel(
             model,
-            complete or HttpModel(model, self.catalogue.transport),
+            routes.through_stand_in(model, stand_in)
+            if stand_in
+            else routes.connect(model, self.catalogue.transport),
             self.catalogue.limiter(model.downstream_name),
             Downstream(f"model {model.name}", policy, needs_witness=True),
         )
@@ -72,10 +87,6 @@ class Program:
             downstream = Downstream(f"step {function_name}", self.app.tool_execution)
             self._downstreams[function_name] = downstream
         return self._downstreams[function_name]
-
-
-def _offer(name: str, description: str, parameters: dict[str, object]) -> ToolOffer:
-    return ToolOffer(name, description, parameters, tokens.most_in([name, description, parameters]))
 
 
 class Context:
@@ -89,5 +100,6 @@ class Context:
         self.screen = program.catalogue.screen
         self.gateway = Gateway(program.catalogue, self.agent, run, event, shadow)
         self.memory = TaskMemory(self.agent.memory, run, event) if self.agent.memory else None
+        self.attachments = Attachments(run, program.catalogue.downloads, shadow)
         spending = self.gateway.spending
         self.model = ModelSteps(program.models, run, event, spending, self.agent.capture)

@@ -10,7 +10,10 @@ from stepline.state.entries import Entry
 # A row is named by task type, tenant, kind and name. Its last number is kept as a maximum.
 COLUMNS = {
     "task": ("tasks", ""),
-    "model": ("model_calls", "input_tokens", "output_tokens", "cached_tokens", "lost_calls", ""),
+    "model": (
+        *("model_calls", "input_tokens", "output_tokens", "cached_tokens", "lost_calls"),
+        *("cache_write_tokens", ""),
+    ),
     "tool": ("tool_calls", "result_bytes", "largest_result_bytes"),
 }
 

@@ -6,12 +6,14 @@ import copy
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from stepline.agents import answers, documents
+from stepline.agents import answers, attachments, documents
+from stepline.agents.attachments import Source
+from stepline.agents.models.prompts import UserMessage
 from stepline.agents.program import Context
 from stepline.schemas import exact_json, secrets
 from stepline.schemas.definition_parts import MAX_SECONDS
@@ -106,29 +108,35 @@ class Task:
         path = f"{tool}@{key[:12]}"
         return (await self._gateway.call(path, next(self._rounds), tool, given, key))["data"]
 
-    async def ask(self, prompt: str, *, data: Any = None, schema: Any = None) -> Any:
+    async def ask(
+        self, prompt: str, *, data: Any = None, schema: Any = None, files: Sequence[Source] = ()
+    ) -> Any:
         """Ask the agent's model. Pass outside text as `data`, so that it is marked as such.
 
-        With a JSON Schema or a type, the answer is checked and parsed.
+        With a JSON Schema or a type, the answer is checked and parsed. Each of `files` is a URL,
+        a `data:` URI, a File, or a file from the result of a step or a call.
         """
         agent, screen = self._context.agent, self._context.screen
         if agent.model is None:
             name = self._program.name
             raise DefinitionError(f"task.ask needs a model. Give the agent '{name}' one.")
-        name = f"ask@{exact_json.digest(prompt, *([] if data is None else [data]))[:12]}"
+        sources = attachments.as_sources(files)
+        asked = [prompt, data, sources] if sources else [prompt] if data is None else [prompt, data]
+        name = f"ask@{exact_json.digest(*asked)[:12]}"
         root, round = f"{name}.{self._use(name)}", next(self._rounds)
         shape = None if schema is None else Shape(schema)
         instructions, message = agent.instructions, documents.escaped(screen.masked(prompt))
-        if data is not None:
-            document = documents.screened(screen, {}, data=exact_json.round_trip(data)[1])
+        shown = await self._context.attachments.show(exact_json.round_trip(data)[1], sources)
+        if data is not None or sources:
+            document = documents.of_data(screen, {}, shown)
             instructions += f"\n\n{documents.DATA_RULE}"
             message += f"\n\n{documents.render(document)}"
-        conversation = answers.begin(instructions, message, shape.schema if shape else None)
+        question = UserMessage(message, shown.files)
+        conversation = answers.begin(instructions, shape.schema if shape else None, question)
         final = answers.Answers(self._run, shape, agent.max_output_retries)
         for number in itertools.count(1):
             path = f"{root}/turn{number}"
             turn = await self._context.model.turn(path, round, conversation)
-            conversation.messages.append(turn)
             with contextlib.suppress(answers.WrongAnswer):
                 answer = await final.accept(path, turn, conversation)
                 return shape.parse(answer) if shape else answer

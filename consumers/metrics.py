@@ -91,7 +91,8 @@ class Metrics:
                 )
                 if kind == "model" and entry.usage and "model_calls" in entry.usage:
                     counts = {
-                        n: entry.usage.get(f"{n}_tokens", 0) for n in ("input", "output", "cached")
+                        n: entry.usage.get(f"{n}_tokens", 0)
+                        for n in ("input", "output", "cached", "cache_write")
                     }
                     counts |= {n: value["sent"][f"{n}_tokens"] for n in ("fewest", "most")}
                     for name, count in counts.items():

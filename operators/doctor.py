@@ -8,15 +8,14 @@ from typing import Any, Literal, NamedTuple
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import KafkaError
 
-from stepline.agents.models import client
-from stepline.agents.models.turns import Prompt
+from stepline.agents.program import Program
 from stepline.consumers import oversight, preflight
+from stepline.operators import model_checks
 from stepline.producers import rights, topics
 from stepline.producers.reader import Reader, reading
 from stepline.schemas import hosts, secrets, settings
 from stepline.schemas.app_definition import App
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.model_definition import Model
 from stepline.state.redis_store import RedisStore
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.faults import GrantGone, Uncertain
@@ -41,15 +40,9 @@ async def examine(app: App, report: Callable[[Finding], None]) -> None:
         for name in app.agents if reader else ():
             await doctor.attempt(f"agent {name}", doctor.agent(name, reader, store))
         transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
-        for model in {
-            (m.name, m.base_url): m for a in app.agents.values() for m in a.models
-        }.values():
-            await doctor.attempt(
-                f"model {model.name}",
-                doctor.model(model, transport),
-                "Check its name, base_url and api_key.",
-            )
         if catalogue := await doctor.attempt("tools", doctor.catalogue(transport)):
+            for name in app.agents:
+                await doctor.models(name, catalogue)
             for name in app.tools:
                 await doctor.attempt(
                     f"tool {name}", doctor.tool(name, catalogue), "Check its address and `auth`."
@@ -167,10 +160,15 @@ class _Doctor:
                     ),
                 )
 
-    async def model(self, model: Model, transport: Transport) -> None:
-        prompt, brief = Prompt("", ["Say OK."]), model.model_copy(update={"max_output_tokens": 16})
-        await client.HttpModel(model, transport)(prompt, client.encode(brief, prompt))
-        self._report(Finding("ok", f"model {model.name}", "It answers."))
+    async def models(self, name: str, catalogue: Catalogue) -> None:
+        try:
+            program = Program(catalogue, name)
+        except SteplineError as error:
+            self._report(Finding("error", f"agent {name}", str(error)))
+            return
+        for model in program.models:
+            async for level, text in model_checks.check(program, model):
+                self._report(Finding(level, f"model {model.definition.name}", text))
 
     async def catalogue(self, transport: Transport) -> Catalogue:
         catalogue = await self._stack.enter_async_context(

@@ -59,6 +59,7 @@ class Agent(Definition):
     identity: IdentityRules = Field(default_factory=IdentityRules)
     task_type: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
     records: RecordList | None = None
+    attachments: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
     latest_only: bool = False
     max_age_seconds: Seconds | None = None
     memory: Memory | None = None
@@ -103,6 +104,8 @@ class Agent(Definition):
             raise ValueError("'memory' needs a key's tasks in order; keep hold_key_while_waiting")
         if self.handler and (self.verdict_schema or self.records):
             raise ValueError("'records' and 'verdict_schema' belong to the model loop")
+        if self.handler and self.attachments:
+            raise ValueError("'attachments' belongs to the model loop; give task.ask its `files`")
         return self
 
     @model_validator(mode="after")

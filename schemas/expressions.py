@@ -18,6 +18,7 @@ class ExpressionError(SteplineError):
 
     #: The cause without any value, which the message may quote.
     missing = "it could not be evaluated"
+    is_missing_field = False
 
 
 @cache
@@ -54,6 +55,7 @@ def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
         return run({name: available[name] for name in wanted if name in available})
     except KeyError as error:
         failure = ExpressionError(f"the field {error} is missing")
+        failure.is_missing_field = True
         if isinstance(expression, str) and f".{error.args[0]}" in expression:
             failure.missing = str(failure)
         raise failure from None

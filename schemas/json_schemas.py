@@ -44,6 +44,15 @@ def allow_null(schema: dict[str, Any]) -> dict[str, Any]:
     return rest | {"type": list(dict.fromkeys([*types, "null"]))}
 
 
+def with_numeric_bounds(schema: dict[str, Any]) -> dict[str, Any]:
+    """Draft 4 and OpenAPI 3.0 make a bound exclusive with a flag beside it."""
+    schema = dict(schema)
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
+            schema[flag] = schema.pop(bound)
+    return schema
+
+
 class SchemaFile:
     """A schema whose references lead to the files of one folder, and nowhere else."""
 

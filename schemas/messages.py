@@ -18,11 +18,12 @@ class Position(BaseModel):
 
 
 class Usage(BaseModel):
-    """Input tokens include the cached ones."""
+    """Input tokens include those that were read from the cache, and those written to it."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
     model_calls: int = 0
     tool_calls: int = 0
     lost_calls: int = 0

@@ -158,16 +158,13 @@ class _Document:
                 for keyword, value in node.items()
                 if keyword not in _NOT_FOR_VALIDATORS and not keyword.startswith("x-")
             }
-            for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-                if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
-                    node[flag] = node.pop(bound)
             if "$ref" in node:
                 name = node["$ref"].removeprefix("#/components/schemas/").replace("/", ".")
                 if name not in library:
                     library[name] = {}  # A schema may refer to itself.
                     library[name] = json_schemas.rewrite(self._follow(node), convert)
                 node["$ref"] = f"#/$defs/{name}"
-            return json_schemas.allow_null(node)
+            return json_schemas.allow_null(json_schemas.with_numeric_bounds(node))
 
         converted: dict[str, Any] = json_schemas.rewrite(schema, convert)
         return converted | ({"$defs": library} if library else {})

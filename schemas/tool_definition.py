@@ -137,7 +137,7 @@ class Tool(Definition):
     )
     body: Template = Field(None, repr=False)
     form: Template = Field(None, repr=False)
-    reply: Literal["json", "text"] = "json"
+    reply: Literal["json", "text", "file"] = "json"
     contract: Contract | None = None
     records: Records | None = None
     optional: bool = False
@@ -259,7 +259,9 @@ class Tool(Definition):
 
     def _check_contract(self) -> None:
         contract, records = self.contract, self.records
-        needs_fields = bool(self.http or self.mcp)
+        needs_fields = bool(self.http or self.mcp) and self.reply != "file"
+        if self.reply == "file" and (records or (contract and contract.lists_fields)):
+            raise ValueError("a file has no 'records' and no 'fields'")
         if needs_fields and not (contract.lists_fields if contract else self.is_unchecked):
             raise ValueError(
                 "list the reply's fields under 'contract', or write 'contract: unchecked' "

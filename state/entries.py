@@ -1,4 +1,4 @@
-"""A journal entry, in format version 1."""
+"""A journal entry."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +54,7 @@ class Entry:
                 raise UnusableJournal(
                     f"Journal entry {index} has format {version}. Run a newer Stepline."
                 )
-            case {"v": 1, "path": str(path), "kind": str(kind), "at": int(at), "value": value}:
+            case {"v": 1 | 2, "path": str(path), "kind": str(kind), "at": int(at), "value": value}:
                 return cls(path, kind, value, at, stored.get("ms", 0), stored.get("usage"))
         # Without its first entry, the event, a task cannot even be given an outcome.
         fix = "Restore it in Redis, or cancel the task" if index else "Restore it in Redis"

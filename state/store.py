@@ -8,7 +8,7 @@ from typing import Protocol
 from stepline.state.drift import Drift
 from stepline.state.meters import Meters
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The name of the signal that asks a task to end.
 CANCEL = "cancel"
 UNFINISHED = ("queued", "ready", "running", "waiting")

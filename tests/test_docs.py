@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shlex
+from typing import get_args
 
 import pytest
 from ruamel.yaml import YAML
@@ -13,8 +14,9 @@ from stepline.operators.local.servers import RedisServer
 from stepline.schemas.definition_parts import Definition
 from stepline.schemas.expressions import evaluate
 from stepline.state.redis_store import RedisStore
-from stepline.testing import FakeTool, ScriptedModel, call, simulate
+from stepline.testing import FakeTool, ScriptedModel, call, simulate, simulate_async
 from tests.compatibility import surface
+from tests.models.test_files import pdf, png, uri
 from tests.support.apps import app
 from tests.support.handlers import echo
 from tests.support.stage import ROOT, run_cli
@@ -36,7 +38,8 @@ def python_of(page):
 @pytest.fixture
 def yaml_of(tmp_path, monkeypatch):
     def load(page, **environment):
-        for name, value in environment.items():
+        models = {"MODEL": "openai:usual", "CHEAPER_MODEL": "openai:cheaper"}
+        for name, value in (models | environment).items():
             monkeypatch.setenv(name, value)
         (tmp_path / "app.yaml").write_text(*blocks(page, "yaml"))
         return load_app(tmp_path / "app.yaml")
@@ -90,6 +93,37 @@ def test_the_handler():
         python_of("docs/agents.md")["app"], {"text": "Fire"}, model=ScriptedModel({"urgent": True})
     )
     assert (result.output, len(result.steps)) == (True, 4)
+
+
+def test_the_models_that_are_named_are_current():
+    from anthropic.types import Model as Claude
+    from openai.types import ChatModel
+
+    current = [name for name in get_args(ChatModel) if name.startswith("gpt-6")]
+    current += get_args(get_args(Claude)[0])
+    texts = [file.read_text() for file in (*PAGES, *ROOT.glob("*/*/*.yaml"))]
+    named = set(re.findall(r"\b(?:gpt|claude)-[\w.-]*\w", "".join(texts)))
+    assert named
+    assert named <= set(current)
+
+
+async def test_the_provider():
+    assert (await simulate_async(python_of("docs/models.md")["app"], {})).output == "Hello."
+
+
+def test_the_attachments(yaml_of):
+    model, photo = ScriptedModel("A dent."), uri(png(9))
+    assert simulate(yaml_of("docs/files.md"), {"files": [photo]}, model=model).output == "A dent."
+    assert '"files":[{"attachment":1}]' in model.seen[0]
+    app, model = python_of("docs/files.md")["app"], ScriptedModel("42 euros.")
+    invoice = FakeTool(stepline.File(data=pdf()))
+    result = simulate(app, {"order": "A-1"}, model=model, tools={"invoice": invoice})
+    assert (result.output, "application/pdf" in model.seen[0]) == ("42 euros.", True)
+
+
+def test_the_models(yaml_of):
+    model = yaml_of("docs/models.md").agents["support"].model
+    assert (model.wire_format, model.prompt_caching) == ("messages", True)
 
 
 def test_the_tools(yaml_of):

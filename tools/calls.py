@@ -53,17 +53,10 @@ class ReadyTool:
         return (self.definition.description or self.invoker.description) + notes
 
     @property
-    def offered_parameters(self) -> dict[str, Any]:
-        """The schema that a model is shown: it chooses neither bound arguments nor pages."""
-        records, schema = self.definition.records, dict(self.invoker.parameters)
-        hidden = {*self.definition.bind, records.next.parameter if records and records.next else ""}
-        if "properties" in schema:
-            schema["properties"] = {
-                k: v for k, v in schema["properties"].items() if k not in hidden
-            }
-        if "required" in schema:
-            schema["required"] = [name for name in schema["required"] if name not in hidden]
-        return schema
+    def hidden_parameters(self) -> set[str | None]:
+        """A model chooses neither bound arguments nor pages."""
+        records = self.definition.records
+        return {*self.definition.bind, records.next.parameter if records and records.next else None}
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from stepline.schemas import extras
 from stepline.schemas.app_definition import App, ToolExecution
 from stepline.schemas.contract_definition import Contract, ContractField
 from stepline.schemas.errors import DefinitionError
@@ -11,6 +12,7 @@ from stepline.schemas.tool_definition import Tool
 from stepline.tools.calls import ReadyTool
 from stepline.tools.contracts import ContractCheck
 from stepline.tools.credentials import Credentials
+from stepline.tools.downloads import Downloads
 from stepline.tools.drift import DriftWatch
 from stepline.tools.invoker import Invoker
 from stepline.tools.kinds.http_tool import HttpTool
@@ -29,6 +31,7 @@ class Catalogue:
         self.app = app
         self.transport = transport
         self.screen = Screen(app.screening)
+        self.downloads = Downloads(transport, AllowedHosts(app.allowed_hosts), app.tool_execution)
         self._limiters: dict[str, Limiter] = {}
         self._connectors: dict[str, Connector] = {}
         self.tools = {name: self._prepare(name, tool) for name, tool in app.tools.items()}
@@ -84,10 +87,9 @@ class Catalogue:
         return HttpTool(tool, execution, self.transport, AllowedHosts(self.app.allowed_hosts))
 
     def _connector(self, name: str) -> "Connector":
-        try:
-            from stepline.tools.kinds.mcp_servers import HttpConnector, ProcessConnector
-        except ModuleNotFoundError:
-            raise DefinitionError("MCP tools need Stepline's extra `mcp`. Install it.") from None
+        extras.require("mcp", "mcp", f"The MCP server '{name}'")
+        from stepline.tools.kinds.mcp_servers import HttpConnector, ProcessConnector
+
         if name not in self._connectors:
             server = self.app.mcp_servers[name]
             self._connectors[name] = (

@@ -192,6 +192,8 @@ class ContractCheck:
         check_status(reply.status, reply.headers)
         edition = self._edition(matching, variables) if self._versions else self._shared
         edition.refuse_undeclared_error(reply.body, is_page)
+        if is_page and reply.files:
+            raise BrokenContract(Violation("", "a page of records", "a file beside it"))
         if self._returns is None:
             return edition, reply.body
         listed = _check_shape(self._returns, reply.body, "", listed=True)
@@ -209,7 +211,14 @@ class ContractCheck:
 
     def apply(self, reply: RawReply, variables: Variables) -> Any:
         edition, body = self.open(reply, variables)
-        return edition.apply(body, variables)
+        return with_files(edition.apply(body, variables), reply)
+
+
+def with_files(data: Any, reply: RawReply) -> Any:
+    if not reply.files:
+        return data
+    is_open = isinstance(data, dict) and "files" not in data
+    return (data if is_open else {"result": data} if data else {}) | {"files": list(reply.files)}
 
 
 def _detects(version: Version, reply: RawReply) -> bool:

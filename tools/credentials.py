@@ -46,7 +46,7 @@ def _basic(user: str, password: str) -> Credential:
     return Credential("Basic", token)
 
 
-def _checked(token: Any, source: str) -> str:
+def checked_token(token: Any, source: str) -> str:
     if not (isinstance(token, str) and token and token.isascii() and token.isprintable()):
         raise Unavailable(f"{source} gave no token that can be sent in a header")
     return token
@@ -100,7 +100,7 @@ class Credentials:
             raise Unavailable(
                 f"its credential provider failed: {secrets.describe(error)}"
             ) from None
-        return _checked(token, "its credential provider")
+        return checked_token(token, "its credential provider")
 
     async def _fetch(self, client: OAuthClient, context: CallContext) -> Credential:
         form = {"grant_type": "client_credentials"}
@@ -113,7 +113,7 @@ class Credentials:
         life = _UNSTATED_LIFE_SECONDS * 1.0
         with contextlib.suppress(KeyError, TypeError, ValueError):
             life = min(float(granted["expires_in"]), _LONGEST_LIFE_SECONDS)
-        token = _checked(granted.get("access_token"), "the token server")
+        token = checked_token(granted.get("access_token"), "the token server")
         return Credential("Bearer", token, time.time(), started + life - min(30, life / 2))
 
     async def _subject(self, exchange: TokenExchange, context: CallContext) -> dict[str, str]:

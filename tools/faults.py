@@ -56,6 +56,10 @@ class CredentialRefused(Unavailable):
     pass
 
 
+class Barred(Unavailable):
+    """Usually the key or the address is wrong, but a filter may turn one request away like this."""
+
+
 class GrantGone(Exception):
     """One user may no longer use a tool."""
 
@@ -79,6 +83,11 @@ class BrokenContract(Exception):
                 for v in self.violations
             )
         )
+
+
+class ReplyTooLarge(BrokenContract):
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(Violation("", f"at most {max_bytes} bytes", "more"))
 
 
 class RecordsLost(BrokenContract):

@@ -1,6 +1,6 @@
 """What the gateway needs from any kind of tool."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,8 @@ class RawReply:
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
     url: str = ""
+    # Files that came beside the body, as JSON. They are no fields, so no contract hides them.
+    files: Sequence[Any] = ()
 
 
 class Invoker:

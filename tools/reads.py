@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from stepline.schemas import exact_json
+from stepline.schemas import exact_json, files
 from stepline.schemas.tool_definition import Approval
 from stepline.tools import attempts, cache, paging, questions
 from stepline.tools.calls import Call, ReadyTool
+from stepline.tools.contracts import with_files
 from stepline.tools.faults import BrokenContract, Violation
 from stepline.tools.invoker import RawReply
 
@@ -52,7 +53,9 @@ async def fetch(
     def check_whole(reply: RawReply) -> tuple[dict[str, Any], list[Violation]]:
         variables = call.variables()
         edition, body = tool.contract.open(reply, variables)
-        result = {"data": edition.apply(body, variables)}
+        result = {"data": with_files(edition.apply(body, variables), reply)}
+        if files.may_be_in(result):  # One that is too large must not reach the journal.
+            files.replace_files(result, files.opened)
         return result, edition.broken_rules(body, variables, "ask")
 
     if tool.definition.records:

@@ -10,9 +10,11 @@ from stepline.schemas.errors import Refused, Unavailable
 from stepline.schemas.logs import log
 from stepline.schemas.secrets import brief
 from stepline.state.run import LONGEST_PAUSE_SECONDS, Run, Wait
-from stepline.tools.faults import BrokenContract, TryAgain, Uncertain
+from stepline.tools.faults import Barred, BrokenContract, NoReply, TryAgain, Uncertain
 
 T = TypeVar("T")
+# Sends a request that cannot be at fault itself, and says whether it passed.
+Canary = Callable[[], Awaitable[bool]]
 
 # This many different calls failing with no success between them make an outage.
 _CALLS_IN_AN_OUTAGE = 3
@@ -34,6 +36,7 @@ class Downstream:
         # Attempts are numbered, because only one that began after a fault shows recovery.
         self._attempts = 0
         self._latest_success = 0
+        self._canaries = 0
         self._failing: set[tuple[str, str]] = set()
         self._violations = 0
         self._reason = ""
@@ -45,7 +48,13 @@ class Downstream:
         self._asked_to_wait_until = 0.0
 
     async def call(
-        self, run: Run, path: str, attempt: Callable[[], Awaitable[T]], *, repeatable: bool = True
+        self,
+        run: Run,
+        path: str,
+        attempt: Callable[[], Awaitable[T]],
+        *,
+        repeatable: bool = True,
+        canary: Canary | None = None,
     ) -> T:
         """Outlast outages, and retry other faults a bounded number of times.
 
@@ -54,7 +63,7 @@ class Downstream:
         if last := run.journal.get(f"{path}/attempt{run.journal.count(f'{path}/attempt')}"):
             await run.back_off(last)
         first_fault: int | None = None
-        failed = False
+        failed = canary_passed = False
         while True:
             await self._wait_for_turn(run, failed)
             failed = True
@@ -73,17 +82,28 @@ class Downstream:
                 self._succeeded(number)
                 raise
             except Unavailable as fault:
-                first_fault = None
-                await self._go_down(run, fault)
+                first_fault, is_barred = None, isinstance(fault, Barred)
+                if is_barred and canary_passed:
+                    raise Uncertain(f"it takes other requests, but not this one: {fault}") from None
+                canary_passed = is_barred and await self._passes(canary)
+                if not canary_passed:
+                    await self._go_down(run, fault)
             except Uncertain as fault:
                 first_fault = None if fault.outage else first_fault or self._attempts
-                await self._after_fault(run, path, fault, witnessed or fault.own, repeatable)
+                own_fault = witnessed or fault.own
+                await self._after_fault(run, path, fault, own_fault, repeatable, canary)
             else:
                 self._succeeded(number)
                 return result
 
     async def _after_fault(
-        self, run: Run, path: str, fault: Uncertain, own_fault: bool, repeatable: bool
+        self,
+        run: Run,
+        path: str,
+        fault: Uncertain,
+        own_fault: bool,
+        repeatable: bool,
+        canary: Canary | None,
     ) -> None:
         if not own_fault and len(self._failing) < _CALLS_IN_AN_OUTAGE:
             self._failing.add((run.journal.ticket.task_id, path))
@@ -95,6 +115,10 @@ class Downstream:
         attempts = run.journal.count(f"{path}/attempt") + 1
         spent = not fault.retry or attempts > self._policy.max_retries
         if down or (spent and fault.retry and self._needs_witness and not own_fault):
+            # A server that struggles gets one canary at a time, and one that hangs gets none.
+            is_worth_it = not (isinstance(fault, NoReply) or (fault.retry and self._canaries))
+            if is_worth_it and await self._passes(canary):
+                return None
             return await self._go_down(run, fault)
         if spent:
             raise fault
@@ -104,6 +128,18 @@ class Downstream:
         noted = await run.record(f"{path}/attempt{attempts}", "attempt", details)
         run.log.warning("retrying", step=path, attempt=attempts, reason=reason)
         return await run.back_off(noted)
+
+    async def _passes(self, canary: Canary | None) -> bool:
+        if canary is None:
+            return False
+        number = self._attempts = self._attempts + 1
+        self._canaries += 1
+        try:
+            if passed := await canary():
+                self._succeeded(number)
+        finally:
+            self._canaries -= 1
+        return passed
 
     async def _wait_for_turn(self, run: Run, failed: bool) -> None:
         while True:

@@ -16,7 +16,7 @@ import httpx
 
 from stepline.schemas.errors import Unavailable
 from stepline.schemas.secrets import describe
-from stepline.tools.faults import BrokenContract, NoReply, Violation
+from stepline.tools.faults import BrokenContract, NoReply, ReplyTooLarge, Violation
 
 MAX_REPLY_BYTES = 10 * 1024 * 1024
 _HEADERS = {"user-agent": "stepline", "accept": "application/json", "accept-encoding": "identity"}
@@ -145,5 +145,5 @@ async def _exchange(
         except zlib.error:
             raise BrokenContract(Violation("", "gzip or deflate", "other bytes")) from None
     if max(len(body), len(content)) > max_bytes:
-        raise BrokenContract(Violation("", f"at most {max_bytes} bytes", "more"))
+        raise ReplyTooLarge(max_bytes)
     return Reply(response.status_code, response.headers, content)

@@ -1,5 +1,6 @@
 """Reads the bytes about to be sent, and stops them unless every message and record is there."""
 
+import base64
 import contextlib
 import re
 from collections import Counter
@@ -8,11 +9,13 @@ from typing import Any
 
 import orjson
 
-from stepline.agents.models.turns import Prompt, ShownList, Turn
+from stepline.agents.models.prompts import CheckedPrompt, ShownList, outside_parts
 from stepline.schemas import exact_json
 from stepline.schemas.errors import StepFailed
+from stepline.schemas.files import File
 from stepline.tools.faults import name_some
 
+_THE_MODELS_OWN = ("assistant", "model", "function_call", "reasoning")
 _WORD = re.compile(r"[A-Za-z0-9_]+(?:[-.:/][A-Za-z0-9_]+)*")
 
 
@@ -23,18 +26,31 @@ class Dropped(StepFailed):
         self.details = {"hop": "request", **details}
 
 
-def verify(body: bytes, prompt: Prompt) -> dict[str, int]:
+def verify(body: bytes, prompt: CheckedPrompt) -> dict[str, int]:
     """How many records of each list the body holds. Raises Dropped."""
-    texts = Counter(_texts(orjson.loads(body).get("messages")))
+    texts = Counter(_outside_texts(body))
     found = lists_in(texts) if prompt.lists else {}
     counts = {shown.name: _count(shown, found.get(shown.name, [])) for shown in prompt.lists}
     for number, message in enumerate(prompt.messages, 1):
-        if not isinstance(message, Turn):
-            for text in [message] if isinstance(message, str) else [r.text for r in message]:
-                if text and not texts[text]:
-                    raise Dropped(f"message {number} is missing from it or was changed")
-                texts[text] -= 1
+        for part in outside_parts(message):
+            if part.text and not texts[part.text]:
+                raise Dropped(f"message {number} is missing from it or was changed")
+            texts[part.text] -= 1
+            if not all(any(texts[form] for form in forms_of(file)) for file in part.files):
+                raise Dropped(f"a file of message {number} is missing from it or was changed")
     return counts
+
+
+def forms_of(file: File) -> Iterator[str]:
+    yield file.base64
+    yield file.data_uri
+    yield base64.urlsafe_b64encode(file.data).decode()
+
+
+def _outside_texts(body: bytes | str) -> Iterator[str]:
+    """Every text in the conversation that the model did not write, in any provider's format."""
+    request = orjson.loads(body)
+    return _texts([request.get(name) for name in ("messages", "input", "contents")])
 
 
 def _texts(node: Any) -> Iterator[str]:
@@ -43,13 +59,13 @@ def _texts(node: Any) -> Iterator[str]:
     elif isinstance(node, list):
         for item in node:
             yield from _texts(item)
-    elif isinstance(node, dict) and node.get("role") != "assistant":
-        yield from _texts(node.get("content") or node.get("text"))
+    elif isinstance(node, dict) and node.get("role", node.get("type")) not in _THE_MODELS_OWN:
+        yield from _texts(list(node.values()))
 
 
 def lists_in(texts: Iterable[str]) -> dict[str, list[Any]]:
     found = {}
-    for text in texts:
+    for text in (text for text in texts if text.startswith("{")):
         with contextlib.suppress(exact_json.JsonError):
             match exact_json.loads(text, max_depth=exact_json.ENVELOPE_DEPTH):
                 case {"list": str(name), "data": list(records)}:
@@ -60,7 +76,7 @@ def lists_in(texts: Iterable[str]) -> dict[str, list[Any]]:
 
 
 def lists_in_body(body: bytes | str) -> dict[str, list[Any]]:
-    return lists_in(_texts(orjson.loads(body).get("messages")))
+    return lists_in(_outside_texts(body))
 
 
 def id_of(record: Any) -> str:

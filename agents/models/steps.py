@@ -1,26 +1,24 @@
 """Asks a model for its next turn, as a durable step, and checks the way there and back."""
 
+import dataclasses
 import time
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepline.agents.models import client, integrity, tokens
-from stepline.agents.models.turns import Prompt, Turn
-from stepline.schemas import secrets
+from stepline.agents.models import integrity, reasoning, tokens
+from stepline.agents.models.exchange import CUT_OFF, TRUNCATED, Exchange, ReadyModel
+from stepline.agents.models.prompts import CheckedPrompt, JournaledTurn, ToolCall, Turn, texts_of
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.events import Event
 from stepline.schemas.model_definition import Model
 from stepline.state.entries import Entry
 from stepline.state.run import Run
 from stepline.tools.budgets import Spending
-from stepline.tools.faults import NoReply, Uncertain
-from stepline.tools.quotas import Limiter
-from stepline.tools.retries import Downstream
+from stepline.tools.faults import Uncertain
 
-OVERFLOW, CUT_OFF, TRUNCATED = "context_overflow", "output_cut_off", "truncated_at_server"
 _IDS_LOGGED = 20
+_MOST_PAUSES = 10
 
 
 class TooLarge(Exception):
@@ -28,68 +26,69 @@ class TooLarge(Exception):
 
 
 @dataclass(slots=True)
-class ReadyModel:
-    definition: Model
-    complete: client.Complete
-    limiter: Limiter
-    downstream: Downstream
-
-
 class ModelSteps:
     """One task's way to its model. The first of `models` is used unless a budget names another."""
 
-    def __init__(
-        self,
-        models: Sequence[ReadyModel],
-        run: Run,
-        event: Event,
-        spending: Spending,
-        capture: bool,
-    ) -> None:
-        self._models = models
-        self._run = run
-        self._event = event
-        self._spending = spending
-        self._capture = capture
+    models: Sequence[ReadyModel]
+    run: Run
+    event: Event
+    spending: Spending
+    capture: bool
 
     @property
     def definition(self) -> Model:
-        return self._models[0].definition
+        return self.models[0].definition
 
     async def turn(
-        self, path: str, round: int, prompt: Prompt, shrink_on: Collection[str] = ()
-    ) -> Turn:
-        """The journaled turn at `path`. Raises TooLarge for those causes, or else StepFailed."""
-        run = self._run
+        self, path: str, round: int, prompt: CheckedPrompt, shrink_on: Collection[str] = ()
+    ) -> JournaledTurn:
+        """The journaled turn at `path`, which is added to the prompt.
+
+        Raises TooLarge for the causes in `shrink_on`, and StepFailed for others.
+        """
+        for pauses in range(_MOST_PAUSES + 1):
+            step = f"{path}/more{pauses}" if pauses else path
+            turn = await self._step(step, round, prompt, shrink_on)
+            prompt.messages.append(turn)
+            if turn.stop != "paused":
+                return turn
+        reason = f"The provider paused the model's turn more than {_MOST_PAUSES} times."
+        raise StepFailed(reason, cause="model_failed", step=path)
+
+    async def _step(
+        self, path: str, round: int, prompt: CheckedPrompt, shrink_on: Collection[str]
+    ) -> JournaledTurn:
+        run = self.run
         stored = await run.step(path, "model", lambda: self._record(path, round, prompt, shrink_on))
         if "cause" in stored:
             raise TooLarge
         entry = run.journal.get(path)
-        usage = entry.usage if entry and entry.usage else {}
-        return Turn(
+        return JournaledTurn(
             stored["text"],
-            stored["calls"],
-            "finished",
-            usage,
+            [ToolCall(**call) for call in stored["calls"]],
+            stored.get("stop", "finished"),
+            entry.usage if entry and entry.usage else {},
             stored.get("native"),
             stored["model"],
+            stored.get("prefix", ""),
+            stored.get("turns_without_reasoning", 0),
         )
 
     async def _record(
-        self, path: str, round: int, prompt: Prompt, shrink_on: Collection[str]
+        self, path: str, round: int, prompt: CheckedPrompt, shrink_on: Collection[str]
     ) -> Entry:
-        run, started = self._run, time.monotonic()
-        model, turn = self._models[0], None
-        sent: dict[str, Any] = {}
+        run, started = self.run, time.monotonic()
+        exchange, turn = Exchange(self.models[0], run, self.event, self.capture), None
         # A provider may charge for a request whose answer never reached the journal.
-        lost = Counter(lost_calls=int(run.follows_crash))
+        exchange.usage["lost_calls"] += run.follows_crash
         value: dict[str, Any]
         try:
-            cheaper = await self._spending.model_to_use()
-            model = next((ready for ready in self._models if ready.definition is cheaper), model)
-            turn = await self._send(model, path, prompt, sent, lost)
-            _check_usable(model.definition, turn, sent)
-            value = turn.to_json()
+            cheaper = await self.spending.model_to_use()
+            exchange.model = next(
+                (m for m in self.models if m.definition is cheaper), exchange.model
+            )
+            turn = await exchange.complete(path, prompt)
+            value = _to_journal(turn, exchange, prompt)
         except integrity.Dropped as error:
             value = {"cause": error.cause, "reason": str(error), "incident": error.details}
         except StepFailed as error:
@@ -99,104 +98,37 @@ class ModelSteps:
 
         # What the caller will send again in parts is no failure, so a retried task keeps it.
         kind = "model" if "cause" not in value or value["cause"] in shrink_on else "failure"
-        usage = (
-            {name: n for name, n in turn.usage.items() if n} | {"model_calls": 1} if turn else {}
-        )
-        usage |= +lost
-        value |= {"model": model.definition.name, "sent": sent}
+        model, usage = exchange.model.definition, dict(+exchange.usage)
+        value |= {"model": model.name, "sent": exchange.sent}
         ms = int((time.monotonic() - started) * 1000)
         entry = await run.record(path, kind, value, duration_ms=ms, usage=usage)
-        if turn:
-            prices = model.definition.prices
-            await self._spending.add(
-                calls=1, tokens=_total(turn), money=prices.of(usage) if prices else 0
-            )
-        summary = _summary(prompt, turn, value)
-        run.log.info("model turn", step=path, round=round, **summary, **usage)
+        if calls := usage.get("model_calls"):
+            money = model.prices.of(usage) if model.prices else 0
+            await self.spending.add(calls=calls, tokens=tokens.total(usage), money=money)
+        run.log.info("model turn", step=path, round=round, **_summary(prompt, turn, value), **usage)
         return entry
 
-    async def _send(
-        self, model: ReadyModel, path: str, prompt: Prompt, sent: dict[str, Any], lost: Counter[str]
-    ) -> Turn:
-        """Fills `sent` with the request's measures, which are journaled whatever comes of it."""
-        definition, run = model.definition, self._run
-        body, room = client.encode(definition, prompt), tokens.answer_room(definition)
-        most = tokens.bounds(definition, prompt).most
-        fewest = tokens.fewest_to_report(definition, prompt)
-        sent.update(bytes=len(body), fewest_tokens=fewest, most_tokens=most)
-        if self._capture:
-            sent["body"] = secrets.mask(body.decode())
-        if window := definition.context_tokens:
-            sent.update(window=window, answer_room=room)
-            if most + room > window:
-                raise StepFailed(
-                    f"The request may take {most} tokens and its answer {room}, but context_tokens "
-                    f"is {window}. Nothing was cut to make it fit. Its largest part is "
-                    f"{_largest_part(prompt)}; list fewer fields, declare `records`, or use a "
-                    "larger model.",
-                    cause=OVERFLOW,
-                )
-        if counts := integrity.verify(body, prompt):
-            sent["records"] = counts
 
-        async def attempt() -> Turn:
-            async with model.limiter.admitted(run, self._event, tokens=most + room) as admission:
-                try:
-                    with admission.sending():
-                        turn = await model.complete(prompt, body)
-                except NoReply:
-                    lost["lost_calls"] += 1
-                    raise
-                admission.tokens = _total(turn) or admission.tokens
-                return turn
-
-        turn = await model.downstream.call(run, path, attempt)
-        turn.model = definition.name
-        return turn
+def _to_journal(turn: Turn, exchange: Exchange, prompt: CheckedPrompt) -> dict[str, Any]:
+    unusual = {
+        "stop": turn.stop != "finished" and turn.stop,
+        "native": turn.native,
+        "prefix": reasoning.prefix_of(exchange.model.definition, prompt),
+        "turns_without_reasoning": exchange.turns_without_reasoning,
+    }
+    usual = {"text": turn.text, "calls": list(map(dataclasses.asdict, turn.calls))}
+    return usual | {name: value for name, value in unusual.items() if value}
 
 
-def _total(turn: Turn) -> int:
-    return turn.usage.get("input_tokens", 0) + turn.usage.get("output_tokens", 0)
-
-
-def _largest_part(prompt: Prompt) -> str:
-    sizes = {"the instructions": len(prompt.instructions)}
-    sizes["the tool definitions"] = 3 * sum(offer.most_tokens for offer in prompt.tools)
-    for number, message in enumerate(prompt.messages, 1):
-        name = "the event" if number == 1 else f"message {number}"
-        name += ", a tool's result" if isinstance(message, list) else ""
-        sizes[name] = sum(map(len, tokens.texts_of(message)))
-    return max(sizes, key=sizes.__getitem__)
-
-
-def _check_usable(model: Model, turn: Turn, sent: dict[str, Any]) -> None:
-    fewest, reported = sent["fewest_tokens"], turn.usage.get("input_tokens", 0)
-    if model.detect_truncation and tokens.was_truncated(fewest, reported):
-        raise StepFailed(
-            f"At least {fewest} tokens were sent, but the server read {reported}: it or a gateway "
-            "truncated the prompt, so its answer was not used. See `stepline tasks diagnose`.",
-            cause=TRUNCATED,
-        )
-    if turn.stop == "cut_off":
-        reason = "The model's reply was cut short, so none of it was used. Raise max_output_tokens."
-        raise StepFailed(reason, cause=CUT_OFF)
-    if turn.stop == "refused":
-        reason = f"The model refused to answer. {secrets.brief(turn.text)}".strip()
-        raise StepFailed(reason, cause="model_refused")
-
-
-def _summary(prompt: Prompt, turn: Turn | None, value: dict[str, Any]) -> dict[str, Any]:
+def _summary(prompt: CheckedPrompt, turn: Turn | None, value: dict[str, Any]) -> dict[str, Any]:
     """Sizes and IDs for the log, and no content."""
-    cited = [
-        i
-        for shown in prompt.lists
-        for i in integrity.cited(shown.records, turn.text if turn else "")
-    ]
+    text = turn.text if turn else ""
+    cited = [i for shown in prompt.lists for i in integrity.cited(shown.records, text)]
     return {
         "result": value.get("cause", "ok"),
         "messages": len(prompt.messages),
-        "message_chars": [sum(map(len, tokens.texts_of(message))) for message in prompt.messages],
-        "call_ids": [call["id"] for call in turn.calls] if turn else [],
+        "message_chars": [sum(map(len, texts_of(message))) for message in prompt.messages],
+        "call_ids": [call.id for call in turn.calls] if turn else [],
         "estimated_tokens": value["sent"].get("most_tokens"),
         "records": value["sent"].get("records", {}),
         "cited": len(cited),

@@ -11,8 +11,10 @@ from typing import Any
 from stepline.agents import answers, documents
 from stepline.agents.documents import Document
 from stepline.agents.models import tokens
-from stepline.agents.models.steps import CUT_OFF, OVERFLOW, TooLarge
-from stepline.agents.models.turns import Prompt, ShownList
+from stepline.agents.models.exchange import CUT_OFF
+from stepline.agents.models.prompts import CheckedPrompt, ShownList, UserMessage
+from stepline.agents.models.provider_errors import OVERFLOW
+from stepline.agents.models.steps import TooLarge
 from stepline.agents.program import Context
 from stepline.schemas import exact_json, json_schemas
 from stepline.schemas.errors import StepFailed
@@ -53,7 +55,7 @@ class Batches:
         self._shape = context.program.verdict_shape if job == "verdicts" else None
         self._schema = _answer_schema(self._shape.schema) if self._shape else None
 
-    def _prompt(self, items: Items, complaint: str = "") -> Prompt:
+    def _prompt(self, items: Items, complaint: str = "") -> CheckedPrompt:
         words = min(_NOTE_WORDS, tokens.answer_room(self._context.model.definition) // 4)
         brief = "The list is read in parts, and this is one. " + _JOBS[self._job].format(
             words=words
@@ -61,7 +63,7 @@ class Batches:
         part = {"list": self._name, "count": len(items), "data": list(items.values())}
         document = self._background | {"records": part} | ({"note": complaint} if complaint else {})
         instructions = f"{self._context.agent.instructions}\n\n{documents.DATA_RULE}\n\n{brief}"
-        prompt = answers.begin(instructions, documents.render(document), self._schema)
+        prompt = answers.begin(instructions, self._schema, UserMessage(documents.render(document)))
         prompt.lists = [ShownList(self._name, items)]
         return prompt
 

@@ -6,8 +6,8 @@ from typing import Any
 from stepline.agents import documents
 from stepline.agents.documents import Document
 from stepline.agents.models import tokens
-from stepline.agents.models.steps import OVERFLOW
-from stepline.agents.models.turns import ShownList
+from stepline.agents.models.prompts import ShownList
+from stepline.agents.models.provider_errors import OVERFLOW
 from stepline.agents.program import EVENT_LIST, Context
 from stepline.agents.records.batches import Batches
 from stepline.agents.records.lists import Listing

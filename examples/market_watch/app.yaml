@@ -38,7 +38,8 @@ agents:
       each_task: {price: event.price, alerted_on: event.day}
     instructions: The price has moved since the one in your memory. Send a one-line alert.
     model:
-      name: openai:gpt-5-mini
+      name: openai:${MODEL_NAME:-default}
+      api: ${MODEL_API:-chat}
       base_url: ${MODEL_URL}
       api_key: ${MODEL_KEY:-none}
     tools: [alert]

@@ -9,7 +9,8 @@ agents:
       Fetch the orders. One is overpaid if `paid` is above `total`, underpaid if it is below,
       and otherwise fine. End with how many there are of each.
     model:
-      name: openai:gpt-5-mini
+      name: openai:${MODEL_NAME:-default}
+      api: ${MODEL_API:-chat}
       base_url: ${MODEL_URL}
       api_key: ${MODEL_KEY:-none}
       context_tokens: 4000

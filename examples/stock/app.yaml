@@ -8,7 +8,8 @@ agents:
     event_id: /id
     instructions: Find out how many of the item the customer can buy now, and reply on the ticket.
     model:
-      name: openai:gpt-5-mini
+      name: openai:${MODEL_NAME:-default}
+      api: ${MODEL_API:-chat}
       base_url: ${MODEL_URL:-https://api.openai.com/v1}
       api_key: ${MODEL_KEY:-none}
     tools: [stock, reply]

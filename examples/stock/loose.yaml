@@ -5,7 +5,7 @@ agents:
   stock:
     topics: [tickets]
     instructions: Say how many of the item the customer can buy now.
-    model: openai:gpt-5-mini
+    model: openai:${MODEL_NAME:-default}
     tools: [stock]
 
 tools:

@@ -13,7 +13,8 @@ agents:
       Look the customer up and search the knowledge base. Refund an order that was charged twice.
       Note on the ticket what you did, then mail the customer once.
     model:
-      name: openai:gpt-5-mini
+      name: openai:${MODEL_NAME:-default}
+      api: ${MODEL_API:-chat}
       base_url: ${MODEL_URL}
       api_key: ${MODEL_KEY}
     tools: [customer, search, refund, update_ticket, mail]

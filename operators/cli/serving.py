@@ -152,7 +152,7 @@ def console(app: str, host: str, port: int) -> None:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Your own tickets: a .csv, .tsv, .jsonl or .json file with a `text` field.",
 )
-@click.option("--model", help="A real model, such as openai:gpt-5-mini, in place of the stand-in.")
+@click.option("--model", help="A real model, as VENDOR:MODEL, in place of the stand-in.")
 @click.option("--base-url", help="The server of --model. Its key, if any, is in MODEL_KEY.")
 @click.option("--console", is_flag=True, help="Serve the console, and stay up until interrupted.")
 @json_option

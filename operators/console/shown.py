@@ -4,6 +4,8 @@ import contextlib
 from typing import Any
 
 from stepline.agents import documents, stored_tasks
+from stepline.agents.attachments import Shown
+from stepline.schemas import files
 from stepline.schemas.app_definition import App
 from stepline.schemas.errors import BusinessError, StepFailed
 from stepline.state.entries import Entry, UnusableJournal
@@ -12,6 +14,8 @@ from stepline.tools.screening import Screen
 
 def annotated(app: App, task: dict[str, Any]) -> dict[str, Any]:
     journal, screen = task["journal"], Screen(app.screening)
+    for entry in journal:  # A page has no use for megabytes of base64.
+        entry["value"] = files.replace_files(entry["value"], _in_short)
     if not any(entry["path"].partition("/")[0] == "turn1" for entry in journal):
         return task
     for entry in journal:
@@ -21,13 +25,20 @@ def annotated(app: App, task: dict[str, Any]) -> dict[str, Any]:
                 event = stored_tasks.stored_event(task["task_id"], Entry("", kind, value, 0))
                 admissions = (e["value"] for e in journal if e["kind"] == "memory")
                 event.memory = next(admissions, dict[str, Any]()).get("before", {})
-                entry["shown"] = documents.of_event(screen, event, event.data)
+                entry["shown"] = documents.of_event(
+                    screen, event, Shown(files.replace_files(event.data, _in_short))
+                )
         elif not entry["path"].startswith("turn"):
             continue
         elif kind == "tool" and "source" not in value:
-            entry["shown"] = documents.of_result(screen, value)
+            entry["shown"] = documents.of_result(screen, value, Shown(value["data"]))
         elif kind == "failure" and "tool" in value:
             error = StepFailed(value["reason"], cause=value["cause"])
             error = BusinessError(value["error"], value["data"]) if "error" in value else error
             entry["shown"] = documents.of_error(screen, error, app.tools.get(value["tool"]))
     return task
+
+
+def _in_short(file: dict[str, Any]) -> dict[str, Any]:
+    media_type = file["$file"].partition(";")[0].removeprefix("data:")[:100]
+    return {"file": file.get("name"), "media_type": media_type}

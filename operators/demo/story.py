@@ -16,7 +16,7 @@ from aiohttp import web
 from aiokafka import AIOKafkaConsumer
 from pydantic import ValidationError
 
-from stepline.agents.models.client import DIALECTS
+from stepline.agents.models import routes
 from stepline.operators.client import Client
 from stepline.operators.console.server import serving
 from stepline.operators.demo import tickets as ticket_source
@@ -30,6 +30,7 @@ from stepline.producers.publishing import publish_all
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.loading import load_app
 from stepline.schemas.model_definition import Model
+from stepline.tools.transport import Transport
 
 _STAND_IN = "openai:rule-based-stand-in"
 _APP = Path(__file__).parent / "app.yaml"
@@ -72,18 +73,17 @@ def _real_model(name: str | None, base_url: str | None) -> dict[str, str]:
         if base_url:
             raise SteplineError("--base-url needs --model.")
         return {}
+    settings = {"name": name}
+    if base_url:
+        settings |= {"base_url": base_url, "api_key": os.environ.get("MODEL_KEY", "")}
     try:
-        Model(name=name, base_url=base_url)
+        routes.connect(Model.model_validate(settings), Transport())
     except ValidationError as error:
         raise SteplineError(f"Cannot use this model: {error.errors()[0]['msg']}") from None
-    dialect = DIALECTS[name.partition(":")[0]]
-    key = os.environ.get("MODEL_KEY" if base_url else dialect.KEY_VARIABLE, "")
-    if not (key or base_url):
-        raise SteplineError(f"{name} needs a key. Set {dialect.KEY_VARIABLE}.")
     return {
         "DEMO_MODEL": name,
-        "DEMO_MODEL_URL": base_url or dialect.DEFAULT_URL,
-        "DEMO_MODEL_KEY": key,
+        "DEMO_MODEL_URL": base_url or "",
+        "DEMO_MODEL_KEY": settings.get("api_key", ""),
     }
 
 

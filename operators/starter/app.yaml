@@ -9,7 +9,7 @@ agents:
 
     # To let a model decide instead, replace the handler line with these, and set OPENAI_API_KEY:
     # instructions: Look the order up, then reply on the ticket.
-    # model: openai:gpt-5-mini
+    # model: openai:gpt-6-luna
 
 tools:
   order_status:

@@ -5,8 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from stepline.agents.models import tokens
-from stepline.agents.models.client import HttpModel
+from stepline.agents.models import routes, tokens
 from stepline.operators import diagnosis
 from stepline.operators.trials import probe, stand_ins
 from stepline.operators.trials.simulation import Simulation, agent_name
@@ -47,7 +46,7 @@ async def drill(
     tight = _tightened(app, own, source)
     entries: list[Entry] = []
     async with contextlib.aclosing(Transport()) as transport:
-        real = None if offline else HttpModel(own.model, transport)
+        real = None if offline else routes.connect(own.model, transport)
         simulation = Simulation(
             app.model_copy(update={"agents": {name: tight}}),
             name,
@@ -61,7 +60,9 @@ async def drill(
         if result.status == "waiting":
             raise SteplineError(f"The drill cannot go on, because {result.reason}. Try --offline.")
         caps = (
-            await probe.find_caps(own.model, real, probe_tokens) if real and probe_tokens else None
+            await probe.find_caps(own.model, transport, probe_tokens)
+            if real and probe_tokens
+            else None
         )
     report = diagnosis.diagnose(entries, {"cause": result.cause, "reason": result.reason})
     arrived = bool(report["lists"]) and not report["lists"][0]["never_received"]
@@ -87,7 +88,7 @@ def _tightened(app: App, agent: Agent, source: str | None) -> Agent:
     window = _TIGHT_WINDOW + 2 * tokens.most_in([agent.instructions, offered])
     window = min(window, agent.model.context_tokens or window)
     changes: dict[str, Any] = dict.fromkeys(
-        ["event_schema", "filter", "task_type", "fallback", "memory"]
+        ["event_schema", "filter", "task_type", "fallback", "memory", "attachments"]
     )
     changes |= {
         "event_id": [],

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from stepline.agents.models import client
-from stepline.agents.models.turns import Prompt
+from stepline.agents.models import routes
+from stepline.agents.models.prompts import Prompt, UserMessage
 from stepline.schemas.errors import StepFailed, Unavailable
 from stepline.schemas.model_definition import Model
 from stepline.tools.faults import Uncertain
+from stepline.tools.transport import Transport
 
 # Each is one token to common tokenizers. Their lengths differ, which tells the two caps apart.
 _SHORT_WORD, _LONG_WORD = " the", " information"
@@ -15,27 +16,25 @@ _ANSWER_TOKENS = 16
 _TOLERANCE = 0.9
 
 
-async def _send(model: Model, complete: client.Complete, word: str, count: int) -> dict[str, Any]:
-    prompt = Prompt("", [f"Answer OK.{word * count}"])
-    body = client.encode(model.model_copy(update={"max_output_tokens": _ANSWER_TOKENS}), prompt)
-    row: dict[str, Any] = {
-        "bytes": len(body),
-        "words": count,
-        "reported_tokens": None,
-        "error": None,
-    }
+async def _send(route: routes.Route, word: str, count: int) -> dict[str, Any]:
+    prompt = Prompt("", [UserMessage(f"Answer OK.{word * count}")])
+    row: dict[str, Any] = {"bytes": 0, "words": count, "reported_tokens": None, "error": None}
     try:
-        return row | {"reported_tokens": (await complete(prompt, body)).usage.get("input_tokens")}
+        turn = await route(prompt, lambda body: row.update(bytes=len(body)))
+        return row | {"reported_tokens": turn.usage.get("input_tokens")}
     except (StepFailed, Unavailable, Uncertain) as error:
         return row | {"error": str(error)}
 
 
-async def find_caps(model: Model, complete: client.Complete, most_tokens: int) -> dict[str, Any]:
+async def find_caps(model: Model, transport: Transport, most_tokens: int) -> dict[str, Any]:
     """Doubles the request up to the declared window. `problem` says what went wrong."""
+    route = routes.connect(
+        model.model_copy(update={"max_output_tokens": _ANSWER_TOKENS}), transport
+    )
     largest = min(most_tokens, int((model.context_tokens or most_tokens) * _TOLERANCE))
     rows, words, problem = [], min(_FIRST_WORDS, largest), None
     while True:
-        rows.append(row := await _send(model, complete, _SHORT_WORD, words))
+        rows.append(row := await _send(route, _SHORT_WORD, words))
         if row["error"]:
             # With no declared window, an honest refusal is no fault: it leads to smaller batches.
             honest = model.context_tokens is None and "does not fit" in row["error"]
@@ -45,7 +44,7 @@ async def find_caps(model: Model, complete: client.Complete, most_tokens: int) -
         elif not row["reported_tokens"]:
             problem = "The server reports no input tokens, so truncation there would go unseen."
         elif row["reported_tokens"] < words * _TOLERANCE:
-            rows.append(other := await _send(model, complete, _LONG_WORD, words))
+            rows.append(other := await _send(route, _LONG_WORD, words))
             problem = _name_the_cap(row["reported_tokens"], other["reported_tokens"] or 0)
         if problem or row["error"] or words >= largest:
             return {"requests": rows, "problem": problem}

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from stepline.agents.models.client import Complete, HttpModel
+from stepline.agents.models import routes
 from stepline.operators.trials import derivation, stand_ins
 from stepline.operators.trials.derivation import Case, Derivation
 from stepline.operators.trials.simulation import Result, Simulation, agent_name, identity_headers
@@ -81,9 +81,9 @@ class _Stage:
         for tool in {rehearsal.tool, *rehearsal.other_replies} - {*app.tools_used_by(self._name)}:
             raise SteplineError(f"The samples name the tool '{tool}', which '{self._name}' lacks.")
         self._tool = Catalogue(app, transport).tools[rehearsal.tool]
-        self._real: Complete | None = None
+        self._real: routes.Route | None = None
         if agent.model and not offline:
-            self._real = HttpModel(agent.model, transport)
+            self._real = routes.connect(agent.model, transport)
 
     def cases(self) -> Iterator[Case]:
         for sample in self._rehearsal.samples:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import structlog
 
 from stepline.agents import runner, stored_tasks
-from stepline.agents.models.client import Complete
+from stepline.agents.models.routes import StandIn
 from stepline.agents.program import Program
 from stepline.consumers.announcer import full_request
 from stepline.schemas import clock, exact_json
@@ -69,7 +69,7 @@ def identity_headers(user: str | None, tenant: str | None) -> dict[str, str | No
 class Simulation:
     app: App
     agent: str | None = None
-    model: Complete | None = None
+    model: StandIn | None = None
     replace_tools: Callable[[dict[str, ReadyTool]], None] = lambda _: None
     # Whether an MCP server is asked about its tools even if they are replaced.
     describe_first: bool = False
@@ -89,6 +89,21 @@ class Simulation:
     async def run(
         self, data: Any, key: str | None, headers: Mapping[str, str | None] = {}
     ) -> Result:
+        topic = self.app.agents[agent_name(self.app, self.agent)].topics[0]
+        self._record = Record(
+            *(topic, 0, 0, self.now_ms()),
+            key.encode() if key else None,
+            exact_json.dumps(data),
+            [(header, text.encode()) for header, text in headers.items() if text],
+        )
+        return await self._go_on()
+
+    async def resume(self, app: App, approve: Callable[[Mapping[str, Any]], bool | None]) -> Result:
+        """Go on from a wait, as after a deploy."""
+        self.app, self.approve = app, approve
+        return await self._go_on()
+
+    async def _go_on(self) -> Result:
         async with (
             contextlib.aclosing(Transport()) as transport,
             contextlib.aclosing(Catalogue(self.app, transport)) as catalogue,
@@ -99,13 +114,7 @@ class Simulation:
             self.replace_tools(catalogue.tools)
             await catalogue.start([name])
             program = Program(catalogue, name, self.model)
-            record = Record(
-                *(program.agent.topics[0], 0, 0, self.now_ms()),
-                key.encode() if key else None,
-                exact_json.dumps(data),
-                [(header, text.encode()) for header, text in headers.items() if text],
-            )
-            event = program.intake.read(record)
+            event = program.intake.read(self._record)
             if event is None:
                 return Result("filtered")
             for number in range(_MOST_WAKES):
@@ -129,6 +138,7 @@ class Simulation:
             self._result.crashes += 1
         except Suspended:
             if not await self._end_waits(program, event, run):
+                await self.store.release(ticket, Wake(0, "", 0))
                 return False
         else:
             message = stored_tasks.message_in(outcome)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from stepline.agents.models import integrity, tokens
-from stepline.agents.models.client import Complete
-from stepline.agents.models.turns import Prompt, Turn
+from stepline.agents.models import integrity
+from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
+from stepline.agents.models.routes import Route
 from stepline.schemas import exact_json
 
 _BY_TYPE = {"string": "text", "integer": 1, "number": 1, "boolean": True, "array": [], "null": None}
@@ -13,22 +13,16 @@ _BY_TYPE = {"string": "text", "integer": 1, "number": 1, "boolean": True, "array
 class TrialModel:
     """Without a real model, it repeats what it was last shown, as a careless one might."""
 
-    def __init__(self, real: Complete | None, tool: str | None, arguments: dict[str, Any]) -> None:
+    def __init__(self, real: Route | None, tool: str | None, arguments: dict[str, Any]) -> None:
         self._real = real
-        self._opening = {
-            "id": "trial",
-            "name": tool or "",
-            "arguments": exact_json.dumps(arguments).decode(),
-        }
+        self._opening = ToolCall("trial", tool or "", exact_json.dumps(arguments).decode())
         self.bodies: list[bytes] = []
 
     async def __call__(self, prompt: Prompt, body: bytes) -> Turn:
-        if self._opening["name"] and prompt.tools and len(prompt.messages) == 1:
+        if self._opening.name and prompt.tools and len(prompt.messages) == 1:
             return Turn(calls=[self._opening])
         self.bodies.append(body)
-        return (
-            await self._real(prompt, body) if self._real else Turn(_stand_in_answer(prompt, body))
-        )
+        return await self._real(prompt, len) if self._real else Turn(_stand_in_answer(prompt, body))
 
 
 def _stand_in_answer(prompt: Prompt, body: bytes) -> str:
@@ -37,7 +31,7 @@ def _stand_in_answer(prompt: Prompt, body: bytes) -> str:
     ]
     schema = prompt.output_schema
     if schema is None:
-        return f"{len(ids)} records." if ids else " ".join(tokens.texts_of(prompt.messages[-1]))
+        return f"{len(ids)} records." if ids else " ".join(texts_of(prompt.messages[-1]))
     answer = example_of(schema, schema)
     if item := schema.get("properties", {}).get("verdicts", {}).get("items"):
         answer["verdicts"] = [example_of(item, schema) | {"id": record_id} for record_id in ids]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         SteplineError,
         Unavailable,
     )
+    from stepline.schemas.files import File
     from stepline.schemas.loading import load_app
     from stepline.schemas.model_definition import Model
     from stepline.schemas.tool_definition import Tool, tool
@@ -27,6 +28,7 @@ __all__ = [
     "BusinessError",
     "CallContext",
     "Client",
+    "File",
     "Model",
     "Publisher",
     "Receipt",
@@ -50,6 +52,7 @@ _HOMES = {
     "schemas.app_definition": ["App"],
     "schemas.model_definition": ["Model"],
     "schemas.errors": ["BusinessError", "Refused", "StepFailed", "SteplineError", "Unavailable"],
+    "schemas.files": ["File"],
     "schemas.loading": ["load_app"],
     "schemas.tool_definition": ["Tool", "tool"],
     "tools.invoker": ["CallContext"],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepline.agents.models.turns import Prompt, Turn
+from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
 from stepline.operators.trials import rehearsal, stand_ins
 from stepline.operators.trials.simulation import Result, Simulation, identity_headers, with_memory
 from stepline.schemas import exact_json
@@ -39,10 +39,7 @@ class ScriptedModel:
         self.seen: list[str] = []
 
     async def __call__(self, prompt: Prompt, body: bytes) -> Turn:
-        latest = prompt.messages[-1]
-        self.seen.append(
-            "\n".join(r.text for r in latest) if isinstance(latest, list) else str(latest)
-        )
+        self.seen.append("\n".join(texts_of(prompt.messages[-1])))
         if len(self.seen) > len(self._turns):
             reason = f"The script has {len(self._turns)} turns, but another was asked for."
             raise StepFailed(reason, cause="script_ended")
@@ -50,16 +47,8 @@ class ScriptedModel:
         calls = turn if isinstance(turn, list) else [turn]
         if not calls or not all(isinstance(item, _Call) for item in calls):
             return Turn(turn if isinstance(turn, str) else exact_json.dumps(turn).decode())
-        return Turn(
-            calls=[
-                {
-                    "id": f"call{n}",
-                    "name": c.tool,
-                    "arguments": exact_json.dumps(c.arguments).decode(),
-                }
-                for n, c in enumerate(calls)
-            ]
-        )
+        written = [(c.tool, exact_json.dumps(c.arguments).decode()) for c in calls]
+        return Turn(calls=[ToolCall(f"call{n}", *each) for n, each in enumerate(written)])
 
 
 class FakeTool:

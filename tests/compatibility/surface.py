@@ -5,9 +5,10 @@ import inspect
 from pathlib import Path
 
 import click
+from pydantic import BaseModel
 
 import stepline
-from stepline import testing
+from stepline import providers, testing
 from stepline.operators.cli import stepline as command
 from stepline.operators.console.api import OPERATIONS
 from stepline.schemas import messages
@@ -25,7 +26,7 @@ def parameters(function):
 
 
 def python_names():
-    for module in (stepline, testing):
+    for module in (stepline, providers, testing):
         for name in module.__all__:
             value, path = getattr(module, name), f"python {module.__name__}.{name}"
             if not inspect.isclass(value):
@@ -34,11 +35,15 @@ def python_names():
                 yield path, [field.name for field in dataclasses.fields(value)]
             elif issubclass(value, Definition):
                 yield path, []
+            elif issubclass(value, BaseModel):
+                yield path, list(value.model_fields)
             else:
                 own = {n: m for n, m in vars(value).items() if inspect.isfunction(m)}
                 yield (
                     path,
-                    parameters(own["__init__"]) if "__init__" in own and name != "Task" else [],
+                    parameters(own["__init__"])
+                    if "__init__" in own and name not in ("Task", "Provider")
+                    else [],
                 )
                 yield from ((f"{path}.{n}", parameters(m)) for n, m in own.items() if n[0] != "_")
 

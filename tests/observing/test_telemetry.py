@@ -90,10 +90,10 @@ async def test_a_killed_and_resumed_task_is_one_trace_and_its_lost_call_is_count
 
 def test_an_unknown_price_is_unknown_and_not_zero():
     usage = {"model_calls": 3, "input_tokens": 1000, "output_tokens": 100}
-    assert prices.of("openai:gpt-5-mini", None, usage) > 0
+    assert prices.of("openai:gpt-6-luna", None, usage) > 0
     assert prices.of("openai:unheard-of", None, usage) is None
     assert (
-        prices.of("openai:gpt-5-mini", {"server": "https://llm.example.com", "prices": None}, usage)
+        prices.of("openai:gpt-6-luna", {"server": "https://llm.example.com", "prices": None}, usage)
         is None
     )
 

@@ -4,9 +4,8 @@ import json
 
 from stepline import Model
 from stepline.agents.models import anthropic_messages, openai_chat
-from stepline.agents.models.replies import read_reply
-from stepline.agents.models.turns import Prompt
-from tests.unit.test_model_replies import verdict
+from stepline.agents.models.prompts import Prompt
+from tests.models.test_replies import read, verdict
 
 NOT_FINISHED = {
     "anthropic-400-error": "rejected",
@@ -36,16 +35,14 @@ def test_every_recorded_reply_is_parsed_or_classified(data):
         if path.stem in NOT_FINISHED:
             continue
 
-        text = body if isinstance(body, str) else json.dumps(body)
-        turn = read_reply(dialect, status, text.encode(), None)
+        turn = read(dialect, body, status)
         assert bool(turn.calls) == ("tool" in tags), path.stem
         assert (len(turn.calls) > 1) == ("parallel" in tags), path.stem
         assert turn.text or turn.calls, path.stem
         assert turn.usage["input_tokens"] > 0 < turn.usage["output_tokens"], path.stem
-        assert all(c["id"] and isinstance(json.loads(c["arguments"]), dict) for c in turn.calls)
+        assert all(c.id and isinstance(json.loads(c.arguments), dict) for c in turn.calls)
 
-        turn.model = "openai:same"
-        sent = dialect.request(Model(name=turn.model), Prompt("", [turn]))["messages"][0]
+        sent = dialect.request(Model(name="openai:m"), Prompt("", [turn]), set())["messages"][0]
         if dialect is anthropic_messages and isinstance(body, dict):
             assert sent["content"] == body["content"], path.stem
         for signed in ("thought_signature", "reasoning_content"):

@@ -75,8 +75,8 @@ async def test_an_account_that_is_shown_fewer_rows(stage, world):
 async def test_a_framework_that_trims_the_context(stage, world, monkeypatch, trim, first_lost):
     build = openai_chat.request
 
-    def trimming(model, prompt):
-        body = build(model, prompt)
+    def trimming(*arguments):
+        body = build(*arguments)
         if (last := body["messages"][-1])["role"] == "tool":
             document = json.loads(last["content"])
             last["content"] = json.dumps(document | {"data": trim(document["data"])})

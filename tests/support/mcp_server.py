@@ -38,6 +38,18 @@ def half_done() -> types.CallToolResult:
 
 
 @server.tool()
+def scan(image: str, pdf: str) -> types.CallToolResult:
+    """Gives back, as files, the base64 that it is given."""
+    document = types.BlobResourceContents(uri="file:///scans/bill.pdf", blob=pdf)
+    return types.CallToolResult(
+        content=[
+            types.ImageContent(data=image, mime_type="image/png"),
+            types.EmbeddedResource(resource=document),
+        ]
+    )
+
+
+@server.tool()
 def wipe() -> str:
     """Never listed by an app."""
     _note("wiped")

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepline import Agent, SteplineError
-from stepline.agents.models import anthropic_messages, openai_chat
-from stepline.agents.models.replies import read_reply
+from stepline.agents.models import anthropic_messages, openai_chat, openai_responses
+from stepline.agents.models.routes import read_turn
 from stepline.producers import archive, files
 from stepline.producers.cells import Typing
 from stepline.schemas import exact_json
@@ -17,6 +17,7 @@ from stepline.schemas.events import Intake
 from stepline.schemas.records import Record
 from stepline.state.entries import Entry, UnusableJournal
 from stepline.tools.faults import Uncertain, retry_after
+from stepline.tools.transport import Reply
 
 KEYS = """
     id source type specversion data data_base64 choices message content tool_calls function name
@@ -60,7 +61,7 @@ def test_records(frame, value, headers, key):
 
 
 @given(
-    st.sampled_from([openai_chat, anthropic_messages]),
+    st.sampled_from([openai_chat, openai_responses, anthropic_messages]),
     st.sampled_from([200, 400, 500]),
     st.lists(BYTES, min_size=1, max_size=3),
     st.booleans(),
@@ -68,7 +69,7 @@ def test_records(frame, value, headers, key):
 def test_model_replies(dialect, status, parts, is_stream):
     body = b"".join(b"data: %b\n\n" % part for part in parts) if is_stream else parts[0]
     with contextlib.suppress(SteplineError, Uncertain):
-        assert exact_json.dumps(read_reply(dialect, status, body, None).to_json())
+        assert exact_json.dumps(read_turn(dialect, Reply(status, {}, body)))
 
 
 @settings(max_examples=300)

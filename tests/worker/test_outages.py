@@ -11,6 +11,7 @@ MODEL_OUTAGES = {
     "refuses the API key": status(401, {"error": {"message": "Incorrect key: sk-test-123456"}}),
     "out of credit": status(429, {"error": {"code": "insufficient_quota", "message": "Quota."}}),
     "does not know this model": status(404, {"error": {"code": "model_not_found"}}),
+    "lacks permission": status(403, {"error": {"message": "Not in your region."}}),
     "HTTP 500": status(500),
     "overloaded": {"error": {"type": "overloaded_error", "message": "Sent with status 200."}},
     "broke": DROP,
@@ -44,6 +45,30 @@ async def test_a_setting_that_the_model_always_rejects_does_not_drain_the_topic(
     await stage.run(model_app(world, event_id="/id", max_in_flight=1))
     assert "Unsupported parameter" in (await stage.task("2", is_paused))["why"]
     assert len(await stage.messages("dead-letters", 2)) == 2
+
+
+HOPELESS = {
+    "beyond the rate limit": (429, {"message": "Request too large. Tokens: Limit 3, Requested 4."}),
+    "beyond the limit in a header": (429, {"message": "Slow down."}),
+    "flagged": (403, {"code": 403, "metadata": {"reasons": ["x"], "flagged_input": "…"}}),
+    "blocked by a firewall": (403, {"message": "Forbidden."}),
+    "rejected": (400, {"message": "Not that."}),
+    "crashing the server": (500, {"message": "Oops."}),
+}
+
+
+@pytest.mark.parametrize("kind", HOPELESS)
+async def test_hopeless_requests_fail_and_free_their_slots(stage, world, kind):
+    code, error = HOPELESS[kind]
+    refusal = status(code, {"error": error}, x_ratelimit_limit_tokens="300")
+    world.routes["model"] = lambda request: (
+        refusal if b"hopeless" in request.body else says("Fine.")
+    )
+    await stage.publish(*({"id": n, "text": "hopeless " * 500} for n in range(6)))
+    await stage.publish(*({"id": n} for n in range(6, 16)))
+    await stage.run(model_app(world, event_id="/id", max_in_flight=3))
+    outcomes = await stage.outcomes(16)
+    assert [outcomes[str(n)]["status"] for n in range(16)] == ["failed"] * 6 + ["completed"] * 10
 
 
 async def test_one_request_that_always_fails_is_not_taken_for_an_outage(stage, world):

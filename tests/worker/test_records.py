@@ -41,6 +41,7 @@ async def test_a_ticket_goes_all_the_way(stage, world):
         "input_tokens": 30,
         "output_tokens": 4,
         "cached_tokens": 0,
+        "cache_write_tokens": 0,
         "model_calls": 3,
         "tool_calls": 2,
         "lost_calls": 0,

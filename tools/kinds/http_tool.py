@@ -1,7 +1,8 @@
 """A tool that is one HTTP request."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from email.message import Message
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -11,6 +12,7 @@ import httpx
 from stepline.schemas import exact_json, hosts, secrets, templates
 from stepline.schemas.app_definition import ToolExecution
 from stepline.schemas.errors import StepFailed
+from stepline.schemas.files import File
 from stepline.schemas.tool_definition import Tool
 from stepline.tools.faults import BrokenContract, Uncertain, Violation
 from stepline.tools.invoker import Attempt, Invoker, RawReply, closed_shape
@@ -83,41 +85,34 @@ class HttpTool(Invoker):
 
     async def invoke(self, attempt: Attempt) -> RawReply:
         placed, execution = self._place(attempt.arguments, attempt.page), self._execution
-        url = self._permitted(placed.url, attempt.url) if attempt.url else placed.url
+        url = _permitted(placed.url, attempt.url, self._allowed) if attempt.url else placed.url
         if attempt.url and hosts.origin(url) == self._origin:
             # A link that echoed a credential was journaled with it masked.
             for name in [name for name, text in url.params.multi_items() if secrets.MASK in text]:
                 url = url.copy_set_param(name, placed.url.params.get(name, attempt.context.token))
-        for _ in range(_MAX_REDIRECTS + 1):
+
+        async def send(url: httpx.URL) -> Reply:
             # Another origin gets no credential and no other header of ours.
             is_home = url is placed.url or hosts.origin(url) == self._origin
             headers = placed.headers | attempt.context.headers if is_home else {}
+            accepted = {"accept": "*/*"} if self._tool.reply == "file" else {}
             request = build_request(
-                self._method, url, headers, placed.body, execution.header_timeout_seconds
+                self._method, url, accepted | headers, placed.body, execution.header_timeout_seconds
             )
             limits = (execution.timeout_seconds, execution.max_reply_bytes)
             if attempt.last_check:
-                reply = await self._transport.send_once(request, attempt.last_check, *limits)
-            else:
-                reply = await self._transport.send(request, *limits)
-            moved = reply.status in _REDIRECTS and "location" in reply.headers
-            if not moved or self._method != "GET" or attempt.last_check:
-                return RawReply(self._read(reply), reply.status, reply.headers, str(url))
-            url = self._permitted(url, reply.headers["location"])
-        raise Uncertain(f"it redirects more than {_MAX_REDIRECTS} times", retry=False, own=True)
+                return await self._transport.send_once(request, attempt.last_check, *limits)
+            return await self._transport.send(request, *limits)
 
-    def _permitted(self, base: httpx.URL, link: str) -> httpx.URL:
-        try:
-            url = base.join(link)
-            is_as_safe = url.scheme in ("https", base.scheme) and not url.userinfo
-            if is_as_safe and url in self._allowed:
-                return url
-        except (httpx.InvalidURL, ValueError):
-            pass
-        reason = "The reply points to an address that allowed_hosts does not cover."
-        raise StepFailed(reason, cause="host_not_allowed")
+        if self._method == "GET" and not attempt.last_check:
+            reply, url = await following_redirects(send, url, self._allowed)
+        else:
+            reply = await send(url)
+        return RawReply(self._read(reply, url), reply.status, reply.headers, str(url))
 
-    def _read(self, reply: Reply) -> Any:
+    def _read(self, reply: Reply, url: httpx.URL) -> Any:
+        if self._tool.reply == "file" and reply.status < 300:
+            return file_in(reply, url).model_dump()
         if self._tool.reply == "text":
             content_type = {"content-type": reply.headers.get("content-type", "")}
             return httpx.Response(200, headers=content_type, content=reply.body).text
@@ -127,6 +122,36 @@ class HttpTool(Invoker):
             if reply.status >= 300:
                 return None
             raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None
+
+
+async def following_redirects(
+    send: Callable[[httpx.URL], Awaitable[Reply]], url: httpx.URL, allowed: hosts.AllowedHosts
+) -> tuple[Reply, httpx.URL]:
+    for _ in range(_MAX_REDIRECTS + 1):
+        reply = await send(url)
+        if reply.status not in _REDIRECTS or "location" not in reply.headers:
+            return reply, url
+        url = _permitted(url, reply.headers["location"], allowed)
+    raise Uncertain(f"it redirects more than {_MAX_REDIRECTS} times", retry=False, own=True)
+
+
+def _permitted(base: httpx.URL, link: str, allowed: hosts.AllowedHosts) -> httpx.URL:
+    try:
+        url = base.join(link)
+        is_as_safe = url.scheme in ("https", base.scheme) and not url.userinfo
+        if is_as_safe and url in allowed:
+            return url
+    except (httpx.InvalidURL, ValueError):
+        pass
+    reason = "The reply points to an address that allowed_hosts does not cover."
+    raise StepFailed(reason, cause="host_not_allowed")
+
+
+def file_in(reply: Reply, url: httpx.URL) -> File:
+    headers = Message()
+    headers["content-disposition"] = reply.headers.get("content-disposition", "")
+    name = headers.get_filename() or url.path.rpartition("/")[2]
+    return File(data=reply.body, name=name, media_type=reply.headers.get("content-type", ""))
 
 
 def _in_url(name: str, arguments: dict[str, Any]) -> str:

@@ -1,18 +1,28 @@
 """One tool of an MCP server."""
 
 import asyncio
+import base64
 import difflib
+from collections.abc import Iterator
 from typing import Any
 
 import httpx2
-from mcp.types import CallToolResult, TextContent
+from mcp.types import (
+    AudioContent,
+    CallToolResult,
+    EmbeddedResource,
+    ImageContent,
+    TextContent,
+    TextResourceContents,
+)
 
 from stepline.schemas import exact_json, shapes
 from stepline.schemas.app_definition import ToolExecution
 from stepline.schemas.errors import DefinitionError, SteplineError, Unavailable
-from stepline.schemas.secrets import brief, describe
+from stepline.schemas.files import File
+from stepline.schemas.secrets import brief, describe, mask
 from stepline.schemas.tool_definition import Tool
-from stepline.tools.faults import BrokenContract, TooLateToSend, Uncertain, Violation
+from stepline.tools.faults import BrokenContract, ReplyTooLarge, TooLateToSend, Uncertain, Violation
 from stepline.tools.invoker import Attempt, Invoker, RawReply, closed_shape
 from stepline.tools.kinds.mcp_servers import Connector
 
@@ -81,7 +91,10 @@ class McpTool(Invoker):
         except Exception as error:
             if result is None:
                 return _without_result(_innermost(error), sent, responses)
-        return RawReply(self._read(result))
+        body, attached = self._read(result), [f.model_dump() for f in _files_in(result)]
+        if self._tool.reply == "file" and len(attached) == 1 and not body:
+            return RawReply(attached[0])
+        return RawReply(body, files=attached)
 
     def _read(self, result: CallToolResult) -> Any:
         text = "\n".join(part.text for part in result.content if isinstance(part, TextContent))
@@ -89,14 +102,35 @@ class McpTool(Invoker):
             # No contract covers the error's text.
             detail = f": {brief(text)}" if self._tool.is_unchecked else ""
             raise Uncertain(f"it reported an error{detail}", retry=False, own=True)
+        if not text and result.structured_content is None and any(_files_in(result)):
+            return None
         structured = result.structured_content is not None and self._tool.reply == "json"
         try:
             content = exact_json.dumps(result.structured_content if structured else text)
             if len(content) > (limit := self._execution.max_reply_bytes):
-                raise BrokenContract(Violation("", f"at most {limit} bytes", "more"))
-            return exact_json.loads(content if structured or self._tool.reply == "text" else text)
+                raise ReplyTooLarge(limit)
+            return exact_json.loads(content if structured or self._tool.reply != "json" else text)
         except exact_json.JsonError:
             raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None
+
+
+def _files_in(result: CallToolResult) -> Iterator[File]:
+    for part in result.content:
+        if isinstance(part, ImageContent | AudioContent):
+            yield _decoded(part.data, part.mime_type, "")
+        elif isinstance(part, EmbeddedResource):
+            resource, name = part.resource, str(part.resource.uri).rpartition("/")[2]
+            if isinstance(resource, TextResourceContents):
+                yield File(data=mask(resource.text).encode(), name=name, media_type="text/plain")
+            else:
+                yield _decoded(resource.blob, resource.mime_type, name)
+
+
+def _decoded(encoded: str, media_type: str | None, name: str) -> File:
+    try:
+        return File(data=base64.b64decode(encoded), name=name, media_type=media_type or "")
+    except ValueError:
+        raise BrokenContract(Violation("", "a file in base64", "other text")) from None
 
 
 def _innermost(error: BaseException) -> BaseException:

@@ -1,0 +1,73 @@
+"""Fetches a file by its URL, from allowed hosts only and with no credential."""
+
+from dataclasses import dataclass, field
+
+import httpx
+
+from stepline.schemas import files, hosts
+from stepline.schemas.app_definition import ToolExecution
+from stepline.schemas.errors import StepFailed
+from stepline.schemas.files import File
+from stepline.state.run import Run
+from stepline.tools.faults import (
+    BrokenContract,
+    CredentialRefused,
+    RefusedByServer,
+    ReplyTooLarge,
+    Uncertain,
+    check_status,
+)
+from stepline.tools.kinds.http_tool import file_in, following_redirects
+from stepline.tools.retries import Downstream
+from stepline.tools.transport import Reply, Transport, build_request
+
+UNAVAILABLE = "file_unavailable"
+_SECONDS = 60
+
+
+@dataclass(slots=True)
+class Downloads:
+    transport: Transport
+    allowed: hosts.AllowedHosts
+    execution: ToolExecution
+    _servers: dict[str, Downstream] = field(default_factory=dict)
+
+    async def get(self, run: Run, path: str, link: str) -> File:
+        """Waits out an outage of the file's server. Raises StepFailed."""
+        try:
+            url = httpx.URL(hosts.check_url(link))
+        except ValueError:
+            reason = "A file's address is neither a data: URI nor a URL with http or https."
+            raise StepFailed(reason, cause=UNAVAILABLE) from None
+        # A link's query is often what grants access to it, so messages leave it out.
+        server = url.netloc.decode()
+        if url not in self.allowed or url.userinfo:
+            reason = f"A file is at {server}, which allowed_hosts does not cover, or needs a login."
+            raise StepFailed(reason, cause="host_not_allowed")
+        if server not in self._servers:
+            self._servers[server] = Downstream(f"files at {server}", self.execution)
+        try:
+            return await self._servers[server].call(run, path, lambda: self._attempt(url))
+        except (RefusedByServer, Uncertain) as error:
+            reason = f"The file {server}{url.path[:200]} cannot be fetched: {error}"
+            raise StepFailed(reason, cause=UNAVAILABLE) from None
+
+    async def _attempt(self, link: httpx.URL) -> File:
+        async def send(url: httpx.URL) -> Reply:
+            connect = self.execution.header_timeout_seconds
+            request = build_request("GET", url, {"accept": "*/*"}, None, connect)
+            return await self.transport.send(request, _SECONDS, files.MAX_FILE_BYTES)
+
+        try:
+            reply, url = await following_redirects(send, link, self.allowed)
+            check_status(reply.status, reply.headers)
+        except ReplyTooLarge:
+            raise files.too_large(link.path.rpartition("/")[2]) from None
+        except BrokenContract as error:
+            raise Uncertain(str(error)) from None
+        except CredentialRefused:  # None was sent, so no wait would help.
+            raise RefusedByServer(401) from None
+        file = file_in(reply, url)
+        if file.media_type == "text/html" and not link.path.lower().endswith((".html", ".htm")):
+            raise Uncertain("a web page came in its place, such as a login", retry=False, own=True)
+        return file
