@@ -51,7 +51,7 @@ def java() -> Path:
 def kafka_jars() -> Path:
     pom = _HERE / "pom.xml"
     folder = cache_folder() / f"kafka-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
-    with _filling(folder) as empty:
+    with filling(folder) as empty:
         if empty:
             with tempfile.TemporaryDirectory() as scratch:
                 shutil.copy(pom, scratch)
@@ -61,7 +61,7 @@ def kafka_jars() -> Path:
 
 def conda_prefix(name: str, specs: list[str]) -> Path:
     prefix = cache_folder() / name
-    with _filling(prefix) as empty:
+    with filling(prefix) as empty:
         if empty:
             _console.print(f"Fetching {', '.join(specs)} from conda-forge into {prefix}")
             try:
@@ -95,7 +95,7 @@ def _on_path(name: str, flag: str, version: str, at_least: int) -> Path | None:
 
 
 @contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[bool]:
+def filling(folder: Path) -> Iterator[bool]:
     """True if the caller is to fill the folder. The marker is written last."""
     marker = folder / ".complete"
     folder.parent.mkdir(parents=True, exist_ok=True)

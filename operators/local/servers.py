@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import shutil
 import socket
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,9 @@ group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
 log.cleaner.dedupe.buffer.size=2097152
 auto.create.topics.enable=false
+num.network.threads=2
+num.io.threads=4
+metadata.max.idle.interval.ms=0
 """
 _LOG4J_PROPERTIES = """\
 appender.out.type=Console
@@ -103,7 +107,10 @@ class KafkaServer:
         self._folder = folder
         self._java = [str(programs.java()), "-cp", f"{programs.kafka_jars()}/*", "-Xmx512m"]
         # These shorten the start, and leave more of a small machine to the workers.
-        self._java += ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+        self._java += ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+        # Checking the bytecode of Kafka's own jars would take a third of the start.
+        self._java += ["-XX:+IgnoreUnrecognizedVMOptions", "-XX:+UnlockDiagnosticVMOptions"]
+        self._java += ["-XX:-BytecodeVerificationRemote"]
         self._java += ["-Dlog4j2.configurationFile=log4j2.properties"]
         # Properties that replace ours, and more arguments for the storage tool.
         self.overrides: dict[str, object] = {}
@@ -117,16 +124,31 @@ class KafkaServer:
         properties += "".join(f"{name}={value}\n" for name, value in self.overrides.items())
         (folder / "server.properties").write_text(properties)
         (folder / "log4j2.properties").write_text(_LOG4J_PROPERTIES)
-        formatted = folder / "data" / "meta.properties"
-        if not formatted.exists():
-            arguments = ["format", "-t", _CLUSTER_ID, "-c", "server.properties", *self.formatting]
-            command = [*self._java, "kafka.tools.StorageTool", *arguments]
-            formatter = Child("Kafka's storage tool", command, folder / "kafka.log")
-            formatter.wait_until(lambda: formatter.process.poll() == 0)
-            formatter.stop(0)
+        if not (folder / "data" / "meta.properties").exists():
+            self._create_storage()
         command = [*self._java, "kafka.Kafka", "server.properties"]
         self.child = Child("Kafka", command, folder / "kafka.log")
         self.child.wait_until(lambda: asyncio.run(self._answers()))
+
+    def _create_storage(self) -> None:
+        """Formatting takes a JVM of its own, so its result is kept, unless that holds logins."""
+        if self.formatting:
+            return self._format()
+        data, node = self._folder / "data", self.overrides.get("node.id", 1)
+        blank = Path(f"{programs.kafka_jars()}-blank-{_CLUSTER_ID}-{node}")
+        with programs.filling(blank) as empty:
+            if empty:
+                self._format()
+                shutil.copytree(data, blank / "data")
+            else:
+                shutil.copytree(blank / "data", data, dirs_exist_ok=True)
+
+    def _format(self) -> None:
+        arguments = ["format", "-t", _CLUSTER_ID, "-c", "server.properties", *self.formatting]
+        command = [*self._java, "kafka.tools.StorageTool", *arguments]
+        formatter = Child("Kafka's storage tool", command, self._folder / "kafka.log")
+        formatter.wait_until(lambda: formatter.process.poll() == 0)
+        formatter.stop(0)
 
     async def _answers(self) -> bool:
         try:
