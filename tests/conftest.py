@@ -1,17 +1,67 @@
 import contextlib
 import gc
+import os
 import uuid
 
 import pytest
 from hypothesis import settings
 
+from stepline.operators.local import programs
 from stepline.operators.local.servers import local_servers
-from tests.support import containers
+from tests.support import sharing
+from tests.support.servers import QUICK_RETURN, common_servers
 from tests.support.stage import Stage
 from tests.support.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+_LEADER = pytest.StashKey[str]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that need no server")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "long: starts early, so as not to be left running at the end"
+    )
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    if hasattr(config, "workerinput"):
+        sharing.follow(config.workerinput["leader"])
+    else:
+        config.stash[_LEADER] = stack.enter_context(sharing.leading())
+    if config.getoption("quick"):
+        # For the tests whose fixtures do not tell: whoever looks for a server is skipped.
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for finder in ("java", "redis_server", "conda_prefix"):
+            patch.setattr(programs, finder, _skip_as_not_quick)
+        # A command that would start Kafka fails instead, until its test is marked `long`.
+        patch.setenv("STEPLINE_CACHE", f"{os.devnull}/no-servers-with---quick")
+
+
+def _skip_as_not_quick(*_):
+    pytest.skip("it needs a server")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["leader"] = node.config.stash[_LEADER]
+
+
+def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
+
+
+def _is_quick(item):
+    return not (
+        item.get_closest_marker("long") or {"addresses", "new_stage"} & {*item.fixturenames}
+    )
 
 
 def pytest_collection_finish():
@@ -21,14 +71,19 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def addresses():
+def addresses(pytestconfig):
     """One Kafka and one Redis for all tests that leave the servers alone."""
-    if containers.engine_answers():
-        with containers.servers() as environment:
-            yield environment
-    else:
-        with local_servers() as servers:
-            yield servers.environment
+    if pytestconfig.getoption("quick"):
+        _skip_as_not_quick()
+    return sharing.shared(common_servers)
+
+
+@pytest.fixture(scope="session")
+def own_servers():
+    """For tests that stop servers, and start them again. The group keeps them in one process."""
+    with local_servers() as servers:
+        servers.kafka.overrides |= QUICK_RETURN
+        yield servers
 
 
 @pytest.fixture
@@ -38,14 +93,17 @@ async def world():
 
 
 @pytest.fixture
-async def new_stage(tmp_path, monkeypatch):
+async def new_stage(request, tmp_path, monkeypatch):
     async with contextlib.AsyncExitStack() as stack:
 
         async def create(environment):
             for name, value in environment.items():
                 monkeypatch.setenv(name, value)
             monkeypatch.setenv("STEPLINE_NAMESPACE", f"t{uuid.uuid4().hex[:10]}")
-            return await stack.enter_async_context(Stage(tmp_path).opened())
+            is_common = "addresses" in request.fixturenames and (
+                environment["STEPLINE_KAFKA"] == sharing.shared(common_servers)["STEPLINE_KAFKA"]
+            )
+            return await stack.enter_async_context(Stage(tmp_path).opened(tidy=is_common))
 
         yield create
 

@@ -70,6 +70,7 @@ async def test_a_wrong_address_gives_a_message(stage, name, value, message):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.long
 async def test_dev_serves_and_leaves_no_process_behind(stage, ending):
     dev = stage.command("dev", "--json", TMPDIR=str(stage.folder))
     (line,) = await until(
@@ -90,6 +91,7 @@ async def test_dev_serves_and_leaves_no_process_behind(stage, ending):
     await until(lambda: not any(map(alive, children)))
 
 
+@pytest.mark.long
 async def test_the_demo_survives_its_kill(tmp_path):
     code, output, story = await run_cli("demo", "--json", cwd=tmp_path)
     verdict = json.loads(output)

@@ -4,6 +4,8 @@ import asyncio
 import signal
 from collections import Counter, defaultdict
 
+import pytest
+
 from tests.support.apps import app, model_app, read_tool, write_tool
 from tests.support.waiting import until
 from tests.support.world import calls, says
@@ -130,6 +132,7 @@ async def test_sigterm_journals_the_call_in_flight_and_hands_over(stage, world):
     assert {task["takeovers"] for task in await stage.client.tasks()} == {0}
 
 
+@pytest.mark.long
 async def test_rebalances_under_load_repeat_nothing_and_keep_order(stage, world):
     async def work(_):
         await asyncio.sleep(0.02)
@@ -174,6 +177,7 @@ async def test_rebalances_under_load_repeat_nothing_and_keep_order(stage, world)
     }
 
 
+@pytest.mark.long
 async def test_an_event_that_kills_its_worker_is_dead_lettered_and_its_neighbours_are_not(
     stage, world
 ):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from structlog.testing import capture_logs
 
-from stepline.operators.local.servers import RedisServer, local_servers
+from stepline.operators.local.servers import RedisServer
 from tests.support.apps import app, read_tool, write_tool
 from tests.support.handlers import echo, obey
 from tests.support.waiting import until
@@ -19,10 +19,9 @@ TASKS = 200
 pytestmark = pytest.mark.xdist_group("own servers")
 
 
-@pytest.fixture(scope="module")
-def servers():
-    with local_servers() as own:
-        yield own
+@pytest.fixture
+def servers(own_servers):
+    return own_servers
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@ import json
 import random
 import signal
 
+import pytest
+
 from tests.support.apps import example
 from tests.support.feeds import Feed
 from tests.support.waiting import until
@@ -72,6 +74,7 @@ async def watch(stage, world, oil_ticks, share_ticks):
     )
 
 
+@pytest.mark.long
 async def test_each_tick_makes_one_task_or_one_skip_through_faults(stage, world):
     dice = random.Random(1)
 

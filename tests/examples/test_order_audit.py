@@ -1,12 +1,15 @@
 import signal
 from collections import Counter
 
+import pytest
+
 from stepline.agents.models import tokens
 from tests.support.apps import example
 from tests.support.orders import auditor, make_orders, paged, part_in, verdict_of
 from tests.support.waiting import until
 
 
+@pytest.mark.long
 async def test_5000_orders_get_one_verdict_each_across_a_kill(stage, world):
     orders = make_orders(5000)
     world.routes["orders"] = paged(orders, 250)

@@ -7,7 +7,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from standardwebhooks import Webhook
 
-from stepline.operators.local.servers import local_servers
 from tests.support.apps import app
 from tests.support.waiting import until
 
@@ -103,12 +102,7 @@ async def test_a_refusal_says_why(stage, body, status, text):
     assert (reply.status_code, text in reply.text) == (status, True)
 
 
-@pytest.fixture
-def own_servers():
-    with local_servers() as servers:
-        yield servers
-
-
+@pytest.mark.xdist_group("own servers")
 async def test_it_answers_503_while_kafka_is_down(own_servers, new_stage):
     stage = await new_stage(own_servers.environment)
     _, url = await stage.serve(

@@ -10,6 +10,7 @@ from redis.asyncio import Redis
 
 from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import KafkaServer, RedisServer
+from tests.support.servers import QUICK_RETURN
 from tests.support.stage import ROOT
 from tests.support.waiting import until
 
@@ -60,6 +61,7 @@ class Cluster:
         self._folder, self._dice, self._services = folder, dice, services
         self._numbers = itertools.count()
         self.kafka = KafkaServer(folder / "kafka")
+        self.kafka.overrides |= QUICK_RETURN
         quick = ["--repl-diskless-sync-delay", "0"]
         self.primary, self.replica = (
             RedisServer(folder / n, options=quick) for n in ("one", "two")

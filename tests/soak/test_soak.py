@@ -5,6 +5,7 @@ from tests.soak.faults import WEIGHTS
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 async def test_a_short_soak_with_every_kind_of_fault(tmp_path):
     report = await story.soak(tmp_path, 660, story.choose_faults(len(WEIGHTS), seed=1), seed=1)
     assert {name: ids for name, ids in report["violations"].items() if ids} == {}

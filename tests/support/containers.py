@@ -1,8 +1,6 @@
 """The tests' servers as containers, where there is a Docker engine."""
 
 import contextlib
-import os
-from pathlib import Path
 
 from testcontainers.community.redis import RedisContainer
 from testcontainers.core.container import DockerContainer
@@ -30,9 +28,6 @@ KAFKA_SETTINGS = {
 
 
 def engine_answers():
-    configured = os.environ.get("DOCKER_HOST") or Path("/var/run/docker.sock").exists()
-    if not configured or os.environ.get("STEPLINE_TEST_SERVERS") == "local":
-        return False
     try:
         return DockerClient().client.ping()
     except Exception:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import os
+import ssl
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from aiokafka.errors import GroupCoordinatorNotAvailableError
 
 from stepline import App, Client, SteplineError
 from stepline.consumers.worker import run_worker
-from stepline.operators.local.processes import Child, free_ports
+from stepline.operators.local.processes import free_ports
 from stepline.producers import topics
 from stepline.producers.kafka import client_options
 from stepline.producers.sender import stop_producer
@@ -22,9 +23,11 @@ from tests.support import forking
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
+# Each client would otherwise load every authority's certificate.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-class WorkerProcess(Child):
+class WorkerProcess(forking.ForkedChild):
     def lines(self, event):
         found = (json.loads(x) for x in self.log.read_text().split("\n")[:-1] if x.startswith("{"))
         return [line for line in found if line.get("event") == event]
@@ -64,15 +67,23 @@ class Stage:
         self._created = False
 
     @contextlib.asynccontextmanager
-    async def opened(self):
+    async def opened(self, *, tidy=False):
         async with contextlib.AsyncExitStack() as stack:
             self._stack = stack
             self.admin = await stack.enter_async_context(topics.admin_client(self.kafka))
+            if tidy:
+                stack.push_async_callback(self._delete_topics, self.admin)
             self.client = await stack.enter_async_context(Client())
             self.redis = self.client._store._client
-            self.http = await stack.enter_async_context(httpx.AsyncClient(timeout=30))
+            self.http = await stack.enter_async_context(httpx.AsyncClient(timeout=30, verify=_TLS))
             self.producer = await self.new_producer()
             yield self
+
+    async def _delete_topics(self, admin):
+        """Clients fetch the list of all topics, so those left behind slow every later test."""
+        names = await topics.partition_counts(admin)
+        if own := [name for name in names if name.startswith(self.namespace)]:
+            await admin.delete_topics(own)
 
     async def new_producer(self, **options):
         producer = AIOKafkaProducer(
@@ -131,7 +142,8 @@ class Stage:
     def command(self, *arguments, module="stepline", **environment):
         process = WorkerProcess(
             "The command",
-            [sys.executable, "-m", module, *map(str, arguments)],
+            module,
+            list(map(str, arguments)),
             self.folder / f"process{next(self._numbers)}.log",
             {"PYTHONPATH": str(ROOT), "STEPLINE_LOG_LEVEL": "info"} | environment,
         )
@@ -140,10 +152,10 @@ class Stage:
         self._stack.callback(process.stop, 0)
         return process
 
-    async def spawn(self, app, *, holding=False, **environment):
+    async def spawn(self, app, *, holding=False, module="stepline", **environment):
         """Start a worker process, and wait until it is in the group."""
         await self.create_topic()
-        module = "tests.support.holding_worker" if holding else "stepline"
+        module = "tests.support.holding_worker" if holding else module
         worker = self.command("run", self.app_file(app), module=module, **environment)
         await worker.logs("assigned", len(app["agents"]))
         return worker
@@ -188,8 +200,10 @@ class Stage:
         consumer, seen = self._readers[topic]
         for partition, end in (await consumer.end_offsets(list(consumer.assignment()))).items():
             while await consumer.position(partition) < end:
+                consumer.resume(*consumer.assignment())
                 for batch in (await consumer.getmany(timeout_ms=100)).values():
                     seen += batch
+        consumer.pause(*consumer.assignment())  # Or it would fetch fifty times a second, for good.
         return seen
 
     async def messages(self, kind, count=0, agent="a"):

@@ -164,6 +164,7 @@ async def test_a_backlog_stays_on_kafka_even_across_a_rebalance(stage, small_buf
     assert small_buffer[0] < 40
 
 
+@pytest.mark.long
 async def test_other_keys_move_past_a_hot_one_until_its_queue_is_full(stage, small_buffer):
     release, order = asyncio.Event(), []
 
