@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import time
+import uuid
 from collections import deque
 from email.utils import formatdate
 
 import pytest
 
-from stepline.state.meters import Meters
+from stepline.state.batching import Script
+from stepline.state.meters import Meters, Window
 from stepline.tools.faults import retry_after
 from tests.support.apps import app, model_app, read_tool, write_tool
 from tests.support.handlers import obey
+from tests.support.quota_clock import QuotaClock, clocked_script
 from tests.support.waiting import until
 from tests.support.world import calls, in_turn, says, status
 
@@ -20,6 +23,97 @@ OBEY = "tests.support.handlers:obey"
 
 def reads(ids, **more):
     return ({"id": n, "do": [["crm", {"id": n}]]} | more for n in ids)
+
+
+def twenty_a_second(world):
+    tools = {"crm": read_tool(world, "crm", downstream="crm")}
+    quotas = [{"downstream": "crm", "calls": 20, "seconds": 1}]
+    return app(tools, handler=OBEY, event_id="/id") | {"quotas": quotas}
+
+
+async def two_workers(stage, definition, **options):
+    await stage.create_topic(partitions=6)
+    workers = [await stage.spawn(definition, **options) for _ in range(2)]
+    await workers[0].logs("assigned", 2)
+    return workers
+
+
+@pytest.fixture
+async def clock(stage, monkeypatch):
+    monkeypatch.setattr(Script, "of", staticmethod(clocked_script))
+    clock = QuotaClock(stage.redis)
+    await clock.set(0)
+    return clock
+
+
+@pytest.fixture
+def meters(stage):
+    return stage.client._store.meters
+
+
+CALLS = Window("calls", limit=20, length_ms=1000, cost=1)
+
+
+async def offer(meters, count, window=CALLS, *, settled=True):
+    """Of so many calls at once: those that get in, and the waits that the others are told."""
+    ids = [uuid.uuid4().hex for _ in range(count)]
+    replies = await asyncio.gather(*(meters.admit("crm", call, [window]) for call in ids))
+    admitted = [call for call, (wait, _) in zip(ids, replies, strict=True) if not wait]
+    for call in admitted if settled else ():
+        await meters.settle("crm", call, {window: window.cost})
+    return admitted, {wait for wait, _ in replies if wait}
+
+
+async def test_a_window_slides_and_gives_exactly_its_quota(clock, meters):
+    for ms, offered, expected, waits in [
+        (0, 12, 12, set()),
+        (400, 50, 8, {601}),
+        (1000, 50, 0, {1}),
+        (1001, 50, 12, {400}),
+        (1400, 50, 0, {1}),
+        (1401, 50, 8, {601}),
+        (60_000, 50, 20, {1001}),  # Unused room is not saved up.
+    ]:
+        await clock.set(ms)
+        admitted, told = await offer(meters, offered)
+        assert (ms, len(admitted), told) == (ms, expected, waits)
+
+
+async def test_a_window_begins_when_its_call_is_settled_or_after_ten_seconds(clock, meters):
+    admitted, _ = await offer(meters, 20, settled=False)
+    for ms in (3000, 3500):  # The repeat must not move it.
+        await clock.set(ms)
+        for call in admitted[:5]:
+            await meters.settle("crm", call, {CALLS: 1})
+    for ms, expected in [(4000, 0), (4001, 5), (11_000, 5), (11_001, 15)]:
+        await clock.set(ms)
+        assert (ms, len((await offer(meters, 50))[0])) == (ms, expected)
+
+
+async def test_a_true_cost_replaces_its_estimate(clock, meters):
+    tokens = Window("tokens", limit=1000, length_ms=1000, cost=100)
+    admitted, _ = await offer(meters, 50, tokens)
+    assert len(admitted) == 10
+    for call in admitted:
+        await meters.settle("crm", call, {tokens: 30})
+    assert len((await offer(meters, 50, tokens))[0]) == 7
+
+
+async def test_two_workers_use_exactly_the_quota_of_each_window(stage, world, clock):
+    world.routes["crm"] = {}
+    workers = await two_workers(stage, twenty_a_second(world), module="tests.support.quota_clock")
+    await stage.publish(*reads(range(100)))
+    for full in range(1, 5):
+        await stage.outcomes(20 * full)
+        await clock.set(1001 * full - 1)  # The last millisecond of the window.
+        await clock.asked_again(3)  # So one of the two has had its answer, and come back.
+        assert len(world.received) == 20 * full
+        await clock.set(1001 * full)
+    outcomes = await stage.outcomes(100)
+    assert {outcome["status"] for outcome in outcomes.values()} == {"completed"}
+    assert len(world.received) == 100
+    for worker in workers:
+        await worker.logs("finished")
 
 
 @pytest.fixture
@@ -37,7 +131,7 @@ async def has_stalled():
     beating.cancel()
 
 
-async def test_three_workers_fill_a_quota_and_never_exceed_it(stage, world, has_stalled):
+async def test_two_workers_never_exceed_a_quota_in_real_time(stage, world, has_stalled):
     window, refused = deque(), []
 
     def limited(request):
@@ -52,20 +146,12 @@ async def test_three_workers_fill_a_quota_and_never_exceed_it(stage, world, has_
         return {}
 
     world.routes["crm"] = limited
-    tools = {"crm": read_tool(world, "crm", downstream="crm")}
-    definition = app(tools, handler=OBEY, event_id="/id")
-    definition["quotas"] = [{"downstream": "crm", "calls": 20, "seconds": 1}]
-    await stage.create_topic(partitions=6)
-    workers = [await stage.spawn(definition) for _ in range(3)]
-    await stage.publish(*reads(range(500)))
-    outcomes = await stage.outcomes(500)
+    workers = await two_workers(stage, twenty_a_second(world))
+    await stage.publish(*reads(range(160)))
+    outcomes = await stage.outcomes(160)
     assert {outcome["status"] for outcome in outcomes.values()} == {"completed"}
-    assert (refused, len(world.received)) == ([], 500)
+    assert (refused, len(world.received)) == ([], 160)
     assert all(worker.lines("finished") for worker in workers)
-    gaps = sorted(b.at - a.at for a, b in zip(world.received, world.received[20:], strict=False))
-    print("share of the quota used:", 480 / 20 / (world.received[-1].at - world.received[19].at))
-    # If replies did not begin their windows, no gap would be this short, however idle the machine.
-    assert gaps[len(gaps) // 4] < 1.5
 
 
 async def test_a_call_that_leaves_late_still_has_its_whole_window(stage, world, monkeypatch):
