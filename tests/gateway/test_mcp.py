@@ -11,6 +11,9 @@ from tests.support.apps import converse
 from tests.support.stage import ROOT
 from tests.support.world import calls, says
 
+# Each server takes seconds to import the SDK.
+pytestmark = pytest.mark.long
+
 COMMAND = [sys.executable, str(ROOT / "tests/support/mcp_server.py")]
 ID = {"fields": {"id": "/id"}}
 TOOLS = {
