@@ -25,17 +25,15 @@ def test_what_is_new_has_been_pinned_on_purpose():
 def test_the_published_schemas_are_current():
     for path, text in publication.documents().items():
         assert path.read_text() == text, publication.__doc__
+        jsonschema.Draft202012Validator.check_schema(json.loads(text))
 
 
 @pytest.mark.parametrize(
     "file", sorted(ROOT.glob("*/*/app.yaml")), ids=lambda file: file.parent.name
 )
 def test_the_apps_schema_accepts_each_example_and_no_misspelt_key(file):
-    schema, app = (
-        json.loads((publication.FOLDER / "app.json").read_text()),
-        YAML(typ="safe").load(file),
-    )
-    jsonschema.validate(app, schema)
+    schema = json.loads((publication.FOLDER / "app.json").read_text())
+    validator, app = jsonschema.Draft202012Validator(schema), YAML(typ="safe").load(file)
+    validator.validate(app)
     next(iter(app["agents"].values()))["topic"] = "t"
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(app, schema)
+    assert not validator.is_valid(app)

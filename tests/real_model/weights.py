@@ -20,7 +20,7 @@ _PACKAGES = ["gguf", "huggingface_hub", "ml_dtypes", "safetensors", "sentencepie
 def gguf_file():
     folder = programs.cache_folder() / MODEL.partition("/")[2].lower()
     path = folder / "q8_0.gguf"
-    with programs._filling(folder) as empty:
+    with programs.filling(folder) as empty:
         if empty:
             click.echo(f"Fetching {MODEL} and converting it into {path}", err=True)
             folder.mkdir()
