@@ -23,7 +23,7 @@ MAX_FILES = 20
 Source = str | File | dict[str, Any]
 
 _PLAIN_PATH = re.compile(r"\s*\w+(\.\w+)+\s*")
-_TEXT_TYPES = re.compile(r"text/.*|message/rfc822|application/(.*\+)?(json|xml|yaml|csv)")
+_BINARY = re.compile(rb"[\x00-\x08]")
 
 
 @dataclass(slots=True)
@@ -35,9 +35,7 @@ class Shown:
     files: list[File] = field(default_factory=list)
 
 
-def named_by(rule: Expression | None, event: Event) -> list[Source]:
-    if rule is None:
-        return []
+def named_by(rule: Expression, event: Event) -> list[Source]:
     try:
         found = expressions.evaluate(rule, event.variables)
     except expressions.ExpressionError as error:
@@ -53,7 +51,7 @@ def as_sources(given: Any) -> list[Source]:
         if not (isinstance(source, str | File) or files.is_file(source)):
             raise StepFailed(
                 f"A file is a URL, a data: URI or a File, and no {type(source).__name__}. "
-                "For a list of objects, a rule can say event.files.map(f, f.url).",
+                "Give bytes as File(data=...), and objects by a rule such as files.map(f, f.url).",
                 cause=UNAVAILABLE,
             )
     return sources
@@ -124,7 +122,7 @@ def _is_inline(source: Source) -> bool:
 
 def _text_of(file: File) -> str:
     name = files.describe(file.name)
-    if not _TEXT_TYPES.fullmatch(file.media_type):
+    if file.media_type.startswith(("image/", "audio/", "video/")) or _BINARY.search(file.data):
         raise StepFailed(
             f"{name} has the type {file.media_type}. A model can be shown PNG, JPEG, GIF, WebP, "
             "PDF and text; convert it in a tool, or leave it out in the rule.",

@@ -59,7 +59,7 @@ class Conversation:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.prompt = opening_prompt(context.program)
-        self._background: Document = {}
+        self._background = attachments.Shown({})
         self._listings: list[tuple[str, Listing]] = []
         self._names: Counter[str] = Counter()
 
@@ -74,10 +74,12 @@ class Conversation:
             listing = Listing.of(EVENT_LIST, EVENT_LIST, spec, ids, items, context.screen)
             self._listings.append((EVENT_LIST, listing))
             self._names[EVENT_LIST] += 1
-        sources = attachments.named_by(context.agent.attachments, context.event)
-        shown = await context.attachments.show(data, sources)
-        self._background = documents.of_event(context.screen, context.event, shown)
-        return Observation(None, self._background, listing=listing, files=shown.files)
+        shown = attachments.Shown(data)
+        if rule := context.agent.attachments:
+            shown = await context.attachments.show(data, attachments.named_by(rule, context.event))
+        document = documents.of_event(context.screen, context.event, shown)
+        self._background = attachments.Shown(document, files=shown.files)
+        return Observation(None, document, listing=listing, files=shown.files)
 
     async def _refuse_event(self, error: BrokenContract) -> NoReturn:
         reason = f"The event's records could not be confirmed: {brief(str(error))}"

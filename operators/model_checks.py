@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from stepline.agents.conversation import opening_prompt
-from stepline.agents.models import replies
+from stepline.agents.models import replies, tokens
 from stepline.agents.models.endpoints import Endpoint
 from stepline.agents.models.exchange import ReadyModel, canary_for
 from stepline.agents.program import Program
@@ -22,7 +22,12 @@ Remark = tuple[Literal["ok", "warning", "error"], str]
 
 async def check(program: Program, ready: ReadyModel) -> AsyncIterator[Remark]:
     model, prompt = ready.definition, canary_for(opening_prompt(program))
-    if model.wire_format == "chat" and not (model.api or model.base_url):
+    if (
+        model.wire_format == "chat"
+        and not model.api
+        and model.chat_only_options
+        and (model.vendor == "azure" or not model.base_url)
+    ):
         yield (
             "warning",
             f"It stays on chat completions, because only that API has its option "
@@ -33,13 +38,22 @@ async def check(program: Program, ready: ReadyModel) -> AsyncIterator[Remark]:
     if ending := _ending(listed.get(model.model_id, {})):
         yield ending
     try:
-        await ready.route(prompt, len)
+        turn = await ready.route(prompt, len)
     except (SteplineError, Uncertain) as error:
         yield "error", f"{brief(str(error)).rstrip('.')}. {_fix(model, listed, bool(prompt.tools))}"
         return
+    if tokens.room_left(model, prompt) <= 0:
+        yield "error", "The instructions, tools and max_output_tokens alone exceed context_tokens."
+    if turn.stop == "cut_off":
+        yield "warning", "Even a short answer hit the limit on output. Raise max_output_tokens."
     sent = [f"its {len(prompt.tools)} tools" if len(prompt.tools) > 1 else "its tool"]
     sent = sent * bool(prompt.tools) + ["its output schema"] * bool(prompt.output_schema)
-    yield "ok", f"It answers {program.name}" + f", with {' and '.join(sent)}" * bool(sent) + "."
+    yield (
+        "ok",
+        f"It answers the agent '{program.name}'"
+        + f", with {' and '.join(sent)}" * bool(sent)
+        + ".",
+    )
 
 
 async def _listed_models(model: Model, transport: Transport) -> dict[str, Any]:

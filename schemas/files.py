@@ -10,7 +10,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
 
-from stepline.schemas import exact_json
+from stepline.schemas import exact_json, secrets
 from stepline.schemas.errors import StepFailed
 
 MAX_FILE_BYTES = 10 * 1024 * 1024
@@ -119,6 +119,22 @@ def opened(source: Any) -> File:
     if len(file.data) > MAX_FILE_BYTES:
         raise too_large(file.name)
     return file
+
+
+def masked(value: Any) -> Any:
+    """JSON data with secrets masked in its text files."""
+
+    def mask(source: Any) -> Any:
+        try:
+            file = File.model_validate(source)
+        except ValueError:
+            return source
+        if file.media_type in SIGNATURES:
+            return source
+        data = secrets.mask_bytes(file.data)
+        return File(data=data, name=file.name, media_type=file.media_type).model_dump()
+
+    return replace_files(value, mask) if may_be_in(value) else value
 
 
 def too_large(name: str) -> StepFailed:

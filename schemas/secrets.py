@@ -74,6 +74,10 @@ def mask(text: str) -> str:
     return text
 
 
+def mask_bytes(data: bytes) -> bytes:
+    return mask(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
 def scrub(value: Any) -> Any:
     """JSON data with every secret masked."""
     return _scrubbed(value) if _known or _in_use.get() else value

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn, TypeVar
 
-from stepline.schemas import secrets
+from stepline.schemas import files, secrets
 from stepline.state.run import Wait
 from stepline.tools.calls import Call, ReadyTool
 from stepline.tools.credentials import Credential
@@ -29,7 +29,8 @@ class Clearance:
         try:
             with secrets.in_use(self.context.token), self.admission.sending():
                 reply = await tool.invoker.invoke(Attempt(call.arguments, self.context, **options))
-                reply.body = secrets.scrub(reply.body)
+                reply.body = files.masked(secrets.scrub(reply.body))
+                reply.files = reply.files and files.masked(reply.files)
                 if 200 <= reply.status < 300:
                     await tool.drift.note_reply(call.run, reply.body)
                 return check(reply)

@@ -218,7 +218,8 @@ def with_files(data: Any, reply: RawReply) -> Any:
     if not reply.files:
         return data
     is_open = isinstance(data, dict) and "files" not in data
-    return (data if is_open else {"result": data} if data else {}) | {"files": list(reply.files)}
+    beside = data if is_open else {} if data is None else {"result": data}
+    return beside | {"files": list(reply.files)}
 
 
 def _detects(version: Version, reply: RawReply) -> bool:

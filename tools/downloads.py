@@ -1,5 +1,6 @@
 """Fetches a file by its URL, from allowed hosts only and with no credential."""
 
+import mimetypes
 from dataclasses import dataclass, field
 
 import httpx
@@ -11,7 +12,6 @@ from stepline.schemas.files import File
 from stepline.state.run import Run
 from stepline.tools.faults import (
     BrokenContract,
-    CredentialRefused,
     RefusedByServer,
     ReplyTooLarge,
     Uncertain,
@@ -60,14 +60,18 @@ class Downloads:
 
         try:
             reply, url = await following_redirects(send, link, self.allowed)
+            if reply.status in (401, 402):  # No credential was sent, so no wait would help.
+                raise RefusedByServer(reply.status)
             check_status(reply.status, reply.headers)
         except ReplyTooLarge:
             raise files.too_large(link.path.rpartition("/")[2]) from None
         except BrokenContract as error:
             raise Uncertain(str(error)) from None
-        except CredentialRefused:  # None was sent, so no wait would help.
-            raise RefusedByServer(401) from None
         file = file_in(reply, url)
-        if file.media_type == "text/html" and not link.path.lower().endswith((".html", ".htm")):
-            raise Uncertain("a web page came in its place, such as a login", retry=False, own=True)
+        promised = mimetypes.guess_type(link.path)[0]
+        is_page = file.media_type == "text/html" and promised != "text/html"
+        is_text = promised in files.SIGNATURES and file.media_type not in files.SIGNATURES
+        if is_page or is_text or not file.data:
+            instead = "a web page" if is_page else "other content" if file.data else "nothing"
+            raise Uncertain(f"{instead} came in its place, as from a login", retry=False, own=True)
         return file

@@ -115,8 +115,9 @@ class Downstream:
         attempts = run.journal.count(f"{path}/attempt") + 1
         spent = not fault.retry or attempts > self._policy.max_retries
         if down or (spent and fault.retry and self._needs_witness and not own_fault):
-            # A server that struggles gets one canary at a time, and one that hangs gets none.
-            is_worth_it = not (isinstance(fault, NoReply) or (fault.retry and self._canaries))
+            # A server that struggles gets one canary at a time, and one that is gone gets none.
+            is_gone = fault.outage or isinstance(fault, NoReply)
+            is_worth_it = not (is_gone or (fault.retry and self._canaries))
             if is_worth_it and await self._passes(canary):
                 return None
             return await self._go_down(run, fault)

@@ -14,11 +14,16 @@ from stepline.agents.models.prompts import (
     UserMessage,
     make_ids_distinct,
 )
+from stepline.agents.models.provider_errors import values_named
 from stepline.schemas import exact_json
 from stepline.schemas.files import PDF, File
 from stepline.schemas.model_definition import Model
 
-NEGOTIABLE: Mapping[str, str] = {"output_limit": "max_tokens", "cache_control": "cache_control"}
+NEGOTIABLE: Mapping[str, str] = {
+    "output_limit": "max_tokens",
+    "cache_control": "cache_control",
+    "system": "cache_control",
+}
 
 # The limit is required, and covers thinking too. Every model allows the smaller one.
 _OUTPUT_TOKENS, _FEWEST_OUTPUT_TOKENS = 16_384, 4096
@@ -40,7 +45,7 @@ def output_limit(model: Model) -> int:
     if model.max_output_tokens:
         return model.max_output_tokens
     share = (model.context_tokens or 4 * _OUTPUT_TOKENS) // 4
-    thinking = (model.options.get("thinking") or {}).get("budget_tokens", 0)
+    thinking = max(values_named(model.options, "budget_tokens"), default=0)
     return max(min(_OUTPUT_TOKENS, share), _FEWEST_OUTPUT_TOKENS + int(thinking))
 
 
@@ -56,7 +61,9 @@ def request(model: Model, prompt: Prompt, refused: Set[str]) -> dict[str, Any]:
     if prompt.instructions:
         # This mark serves all tasks of the agent, and the one on the request a task's next turn.
         marked = [{"type": "text", "text": prompt.instructions} | _CACHED]
-        body["system"] = marked if model.prompt_caching else prompt.instructions
+        body["system"] = (
+            marked if model.prompt_caching and "system" not in refused else prompt.instructions
+        )
     if model.prompt_caching and "cache_control" not in refused:
         body |= _CACHED
     if prompt.tools:

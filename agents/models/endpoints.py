@@ -1,6 +1,7 @@
 """Where each vendor's models are, and one authorised request to them, with no retry."""
 
 import os
+import re
 from urllib.parse import quote
 
 import httpx
@@ -77,6 +78,9 @@ class Endpoint:
         self._transport = transport
         self._home = home = httpx.URL(_home(model))
         root = home.raw_path.decode().partition("?")[0].rstrip("/")
+        root = re.sub(
+            r"/(chat/completions|responses|v1/messages)$", "", root
+        )  # As portals show it.
         path, self._list_path = _paths(model, root)
         self._url = home.copy_with(path=path)
         self._login = logins.for_model(model, home.host, lambda: _region(model))
@@ -101,6 +105,6 @@ class Endpoint:
                 reply = await self._transport.send(request, self._model.timeout_seconds)
             except BrokenContract as error:
                 raise Uncertain(str(error)) from None
-        if secret:  # An error may quote it.
-            reply.body = reply.body.replace(secret.encode(), secrets.MASK.encode())
+            if secret:  # An error may quote it.
+                reply.body = secrets.mask_bytes(reply.body)
         return reply

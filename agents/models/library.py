@@ -29,6 +29,7 @@ from stepline.agents.models.prompts import (
     UserMessage,
     files_in,
 )
+from stepline.agents.models.provider_errors import values_named
 from stepline.schemas import exact_json
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.model_definition import Model
@@ -108,26 +109,25 @@ class LibraryRoute:
 
     async def __call__(self, prompt: Prompt, inspect: Callable[[bytes], object]) -> Turn:
         faults: list[Exception] = []
-        answered = False
+        answered: list[Any] = []
 
         async def relay(written: bytes) -> bytes:
-            nonlocal answered
             try:
                 fields = exact_json.loads(written, max_depth=exact_json.ENVELOPE_DEPTH)
                 inspect(body := with_options(fields, self._model.options))
                 reply = await self._endpoint.post(body)
-                replies.documents_in(reply, has_files=bool(files_in(prompt)))
+                documents = replies.documents_in(reply, has_files=bool(files_in(prompt)))
             except Exception as fault:
                 faults.append(fault)  # The library may wrap it.
                 raise
-            answered = True
+            answered.append(documents)
             return reply.body
 
         # Each call to Bedrock waits in a thread, and anyio's 40 would cap max_in_flight.
         anyio.to_thread.current_default_thread_limiter().total_tokens = _MOST_THREADS
         token = _relay.set((relay, asyncio.get_running_loop()))
         try:
-            return _turn(await self._request(prompt))
+            return _turn(await self._request(prompt), answered)
         except Exception as error:
             if faults:
                 raise faults[0] from None
@@ -184,7 +184,7 @@ def _content(part: UserMessage | ToolResult) -> str | list[str | messages.Binary
     return [part.text, *files] if files else part.text
 
 
-def _turn(response: messages.ModelResponse) -> Turn:
+def _turn(response: messages.ModelResponse, documents: list[Any]) -> Turn:
     seen: set[str] = set()
     for position, call in enumerate(response.tool_calls, 1):
         if call.tool_call_id in seen:
@@ -196,7 +196,7 @@ def _turn(response: messages.ModelResponse) -> Turn:
     texts = (part.content for part in response.parts if isinstance(part, messages.TextPart))
     turn = Turn(
         replies.without_thinking("".join(texts)),
-        [ToolCall(c.tool_call_id, c.tool_name, c.args_as_json_str()) for c in response.tool_calls],
+        _calls(response, documents),
         "overflow"
         if "context_window" in str(reason)
         else _STOPS.get(response.finish_reason, "unknown"),
@@ -213,3 +213,16 @@ def _turn(response: messages.ModelResponse) -> Turn:
             [bare], mode="json", exclude_none=True, exclude={0: {"usage", "timestamp"}}
         )
     return replies.noting_emptiness(turn)
+
+
+def _calls(response: messages.ModelResponse, documents: list[Any]) -> list[ToolCall]:
+    calls = [
+        ToolCall(c.tool_call_id, c.tool_name, c.args_as_json_str()) for c in response.tool_calls
+    ]
+    # The library reads numbers as doubles, which would round an amount.
+    exact = [call.get("args") for call in values_named(documents, "functionCall")]
+    exact += [call.get("input") for call in values_named(documents, "toolUse")]
+    if len(exact) != len(calls) or not exact_json.has_spelled_floats(exact):
+        return calls
+    texts = (exact_json.dumps(arguments or {}).decode() for arguments in exact)
+    return [ToolCall(call.id, call.name, text) for call, text in zip(calls, texts, strict=True)]

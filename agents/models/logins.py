@@ -31,7 +31,11 @@ _KEY_HEADERS = {
     "gemini": "x-goog-api-key",
     "vertex": "x-goog-api-key",
 }
-_AZURE_HOSTS = (".azure.com", ".azure.us", ".azure.cn")
+_CLOUD_HOSTS = {
+    "azure": (".azure.com", ".azure.us", ".azure.cn"),
+    "bedrock": (".amazonaws.com", ".amazonaws.com.cn", ".api.aws"),
+    "vertex": (".googleapis.com",),
+}
 _TOKEN_SECONDS = 30
 
 
@@ -43,22 +47,26 @@ def for_model(model: Model, host: str, region: Callable[[], str]) -> Login:
         return _fixed({header: f"Bearer {key}" if header == "authorization" else key})
     if {header, "authorization"} & set(map(str.lower, model.headers)):
         return _fixed({})
+    if model.base_url and not _is_vendors_own(model, host):
+        return _fixed({})
     if model.vendor == "bedrock":
         return _signed_for_aws(region())
     if model.vendor == "vertex":
         extras.require("google.auth", "google", model.name)
         return _bearer(_GoogleToken(), "Google's default login")
-    if model.base_url and not host.endswith(_AZURE_HOSTS * (model.vendor == "azure")):
-        return _fixed({})
     variable = KEY_VARIABLES[model.vendor][0]
     raise DefinitionError(f"{model.name} needs a key. Set {variable} or api_key.")
+
+
+def _is_vendors_own(model: Model, host: str) -> bool:
+    return host.endswith(_CLOUD_HOSTS.get(model.vendor, ()))
 
 
 def _key(model: Model, host: str) -> str | None:
     if model.api_key:
         return model.api_key.get_secret_value()
     # A vendor's key from the environment is never sent to another server.
-    if model.base_url and not (model.vendor == "azure" and host.endswith(_AZURE_HOSTS)):
+    if model.base_url and not _is_vendors_own(model, host):
         return None
     keys = (os.environ.get(variable, "").strip() for variable in KEY_VARIABLES[model.vendor])
     key = next(filter(None, keys), "")

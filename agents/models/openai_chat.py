@@ -21,7 +21,7 @@ NEGOTIABLE: Mapping[str, str] = openai_common.CACHE_FIELDS | {
     "json_schema": r"response.format|json.schema",
     "json_object": r"response.format|json.object|json mode",
     "stream_options": r"stream_options",
-    "cache_control": r"cache_control",
+    "cache_control": r"cache_control|content.{0,20} string",
 }
 # Reasoning that its provider wants back. Other extras are dropped: strict servers refuse them.
 _SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content", "thought_signature")
@@ -138,7 +138,7 @@ def turn(reply: Any) -> Turn:
     make_ids_distinct(given_calls)
     result = Turn(
         text=replies.without_thinking(
-            content if isinstance(content, str) else _text_parts(content)
+            content if isinstance(content, str) else _text_parts(content), may_be_open=True
         ),
         calls=[_call(call) for call in given_calls],
         stop="malformed" if "malformed" in reason.lower() else _STOPS.get(reason, "unknown"),

@@ -9,14 +9,14 @@ _GROUPS = ("text", "generationConfig", "inferenceConfig", "toolConfig")
 
 
 def with_options(body: dict[str, Any], options: dict[str, Any]) -> bytes:
-    merged = body | options
-    for name in options.keys() & body.keys():
-        if name in _GROUPS and isinstance(options[name], dict):
-            merged[name] = _without_nulls(body[name] | options[name])
-        elif name == "include" and isinstance(options[name], list):
-            merged[name] = list(dict.fromkeys([*body[name], *options[name]]))
-    return exact_json.dumps(_without_nulls(merged))
+    return exact_json.dumps(_merged(body, options))
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    merged = ours | theirs
+    for name in theirs.keys() & ours.keys():
+        if name in _GROUPS and isinstance(theirs[name], dict):
+            merged[name] = _merged(ours[name], theirs[name])
+        elif name in ("include", "tools") and isinstance(theirs[name], list):
+            merged[name] = [*ours[name], *(item for item in theirs[name] if item not in ours[name])]
+    return {name: value for name, value in merged.items() if value is not None}

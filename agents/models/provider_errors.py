@@ -22,7 +22,7 @@ _NO_CREDIT_CODE = re.compile(
 # Anthropic and Google say this with a plain 400.
 _NO_CREDIT_TEXT = re.compile(
     r"credit balance is|(reached|exceed\w*) [\w ]*usage limits?|insufficient (balance|credit)"
-    r"|enable billing|billing (account|to be enabled)"
+    r"|enable billing|billing (account|to be enabled)|organization has been disabled"
 )
 _OVERFLOW_CODE = re.compile(
     r"context_(length|window)_exceeded|exceed_context_size|request_too_large|string_above_max"
@@ -37,9 +37,12 @@ _BODY_CUT = re.compile(
     r"unexpected end of (json|input)|unterminated string|parse the json body|json decode error"
     r"|missing closing quote|eof while parsing|unexpected eof|body is not valid json"
 )
-_FILTERED_CODE = re.compile(r"content_filter|policy|invalid_prompt|moderation|data_inspection")
+_FILTERED_CODE = re.compile(
+    r"content_filter|policy(?!_violated)|invalid_prompt|moderation|data_inspection"
+)
 _ABOUT_A_FILE = re.compile(
-    r"image|\bfile|pdf|document|media.?type|mime|vision|modal|content(\[\])?\.type|content type"
+    r"image|\bfile|pdf|documents?\b|media.?type|mime|\bvision\b|modal|"
+    r"content(\[\])?\.type|content type"
     r"|content must be a string"
 )
 _TOKEN_FIGURES = re.compile(r"\blimit:? (\d+).{0,40}?\brequested:? ~?(\d+)")
@@ -109,21 +112,28 @@ def classify(
     status: int, error: Error, headers: Mapping[str, str], *, has_files: bool = False
 ) -> Exception:
     codes = [str(code).lower() for code in _codes(error, headers) if code]
+    stated = f"HTTP {status}" if status >= 300 else "An error inside its reply"
     if 200 <= status < 300:
         known = (int(c) if re.fullmatch(r"[45]\d\d", c) else _STATUS_OF_CODE.get(c) for c in codes)
         status = next(filter(None, known), 400 if "invalid" in str(codes) else 500)
     code, text = " ".join(codes), _text(error)
-    message, words = f"HTTP {status}: {brief(text) or 'no error text'}", text.lower()
+    message, words = f"{stated}: {brief(text) or 'no error text'}", text.lower()
     status = next((_OUTAGE_OF_CODE[c] for c in codes if c in _OUTAGE_OF_CODE), status)
     complaint = f"{code} {error.get('param') or ''} {words}"
 
     if "tool_use_failed" in code:  # The model wrote a bad call; it may do better next time.
         return Uncertain(message, own=True)
-    if _FILTERED_CODE.search(code) or _values(error, "flagged_input"):
+    if status == 403 and "prompt caching" in words:
+        return Unavailable(f"it refuses prompt_caching; turn that off ({message})")
+    is_filtered = _FILTERED_CODE.search(code) or (status == 400 and "content filtering" in words)
+    if is_filtered or values_named(error, "flagged_input"):
         return StepFailed(f"The provider filtered the request. {message}", cause="model_refused")
     if _NO_CREDIT_CODE.search(code) or (status in (400, 403) and _NO_CREDIT_TEXT.search(words)):
         status = 402
     is_refusal = status in (400, 404, 415, 422) or (status == 500 and "support" in words)
+    is_refusal &= "model_not_found" not in code
+    if status == 400 and str(error.get("param")).startswith("tools"):  # Every task sends these.
+        return Rejected(message, complaint)
     if status == 413 or _OVERFLOW_CODE.search(code) or _is_beyond_any_window(status, words):
         return _overflow(message)
     if has_files and is_refusal and _ABOUT_A_FILE.search(complaint):
@@ -160,7 +170,9 @@ def _outage(status: int, message: str, error: Error, headers: Mapping[str, str])
     if status != 429:
         return (Barred if status in (403, 404) else Unavailable)(reason, retry_after=wait)
     limited = RateLimited(reason, retry_after=wait)
-    quotas = (q for group in _values(error, "violations") if isinstance(group, list) for q in group)
+    quotas = (
+        q for group in values_named(error, "violations") if isinstance(group, list) for q in group
+    )
     limits = [q.get("quotaValue") for q in quotas if isinstance(q, dict) and "Token" in str(q)]
     limits.append(headers.get("x-ratelimit-limit-tokens"))
     figures = (int(str(limit)) for limit in limits if re.fullmatch(r"\d{1,18}", str(limit)))
@@ -169,31 +181,31 @@ def _outage(status: int, message: str, error: Error, headers: Mapping[str, str])
 
 
 def _wait(error: Error, headers: Mapping[str, str]) -> float | None:
-    delays = (str(delay).removesuffix("s") for delay in _values(error, "retryDelay"))
+    delays = (str(delay).removesuffix("s") for delay in values_named(error, "retryDelay"))
     exact = f"{headers['retry-after-ms']}e-3" if "retry-after-ms" in headers else None
     return next(filter(None, map(retry_after, (exact, headers.get("retry-after"), *delays))), None)
 
 
 def _codes(error: Error, headers: Mapping[str, str]) -> Iterator[Any]:
     yield from (error.get(name) for name in ("status_code", "code", "type", "status"))
-    yield from _values(error.get("details"), "error_code")
-    yield from _values(error.get("details"), "reason")
-    yield from _values(error.get("innererror"), "code")
+    yield from values_named(error.get("details"), "error_code")
+    yield from values_named(error.get("details"), "reason")
+    yield from values_named(error.get("innererror"), "code")
     yield headers.get("x-amzn-errortype", "").partition(":")[0]
 
 
-def _values(node: Any, name: str) -> list[Any]:
+def values_named(node: Any, name: str) -> list[Any]:
     """All that is so named, at any depth."""
     if isinstance(node, dict):
-        return ([node[name]] if name in node else []) + _values(list(node.values()), name)
-    return [v for item in node for v in _values(item, name)] if isinstance(node, list) else []
+        return ([node[name]] if name in node else []) + values_named(list(node.values()), name)
+    return [v for item in node for v in values_named(item, name)] if isinstance(node, list) else []
 
 
 def _text(error: Error) -> str:
     found = next(filter(None, map(error.get, ("message", "Message", "detail", "msg"))), "")
     text = found if isinstance(found, str) else exact_json.dumps(_without_input(found)).decode()
     # A router wraps what the provider behind it said.
-    return " ".join([text, *map(str, _values(error.get("metadata"), "raw"))]).strip()
+    return " ".join([text, *map(str, values_named(error.get("metadata"), "raw"))]).strip()
 
 
 def _without_input(node: Any) -> Any:

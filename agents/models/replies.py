@@ -14,10 +14,8 @@ from stepline.tools.transport import Reply
 TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 UNREADABLE = "its reply is incomplete or not in this provider's format"
 _STREAM = re.compile(rb"\s*(data|event|id|):")
-_THINKING = re.compile(
-    r"(?:\s*<(think|thinking|thought)>.*?(?:</\1>|\Z)|(?:(?!<think>).)*?^</think>$)\s*",
-    re.DOTALL | re.MULTILINE,
-)
+_THINKING = re.compile(r"\s*<(think|thinking|thought)>.*?(?:</\1>|\Z)\s*", re.DOTALL)
+_END_OF_THINKING = re.compile(r"(?:(?!<think>).)*?^</think>$\s*", re.DOTALL | re.MULTILINE)
 
 
 def is_stream(reply: Reply) -> bool:
@@ -59,7 +57,7 @@ def usage(inputs: Any, outputs: Any, cache_reads: Any, cache_writes: Any) -> dic
     return {name: int(count or 0) for name, count in zip(TOKEN_COUNTS, counts, strict=True)}
 
 
-def without_thinking(text: str) -> str:
+def without_thinking(text: str, *, may_be_open: bool = False) -> str:
     """Open models think aloud before they answer. Some templates write the opening tag for them."""
-    thinking = _THINKING.match(text)
+    thinking = _THINKING.match(text) or (may_be_open and _END_OF_THINKING.match(text))
     return text[thinking.end() :] if thinking else text

@@ -4,13 +4,13 @@ import asyncio
 import dataclasses
 import re
 from collections.abc import Awaitable, Callable, Mapping, Set
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 from stepline.agents.models import anthropic_messages, openai_chat, openai_responses, replies
 from stepline.agents.models.endpoints import Endpoint
 from stepline.agents.models.options import with_options
-from stepline.agents.models.prompts import Prompt, Provider, ToolCall, Turn, files_in
-from stepline.agents.models.provider_errors import Rejected
+from stepline.agents.models.prompts import Prompt, Provider, Stop, ToolCall, Turn, files_in
+from stepline.agents.models.provider_errors import OVERFLOW, Rejected
 from stepline.schemas import exact_json, extras
 from stepline.schemas.errors import Refused, StepFailed
 from stepline.schemas.model_definition import Model
@@ -96,8 +96,13 @@ class _HttpRoute:
             reply = await self._endpoint.post(body)
             try:
                 turn = read_turn(self._dialect, reply, has_files=bool(files_in(prompt)))
-            except Rejected as rejection:
-                if not (field := self._to_give_up(prompt, refused, body, rejection.complaint)):
+            except (Rejected, StepFailed) as fault:
+                # A prompt that overflows may fit beside a lower limit on output.
+                complaint = fault.complaint if isinstance(fault, Rejected) else str(fault)
+                may_pass = isinstance(fault, Rejected) or (
+                    fault.cause == OVERFLOW and self._model.is_claude
+                )
+                if not (field := may_pass and self._to_give_up(prompt, refused, body, complaint)):
                     raise
                 refused |= {field}
             else:
@@ -150,5 +155,8 @@ def _checked(turn: Any) -> Turn:
         exact_json.dumps([turn.text, turn.calls, turn.native])
     except exact_json.JsonError as error:
         raise TypeError(f"a Turn must be JSON data, also its `native`: {error}") from None
+    if turn.stop not in get_args(Stop) or turn.usage.keys() - {*replies.TOKEN_COUNTS}:
+        stops, counts = ", ".join(get_args(Stop)), ", ".join(replies.TOKEN_COUNTS)
+        raise TypeError(f"a Turn's stop is one of {stops}, and its usage has only {counts}")
     usage = {name: int(turn.usage.get(name) or 0) for name in replies.TOKEN_COUNTS}
     return replies.noting_emptiness(dataclasses.replace(turn, usage=usage))

@@ -53,8 +53,27 @@ def offer(
     notes = [f'The parameter {shown} stands for "{own}".' for shown, own in renamed.items()]
     if rules := {k: parameters[k] for k in ("oneOf", "anyOf", *_CONDITIONS) if k in parameters}:
         notes.append(f"The arguments must also satisfy: {exact_json.dumps(rules).decode()}")
-    portable = json_schemas.rewrite(schema, _in_todays_dialect)
+    portable = json_schemas.rewrite(_with_targets(schema, parameters), _in_todays_dialect)
     return Offered(ToolOffer(name, "\n".join([description, *notes]), portable), renamed)
+
+
+def _with_targets(schema: Schema, original: Schema) -> Schema:
+    """Flattening and renaming move what references point at, so that is copied to `$defs`."""
+    copies: Schema = {}
+
+    def redirect(part: Schema) -> Schema:
+        reference = str(part.get("$ref"))
+        if not reference.startswith("#/") or reference.startswith(("#/$defs/", "#/definitions/")):
+            return part
+        name = f"part_{exact_json.digest(reference)[:8]}"
+        if name not in copies:
+            copies[name] = {}  # It may refer to itself.
+            target = resolve_pointer(original, reference[1:], {})
+            copies[name] = json_schemas.rewrite(target, redirect)
+        return part | {"$ref": f"#/$defs/{name}"}
+
+    schema = dict(json_schemas.rewrite(schema, redirect))
+    return schema | {"$defs": schema.get("$defs", {}) | copies} if copies else schema
 
 
 def _flattened(schema: Any, root: Schema, depth: int) -> Schema:

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from stepline.agents import answers, documents
-from stepline.agents.documents import Document
+from stepline.agents.attachments import Shown
 from stepline.agents.models import tokens
 from stepline.agents.models.exchange import CUT_OFF
 from stepline.agents.models.prompts import CheckedPrompt, ShownList, UserMessage
@@ -43,7 +43,7 @@ _JOBS = {
 
 class Batches:
     def __init__(
-        self, context: Context, path: str, round: int, name: str, background: Document, job: str
+        self, context: Context, path: str, round: int, name: str, background: Shown, job: str
     ) -> None:
         self._context = context
         self._run = context.run
@@ -61,9 +61,12 @@ class Batches:
             words=words
         )
         part = {"list": self._name, "count": len(items), "data": list(items.values())}
-        document = self._background | {"records": part} | ({"note": complaint} if complaint else {})
+        document = (
+            self._background.data | {"records": part} | ({"note": complaint} if complaint else {})
+        )
         instructions = f"{self._context.agent.instructions}\n\n{documents.DATA_RULE}\n\n{brief}"
-        prompt = answers.begin(instructions, self._schema, UserMessage(documents.render(document)))
+        message = UserMessage(documents.render(document), self._background.files)
+        prompt = answers.begin(instructions, self._schema, message)
         prompt.lists = [ShownList(self._name, items)]
         return prompt
 

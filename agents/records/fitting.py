@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from stepline.agents import documents
+from stepline.agents.attachments import Shown
 from stepline.agents.documents import Document
 from stepline.agents.models import tokens
 from stepline.agents.models.prompts import ShownList
@@ -22,9 +23,7 @@ _IDS_JOURNALED = 20
 
 
 class Fitting:
-    def __init__(
-        self, context: Context, listing: Listing, background: Document, round: int
-    ) -> None:
+    def __init__(self, context: Context, listing: Listing, background: Shown, round: int) -> None:
         self.listing = listing
         self._context = context
         self._background = background

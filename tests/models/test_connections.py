@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from stepline import Agent, App, Model, Refused, SteplineError, Unavailable, tool
+from stepline.agents.models import logins
 from stepline.agents.models.endpoints import Endpoint
 from stepline.providers import ToolCall, Turn
 from stepline.testing import simulate_async
@@ -133,6 +134,7 @@ async def test_bedrock_is_signed_as_amazon_verifies_it(world, monkeypatch):
 
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "aws-secret-1234")
+    monkeypatch.setitem(logins._CLOUD_HOSTS, "bedrock", ("127.0.0.1",))
     _, model = serve(world, "bedrock", "Hello.")
     model = model | {"name": "bedrock:amazon.nova-2-lite-v1:0", "api_key": None}
     assert (await converse(world, model=model)).output == "Hello."
@@ -154,9 +156,25 @@ async def test_vertex_logs_in_with_googles_default_credentials(world, monkeypatc
     (file := tmp_path / "account.json").write_text(json.dumps(account))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
     world.routes["oauth"] = {"access_token": "google-token-1234", "expires_in": 3600}
+    monkeypatch.setitem(logins._CLOUD_HOSTS, "vertex", ("127.0.0.1",))
     _, model = serve(world, "claude on vertex", "Hello.")
     assert (await converse(world, model=model | {"token": None})).output == "Hello."
     assert world.at("model")[0].headers["Authorization"] == "Bearer google-token-1234"
+
+
+async def test_a_cloud_login_from_the_environment_stays_away_from_another_server(
+    world, monkeypatch
+):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "aws-secret-1234")
+    _, model = serve(world, "bedrock", "Hello.")
+    await converse(world, model=model | {"api_key": None})
+    assert "Authorization" not in world.received[0].headers
+
+
+async def test_a_short_token_does_not_garble_the_answer(world):
+    world.script(says("the latest test"))
+    assert (await converse(world, model={"token": lambda: "test"})).output == "the latest test"
 
 
 class Own:

@@ -26,7 +26,7 @@ async def remarks(world, model=None):
 async def test_the_model_is_sent_the_agents_tools_and_schema(world, route):
     provider, model = serve(world, route, {"stock": {}})
     assert await remarks(world, model) == [
-        ("ok", "It answers a, with its tool and its output schema.")
+        ("ok", "It answers the agent 'a', with its tool and its output schema.")
     ]
     assert (len(provider.seen[0].schemas), "urgent" in str(provider.seen[0].body)) == (1, True)
     assert not world.at("stock")
@@ -38,7 +38,11 @@ async def test_a_model_that_refuses_tools_on_chat_completions_is_an_error(stage,
     await stage.create_topic()
     app = stage.app_file(model_app(world, {"stock": read_tool(world, "stock")}))
     code, output, _ = await stage.cli("doctor", app)
-    assert (code, "`api: responses`" in output, "It answers a" in output) == (1, True, False)
+    assert (code, "`api: responses`" in output, "It answers the agent" in output) == (
+        1,
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

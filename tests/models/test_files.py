@@ -19,7 +19,7 @@ from stepline.schemas.files import MAX_FILE_BYTES
 from tests.models.stand_ins import ROUTES, serve
 from tests.support.apps import converse, model_app, read_tool
 from tests.support.stage import ROOT
-from tests.support.world import in_turn, says, status
+from tests.support.world import calls, in_turn, says, status
 
 
 def png(side):
@@ -229,3 +229,39 @@ async def test_a_large_file_outlives_redis_and_serves_a_rerun_whose_link_has_exp
     await stage.replay(app, "--mode", "rerun", "--from", "earliest")
     assert [outcome["output"] for outcome in await stage.messages("outcomes", 2)] == ["Done."] * 2
     assert ([seen.files for seen in provider.seen], len(world.at("files"))) == ([[large]] * 4, 1)
+
+
+async def test_a_token_that_a_text_file_echoes_is_masked(world):
+    world.routes["note"] = lambda request: web.Response(text=request.headers["Authorization"])
+    world.script(calls(("note", {})), says("Done."))
+    auth = {"provider": lambda _: "user-token-123456"}
+    await converse(world, {"note": read_tool(world, "note", reply="file", auth=auth)})
+    assert b"Bearer [secret]" in world.at("model")[-1].body
+
+
+async def test_an_event_brings_no_file_to_an_agent_that_takes_none(world):
+    provider, model = serve(world, "anthropic", "Done.")
+    await converse(world, event={"x": {"$file": uri(SCAN)}}, model=model)
+    assert provider.seen[0].files == []
+
+
+async def test_each_batch_of_records_comes_with_the_files_of_the_event(world):
+    verdicts = json.dumps({"verdicts": [{"id": "1", "verdict": True}], "notes": "Fine."})
+    provider, model = serve(world, "anthropic", verdicts, "Done.")
+    agent = {"records": {"items": "/rows", "id": "/id"}, "verdict_schema": {"type": "boolean"}}
+    event = {"rows": [{"id": 1}], "files": [uri(SCAN)]}
+    await converse(world, event=event, model=model, attachments="event.files", **agent)
+    assert provider.seen[0].files == [SCAN]
+
+
+@pytest.mark.parametrize("label", ["binary/octet-stream", "application/vnd.ms-excel"])
+async def test_text_is_text_whatever_its_label(world, label):
+    world.script(says("Done."))
+    await with_files(world, uri(b"sku,left", label))
+    assert b"sku,left" in world.received[0].body
+
+
+@pytest.mark.parametrize("body", ['{"error": "link expired"}', ""])
+async def test_an_error_text_does_not_pass_for_the_file(world, body):
+    world.routes["files"] = lambda _: web.Response(text=body)
+    assert (await with_files(world, f"{world.url}/files/invoice.pdf")).cause == "file_unavailable"

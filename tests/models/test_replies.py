@@ -62,6 +62,8 @@ def verdict(dialect, status, body, **options):
         (413, {"code": "rate_limit_exceeded", "message": "Too large. See /billing"}, TOO_LONG),
         (403, {"code": 403, "metadata": {"flagged_input": "credit balance is"}}, "model_refused"),
         (403, {"message": "Not in your region."}, "pause"),
+        (403, {"details": [{"reason": "SECURITY_POLICY_VIOLATED"}]}, "pause"),
+        (400, {"code": "string_above_max_length", "param": "tools[0].description"}, "rejected"),
         (400, {"code": "invalid_prompt"}, "model_refused"),
         (200, {"code": "bio_policy", "message": "No."}, "model_refused"),
         (200, {"code": "invalid_image_format", "message": "No."}, "rejected"),
@@ -214,3 +216,14 @@ def test_a_response_is_read_from_its_stream_without_the_remarks_before_its_answe
 def test_reasoning_that_only_the_server_could_resolve_is_not_sent_back():
     output = [{"type": "reasoning", "id": "rs_1", "summary": []}, said("42", id="msg_1")]
     assert read(openai_responses, {"status": "completed", "output": output}).native is None
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "expected"),
+    [
+        (404, {"code": "model_not_found", "message": "No gpt-4-vision-preview."}, "pause"),
+        (400, {"message": "Unknown parameter; see the documentation."}, "rejected"),
+    ],
+)
+def test_a_fault_of_every_request_is_not_blamed_on_a_file(status, error, expected):
+    assert verdict(openai_chat, status, {"error": error}, has_files=True) == expected

@@ -1,9 +1,11 @@
 """Every route to a model, against a stand-in that enforces its provider's rules."""
 
+import inspect
 import json
 import sys
 
 import pytest
+from aiohttp import web
 
 from stepline import App, Model, SteplineError
 from stepline.operators import prices
@@ -269,3 +271,26 @@ async def test_a_missing_extra_is_named(world, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydantic_ai.models.bedrock", None)
     with pytest.raises(SteplineError, match="extra `bedrock`"):
         await simulate_async(App(**model_app(world, model=ROUTES["bedrock"][1])), {})
+
+
+@pytest.mark.parametrize("route", ["anthropic", "gemini", "bedrock"])
+async def test_an_amount_in_a_call_keeps_its_digits(world, route):
+    _, model = serve(world, route, {"pay": {"amount": 1.5}}, "Done.")
+    answer = world.routes["model"]
+
+    async def with_long_amount(request):
+        reply = answer(request)
+        body = json.dumps(await reply if inspect.isawaitable(reply) else reply)
+        return web.json_response(text=body.replace(": 1.5}", ": 1234567890123456.78}"))
+
+    world.routes |= {"model": with_long_amount, "pay": {}}
+    await converse(world, {"pay": read_tool(world, "pay")}, model=model)
+    assert world.at("pay")[0].query["amount"] == "1234567890123456.78"
+
+
+async def test_a_providers_own_tool_is_offered_beside_the_agents(world):
+    world.script(says("Done."))
+    model = {"options": {"tools": [{"type": "web_search"}]}}
+    await converse(world, {"stock": read_tool(world, "stock")}, model=model)
+    offered = json.loads(world.received[0].body)["tools"]
+    assert [tool["type"] for tool in offered] == ["function", "web_search"]

@@ -16,6 +16,10 @@ AWKWARD = {
         PAYMENT,
     ),
     "reference": ({"$ref": "#/$defs/b", "$defs": {"b": BANK}}, PAYMENT),
+    "moved target": (
+        {"allOf": [BANK, {"properties": {"other": {"$ref": "#/allOf/0/properties/iban"}}}]},
+        PAYMENT | {"other": "NO94"},
+    ),
     "no type": (BANK, PAYMENT),
     "array": ({"type": "object", "properties": {"tags": {"type": "array"}}}, {"tags": ["a"]}),
 }

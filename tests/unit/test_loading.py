@@ -53,7 +53,7 @@ def test_a_file_reads_the_environment_however_it_was_saved(tmp_path, monkeypatch
             "",
             "app.yaml:6: agents.triage.model.name: the environment variable MODEL_NAME",
         ),
-        ("openai:", "", "expected openai:MODEL or anthropic:MODEL"),
+        ("openai:", "", "openai:MODEL, anthropic:MODEL"),
         ("[erp.example]", "[]", "calls erp.example; add it to allowed_hosts"),
         ("[stock]", "[stok]", "lists the tool 'stok'; defined: stock"),
         ("required: [sku]", "required: []", "'parameters' must require it"),

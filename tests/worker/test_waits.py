@@ -207,7 +207,7 @@ async def test_callbacks_must_be_signed_and_may_come_early_or_twice(stage, world
 
 @pytest.mark.parametrize(
     ("damage", "why"),
-    [(b"{broken", "cannot be read"), (b'{"v":2}', "newer Stepline")],
+    [(b"{broken", "cannot be read"), (b'{"v":99}', "newer Stepline")],
 )
 async def test_a_step_that_cannot_be_read_stops_its_task_alone(stage, world, damage, why):
     world.routes["read"] = {}
@@ -236,7 +236,7 @@ async def test_a_task_in_a_newer_format_is_left_as_it_is_and_holds_no_other_up(s
     own = task_ids.split(task_id)[2]
     (key,) = await stage.redis.keys(f"stepline:{{{stage.namespace}:*:t:{own}")
     due = key.partition(b"}")[0] + b"}:due"
-    await stage.redis.hset(key, "format", 2)
+    await stage.redis.hset(key, "format", 99)
     stored = await stage.redis.hgetall(key)
 
     async def is_out_of_the_way():

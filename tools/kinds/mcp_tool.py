@@ -19,8 +19,8 @@ from mcp.types import (
 from stepline.schemas import exact_json, shapes
 from stepline.schemas.app_definition import ToolExecution
 from stepline.schemas.errors import DefinitionError, SteplineError, Unavailable
-from stepline.schemas.files import File
-from stepline.schemas.secrets import brief, describe, mask
+from stepline.schemas.files import SIGNATURES, File
+from stepline.schemas.secrets import brief, describe
 from stepline.schemas.tool_definition import Tool
 from stepline.tools.faults import BrokenContract, ReplyTooLarge, TooLateToSend, Uncertain, Violation
 from stepline.tools.invoker import Attempt, Invoker, RawReply, closed_shape
@@ -91,7 +91,10 @@ class McpTool(Invoker):
         except Exception as error:
             if result is None:
                 return _without_result(_innermost(error), sent, responses)
-        body, attached = self._read(result), [f.model_dump() for f in _files_in(result)]
+        # A text resource is data like any other, so a contract that lists fields keeps it out.
+        lists_fields = self._tool.contract and self._tool.contract.lists_fields
+        shown = (f for f in _files_in(result) if f.media_type in SIGNATURES or not lists_fields)
+        body, attached = self._read(result), [file.model_dump() for file in shown]
         if self._tool.reply == "file" and len(attached) == 1 and not body:
             return RawReply(attached[0])
         return RawReply(body, files=attached)
@@ -121,7 +124,7 @@ def _files_in(result: CallToolResult) -> Iterator[File]:
         elif isinstance(part, EmbeddedResource):
             resource, name = part.resource, str(part.resource.uri).rpartition("/")[2]
             if isinstance(resource, TextResourceContents):
-                yield File(data=mask(resource.text).encode(), name=name, media_type="text/plain")
+                yield File(data=resource.text.encode(), name=name, media_type="text/plain")
             else:
                 yield _decoded(resource.blob, resource.mime_type, name)
 
