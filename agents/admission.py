@@ -4,17 +4,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from stepline.agents.program import Context
-from stepline.schemas.errors import StepFailed
-from stepline.state.entries import Entry
+from stepline.schemas.errors import Skipped, StepFailed
+from stepline.state.journal.entries import Entry
 
 PATH = "/admission"
 HasNewer = Callable[[], Awaitable[bool]]
-
-
-class Skipped(Exception):
-    def __init__(self, cause: Any, reason: str) -> None:
-        super().__init__(reason)
-        self.cause = cause
 
 
 async def admit(context: Context, has_newer: HasNewer | None) -> None:

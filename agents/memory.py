@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepline.schemas import exact_json, expressions, secrets, task_ids
-from stepline.schemas.errors import StepFailed
-from stepline.schemas.events import Event
-from stepline.schemas.expressions import Expression
-from stepline.schemas.memory_definition import Memory
-from stepline.schemas.messages import FORMAT_VERSION
-from stepline.state.entries import Entry
-from stepline.state.run import Run
+from stepline.schemas.definitions.memory import Memory
+from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
+from stepline.schemas.support import exact_json, expressions, secrets
+from stepline.schemas.support.expressions import Expression
+from stepline.schemas.wire import task_ids
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.messages import FORMAT_VERSION
+from stepline.state.journal.entries import Entry
+from stepline.state.runs.run import Run
 from stepline.state.store import MemoryWrite
 
 Data = dict[str, Any]
@@ -44,7 +45,7 @@ class TaskMemory:
         for name, rule in rules.items():
             try:
                 found[name] = expressions.evaluate(rule, variables)
-            except expressions.ExpressionError as error:
+            except ExpressionError as error:
                 reason = (
                     f"The memory's rule for '{name}' failed: {error}. Guard an optional field "
                     "with has(), or give one of the memory's an `initial` value."
@@ -63,7 +64,7 @@ class TaskMemory:
         journal, event, terms = self._run.journal, self._event, self._terms
         try:
             raw, data = exact_json.round_trip(secrets.scrub(terms.trimmed(data)))
-        except exact_json.JsonError as error:
+        except JsonError as error:
             return await self._run.fail(path, "memory_error", f"The memory is not JSON: {error}.")
         if len(raw) > terms.max_bytes:
             reason = f"The memory would take {len(raw)} bytes. Keep less, or raise its max_bytes."

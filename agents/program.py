@@ -1,20 +1,20 @@
 """An agent's definition, prepared once for all of its tasks, and what one task works with."""
 
-from stepline.agents.attachments import Attachments
 from stepline.agents.memory import TaskMemory
 from stepline.agents.models import routes, tool_schemas
 from stepline.agents.models.exchange import ReadyModel
 from stepline.agents.models.routes import StandIn
 from stepline.agents.models.steps import ModelSteps
+from stepline.agents.prompting.attachments import Attachments
+from stepline.schemas.definitions.model import Model
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.events import Event, Intake
-from stepline.schemas.model_definition import Model
-from stepline.schemas.shapes import Shape
-from stepline.state.run import Run
+from stepline.schemas.support.shapes import Shape
+from stepline.schemas.wire.events import Event, Intake
+from stepline.state.runs.run import Run
 from stepline.tools.catalogue import Catalogue
+from stepline.tools.downstream.breaker import CircuitBreaker
 from stepline.tools.gateway import Gateway
 from stepline.tools.recording import Recording
-from stepline.tools.retries import Downstream
 
 _DETAILS_PARAMETERS: dict[str, object] = {
     "type": "object",
@@ -41,7 +41,7 @@ class Program:
             else agent.max_tool_calls
         )
         self.models = [self._prepare(model, stand_in) for model in agent.models]
-        self._downstreams: dict[str, Downstream] = {}
+        self._breakers: dict[str, CircuitBreaker] = {}
 
         sources = {tool: app.tools[tool].records for tool in agent.tools} | {
             EVENT_LIST: agent.records
@@ -78,15 +78,15 @@ class Program:
             if stand_in
             else routes.connect(model, self.catalogue.transport),
             self.catalogue.limiter(model.downstream_name),
-            Downstream(f"model {model.name}", policy, needs_witness=True),
+            CircuitBreaker(f"model {model.name}", policy, needs_other_success=True),
         )
 
-    def downstream(self, function_name: str) -> Downstream:
+    def breaker(self, function_name: str) -> CircuitBreaker:
         """What a handler's step depends on is unknown, so each function stands for its own."""
-        if function_name not in self._downstreams:
-            downstream = Downstream(f"step {function_name}", self.app.tool_execution)
-            self._downstreams[function_name] = downstream
-        return self._downstreams[function_name]
+        if function_name not in self._breakers:
+            breaker = CircuitBreaker(f"step {function_name}", self.app.tool_execution)
+            self._breakers[function_name] = breaker
+        return self._breakers[function_name]
 
 
 class Context:

@@ -3,28 +3,36 @@
 from typing import Any
 
 from stepline.agents import admission
-from stepline.agents.loop import converse
+from stepline.agents.handler.task import Task
+from stepline.agents.loop.turns import converse
 from stepline.agents.program import Context, Program
 from stepline.agents.records import ledger
 from stepline.agents.stored_tasks import EVENT, OUTCOME
-from stepline.agents.task import Task
-from stepline.schemas import clock, exact_json, expressions
-from stepline.schemas.agent_definition import Fallback
-from stepline.schemas.errors import StepFailed
-from stepline.schemas.events import Event
-from stepline.schemas.logs import stack
-from stepline.schemas.messages import Outcome, Skip, Status
-from stepline.schemas.records import bytes_to_json
-from stepline.schemas.secrets import brief, describe_in_code, scrub
-from stepline.schemas.shapes import ShapeError
-from stepline.state.entries import Entry, UnusableJournal
-from stepline.state.journal import UNCONFIRMED
-from stepline.state.run import Run, Suspended, Wait
-from stepline.state.store import CANCEL, OwnershipLost
+from stepline.schemas.definitions.agent import Fallback
+from stepline.schemas.errors import (
+    ExpressionError,
+    JsonError,
+    OwnershipLost,
+    ShapeError,
+    Skipped,
+    StepFailed,
+    Suspended,
+    UnusableJournal,
+)
+from stepline.schemas.support import clock, exact_json, expressions
+from stepline.schemas.support.logs import stack
+from stepline.schemas.support.secrets import brief, describe_in_code, scrub
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.messages import Outcome, Skip, Status
+from stepline.schemas.wire.records import bytes_to_json
+from stepline.state.journal.entries import Entry
+from stepline.state.journal.journal import UNCONFIRMED
+from stepline.state.runs.run import Run, Wait
+from stepline.state.store import CANCEL
 from stepline.tools.calls import FALLBACK_PATH, task_variables
-from stepline.tools.gates import first_unconfirmed
-from stepline.tools.intents import unknown_writes
+from stepline.tools.policy.gates import first_unconfirmed
 from stepline.tools.recording import Recording
+from stepline.tools.writes.intents import unknown_writes
 
 _NOT_CONFIRMED = "The information that is needed could not be confirmed."
 
@@ -58,7 +66,7 @@ class Runner:
                 return await self._conclude("completed", output=output, verdicts=verdicts)
         except StepFailed as error:
             return await self.fail(error)
-        except admission.Skipped as skipped:
+        except Skipped as skipped:
             skip = Skip(**self._about(), cause=skipped.cause, reason=str(skipped))
             return await self._record(skip, "")
         except (Suspended, UnusableJournal):
@@ -86,7 +94,7 @@ class Runner:
     async def _attempt(self) -> Any:
         try:
             return await self._run.drive(self._code())
-        except (StepFailed, Suspended, admission.Skipped, OwnershipLost, UnusableJournal):
+        except (StepFailed, Suspended, Skipped, OwnershipLost, UnusableJournal):
             raise
         except Exception as error:
             raise await self._after_exception(error) from None
@@ -117,7 +125,7 @@ class Runner:
         if cause == UNCONFIRMED and context.agent.fallback:
             try:
                 await self._fall_back(context, context.agent.fallback)
-            except (StepFailed, expressions.ExpressionError, exact_json.JsonError) as error:
+            except (StepFailed, ExpressionError, JsonError) as error:
                 reason += f". The fallback was not sent: {error}"
         raise StepFailed(reason, cause=cause, step=failure.path)
 
@@ -143,7 +151,7 @@ class Runner:
             output = scrub(exact_json.loads(exact_json.dumps(result)))
             if program.output_shape:
                 program.output_shape.parse(output)
-        except (exact_json.JsonError, ShapeError) as error:
+        except (JsonError, ShapeError) as error:
             reason = f"The handler's result is not valid output: {error}"
             raise StepFailed(reason, cause="invalid_output") from None
         return output

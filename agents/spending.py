@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import orjson
 
-from stepline.schemas.events import Event
-from stepline.state.entries import Entry
+from stepline.schemas.wire.events import Event
+from stepline.state.journal.entries import Entry
 
 # A row is named by task type, tenant, kind and name. Its last number is kept as a maximum.
 COLUMNS = {

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from stepline.schemas import clock, envelopes, exact_json
-from stepline.schemas.errors import BadEvent
-from stepline.schemas.events import Event
-from stepline.schemas.identity import Identity
-from stepline.schemas.records import Record
-from stepline.state.entries import Entry, UnusableJournal
+from stepline.schemas.errors import BadEvent, UnusableJournal
+from stepline.schemas.support import clock, exact_json
+from stepline.schemas.wire import envelopes
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.identity import Identity
+from stepline.schemas.wire.records import Record
+from stepline.state.journal.entries import Entry
 from stepline.state.store import NewTask
 
 EVENT, OUTCOME = "/event", "/outcome"

@@ -8,8 +8,8 @@ import time
 import orjson
 
 from benchmarks.workload import IN_FLIGHT, PAYLOAD, STEPS
-from stepline.state import connection
-from stepline.state.batching import Batcher, Script
+from stepline.state.redis import connection
+from stepline.state.redis.batching import Batcher, Script
 
 _APPEND = Script(
     "if (redis.call('GET', KEYS[1]) or '1') ~= ARGV[1] then return -1 end "

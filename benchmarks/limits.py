@@ -13,9 +13,9 @@ from benchmarks import comparisons
 from benchmarks.rig import Figures, Rig, new_keys, peak_mb
 from benchmarks.services import SLOW_SECONDS
 from benchmarks.workload import LEDGER, PAYLOAD, STEPS
-from stepline.consumers.assignment import BUFFER_RECORDS
+from stepline.consumers.group.assignment import BUFFER_RECORDS
 from stepline.operators.local.processes import free_ports
-from stepline.schemas import clock
+from stepline.schemas.support import clock
 
 WEEK = 7 * 86_400
 

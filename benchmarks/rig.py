@@ -16,9 +16,9 @@ import psutil
 from stepline import Client
 from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import Servers
-from stepline.producers import topics
-from stepline.producers.reader import Reader, reading
-from stepline.producers.sender import Outgoing, Sender
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.reader import Reader, reading
+from stepline.producers.kafka.sender import Outgoing, Sender
 
 PARTITIONS = 4
 Figures = dict[str, Any]

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 
 from stepline.agents.program import Program
 from stepline.consumers import preflight
-from stepline.consumers.announcer import Announcer
-from stepline.consumers.assignment import Assignment
-from stepline.consumers.executor import Executor, Observer
-from stepline.consumers.floor import Floor
-from stepline.consumers.member import Member
-from stepline.consumers.outbox import Outbox
-from stepline.consumers.oversight import Oversight
-from stepline.consumers.replayer import Replayer
-from stepline.consumers.rewinds import Rewinds
-from stepline.consumers.scheduler import Scheduler
-from stepline.consumers.sweeper import Sweeper
-from stepline.producers.reader import Reader
-from stepline.producers.sender import Sender
-from stepline.schemas.logs import log
+from stepline.consumers.dispatch.executor import Executor, Observer
+from stepline.consumers.dispatch.heartbeat import Heartbeat
+from stepline.consumers.dispatch.quarantine import Quarantine
+from stepline.consumers.dispatch.scheduler import Scheduler
+from stepline.consumers.dispatch.supervisor import Supervisor
+from stepline.consumers.group.assignment import Assignment
+from stepline.consumers.group.member import Member
+from stepline.consumers.group.rewinds import Rewinds
+from stepline.consumers.output.announcer import Announcer
+from stepline.consumers.output.outbox import Outbox
+from stepline.consumers.replays.replayer import Replayer
+from stepline.producers.kafka.reader import Reader
+from stepline.producers.kafka.sender import Sender
 from stepline.schemas.settings import KafkaNames
-from stepline.state.redis_store import RedisStore
-from stepline.tools.transport import Transport
+from stepline.schemas.support.logs import log
+from stepline.state.redis.store import RedisStore
+from stepline.tools.downstream.transport import Transport
 
 _COUNTS_INTERVAL_SECONDS = 10
 # Slow calls end after the group has been left, so that they do not hold whole partitions up.
@@ -42,7 +42,7 @@ class Shared:
     reader: Reader
     sender: Sender
     transport: Transport
-    floor: Floor
+    quarantine: Quarantine
 
 
 class AgentWorker:
@@ -52,25 +52,25 @@ class AgentWorker:
         self.program, self.names = program, names
         app, agent = program.app, program.agent
         self._log = log.bind(agent=program.name)
-        self._floor = shared.floor
+        self._quarantine = shared.quarantine
         self._drain_seconds = app.worker.drain_seconds
         outbox = Outbox(shared.sender, program.name, names)
         announcer = Announcer(program.name, outbox, app.approval_webhook, shared.transport)
         store, worker, control = shared.store, shared.worker, shared.store.control(program.id)
         rewinds = Rewinds(control)
         executor = self._executor = Executor(
-            program, worker, store, outbox, announcer, shared.floor, rewinds, observers
+            program, worker, store, outbox, announcer, shared.quarantine, rewinds, observers
         )
         scheduler = self._scheduler = Scheduler(executor, agent.max_in_flight)
         executor.on_successor, executor.waiting_with = scheduler.wake, scheduler.waiting_with
         self.counts, self._draining = executor.counts, False
-        witness, admin = store.witness(program.id, worker), shared.reader.admin
-        self.oversight = oversight = Oversight(
+        detector, admin = store.loss_detector(program.id, worker), shared.reader.admin
+        self.supervisor = supervisor = Supervisor(
             worker,
             names.group,
             admin,
             control,
-            witness,
+            detector,
             executor,
             scheduler,
             lambda: store.register_agent(program.id, preflight.facts(app, program.name)),
@@ -82,25 +82,25 @@ class AgentWorker:
             worker,
             store,
             shared.reader,
-            lambda: bool(oversight.paused or self._draining),
+            lambda: bool(supervisor.paused or self._draining),
         )
         self._servers_back_at = time.monotonic()
-        self._sweeper = Sweeper(program, shared.worker, shared.store, executor, scheduler)
+        self._heartbeat = Heartbeat(program, shared.worker, shared.store, executor, scheduler)
         self._member = Member(
             shared.servers,
             names.group,
             agent.topics,
             app.worker.session_timeout_seconds,
             lambda consumer, tps: Assignment(
-                consumer, tps, agent, scheduler, outbox, oversight, rewinds, self._log
+                consumer, tps, agent, scheduler, outbox, supervisor, rewinds, self._log
             ),
             self._log,
         )
 
     def why_wedged(self) -> str | None:
         """What a restart would cure. An outage of a model, a tool, Kafka or Redis is not that."""
-        oversight, now = self.oversight, time.monotonic()
-        answered_at = min(oversight.kafka_answered_at, oversight.redis_answered_at)
+        supervisor, now = self.supervisor, time.monotonic()
+        answered_at = min(supervisor.kafka_answered_at, supervisor.redis_answered_at)
         if self._draining or now - answered_at > _ANSWERED_SECONDS:
             self._servers_back_at = now
             return None
@@ -118,7 +118,7 @@ class AgentWorker:
     def why_not_ready(self) -> str | None:
         if self._draining or not self._member.is_in_group:
             return "it is not in its consumer group"
-        if time.monotonic() - self.oversight.redis_answered_at > _ANSWERED_SECONDS:
+        if time.monotonic() - self.supervisor.redis_answered_at > _ANSWERED_SECONDS:
             return "Redis does not answer"
         return self.why_wedged()
 
@@ -127,7 +127,7 @@ class AgentWorker:
         try:
             async with asyncio.TaskGroup() as group:
                 member = group.create_task(self._member.run())
-                parts = (self._sweeper, self.oversight, self._replayer)
+                parts = (self._heartbeat, self.supervisor, self._replayer)
                 helpers = [
                     group.create_task(job) for job in (*(p.run() for p in parts), self._report())
                 ]
@@ -144,7 +144,7 @@ class AgentWorker:
         self._log.info("draining")
         self._draining = True
         self._scheduler.close()
-        self._floor.hand_over_all()
+        self._quarantine.hand_over_all()
         in_group = min(_DRAIN_IN_GROUP_SECONDS, self._drain_seconds)
         await self._scheduler.wait_idle(in_group)
         member.cancel()

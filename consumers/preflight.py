@@ -7,11 +7,11 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 
-from stepline.consumers import positions
-from stepline.producers import topics
-from stepline.producers.kafka import client_options
-from stepline.schemas.app_definition import App
-from stepline.schemas.definition_parts import DAY
+from stepline.consumers.group import positions
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.connection import client_options
+from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions.parts import DAY
 from stepline.schemas.errors import SteplineError
 
 KEPT_SECONDS = 30 * DAY

@@ -5,20 +5,21 @@ import contextlib
 from collections.abc import Collection
 
 from stepline.agents.program import Program
-from stepline.consumers import preflight, traces
+from stepline.consumers import preflight
 from stepline.consumers.agent_worker import AgentWorker, Shared
-from stepline.consumers.executor import Observer
-from stepline.consumers.floor import Floor
-from stepline.consumers.replayer import Replayer
-from stepline.producers.reader import Reader, reading
-from stepline.producers.sender import Sender
+from stepline.consumers.dispatch.executor import Observer
+from stepline.consumers.dispatch.quarantine import Quarantine
+from stepline.consumers.replays.replayer import Replayer
+from stepline.consumers.telemetry import traces
+from stepline.producers.kafka.reader import Reader, reading
+from stepline.producers.kafka.sender import Sender
 from stepline.schemas import settings
-from stepline.schemas.app_definition import App
+from stepline.schemas.definitions.app import App
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.logs import log
-from stepline.state.redis_store import RedisStore
+from stepline.schemas.support.logs import log
+from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.transport import Transport
+from stepline.tools.downstream.transport import Transport
 
 
 async def run_worker(
@@ -39,7 +40,13 @@ async def run_worker(
 
         sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
         shared = Shared(
-            settings.process_name(), servers, store, reader, sender, catalogue.transport, Floor()
+            settings.process_name(),
+            servers,
+            store,
+            reader,
+            sender,
+            catalogue.transport,
+            Quarantine(),
         )
         observers: dict[str, list[Observer]] = {name: [] for name in names}
         agents = [
@@ -50,7 +57,7 @@ async def run_worker(
             for name, own in observers.items():
                 own.append(exporter.observer(name, app.kafka_names(name).group))
         if listen:
-            from stepline.consumers import metrics, monitoring
+            from stepline.consumers.telemetry import metrics, monitoring
             from stepline.producers.serving import listening
 
             measures = metrics.Metrics(app)

@@ -8,10 +8,12 @@ from typing import Any, Self
 from stepline.operators import costs, dead_letters, diagnosis, overview, reports, retrying
 from stepline.operators.reports import Report
 from stepline.operators.servers import Servers
-from stepline.schemas import clock, exact_json, settings, task_ids
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.shapes import Shape, ShapeError
-from stepline.state.redis_store import RedisStore
+from stepline.schemas import settings
+from stepline.schemas.errors import JsonError, ShapeError, SteplineError
+from stepline.schemas.support import clock, exact_json
+from stepline.schemas.support.shapes import Shape
+from stepline.schemas.wire import task_ids
+from stepline.state.redis.store import RedisStore
 from stepline.state.store import CANCEL
 from stepline.tools import audit
 
@@ -261,6 +263,6 @@ class Client:
 def _checked(schema: dict[str, Any], value: Any, what: str) -> Any:
     try:
         return Shape(schema).parse(exact_json.loads(exact_json.dumps(value)))
-    except (ShapeError, exact_json.JsonError) as error:
+    except (ShapeError, JsonError) as error:
         expected = exact_json.dumps(schema).decode()
         raise SteplineError(f"Cannot take the {what}: {error}. Expected: {expected}") from None

@@ -9,8 +9,8 @@ from typing import Any
 from stepline.agents.spending import COLUMNS
 from stepline.operators import prices
 from stepline.operators.servers import Servers
-from stepline.schemas import clock
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.support import clock
 
 Row = dict[str, Any]
 DIMENSIONS = ("agent", "task_type", "tenant", "model", "tool")

@@ -10,9 +10,9 @@ from typing import Any
 from stepline.operators import retrying
 from stepline.operators.replays import launching
 from stepline.operators.servers import Servers
-from stepline.schemas import clock, exact_json, scratch
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.records import Record
+from stepline.schemas.support import clock, exact_json, scratch
+from stepline.schemas.wire.records import Record
 
 Letter = dict[str, Any]
 # These have no event that could run: a redrive would do nothing.

@@ -5,8 +5,8 @@ from typing import Any
 
 from stepline.agents.models import integrity
 from stepline.agents.records import ledger
-from stepline.schemas.messages import RecordCounts
-from stepline.state.entries import Entry
+from stepline.schemas.wire.messages import RecordCounts
+from stepline.state.journal.entries import Entry
 
 Report = dict[str, Any]
 

@@ -9,18 +9,19 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import KafkaError
 
 from stepline.agents.program import Program
-from stepline.consumers import oversight, preflight
+from stepline.consumers import preflight
+from stepline.consumers.dispatch import supervisor
 from stepline.operators import model_checks
-from stepline.producers import rights, topics
-from stepline.producers.reader import Reader, reading
-from stepline.schemas import hosts, secrets, settings
-from stepline.schemas.app_definition import App
-from stepline.schemas.errors import SteplineError
-from stepline.state.redis_store import RedisStore
+from stepline.producers.kafka import topics, unsupported
+from stepline.producers.kafka.reader import Reader, reading
+from stepline.schemas import settings
+from stepline.schemas.definitions.app import App
+from stepline.schemas.errors import GrantGone, SteplineError, Uncertain
+from stepline.schemas.support import hosts, secrets
+from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.faults import GrantGone, Uncertain
-from stepline.tools.invoker import CallContext
-from stepline.tools.transport import Transport
+from stepline.tools.downstream.transport import Transport
+from stepline.tools.kinds.invoker import CallContext
 
 _SECONDS = 20
 _FAULTS = (SteplineError, KafkaError, Uncertain, GrantGone, OSError)
@@ -105,10 +106,10 @@ class _Doctor:
         await topics.require(admin, set(app.agents[name].topics) - outputs)
         committed = await topics.group_offsets(admin, group)
         findings = [finding async for finding in self._topics(name, reader)]
-        if store and not await store.witness(app.agent_id(name), "doctor").is_intact(
+        if store and not await store.loss_detector(app.agent_id(name), "doctor").is_intact(
             at.metadata or "" for at in committed.values()
         ):
-            findings.append(("error", oversight.LOST))
+            findings.append(("error", supervisor.LOST))
         for level, text in findings:
             self._report(Finding(level, f"agent {name}", text))
         await preflight.refuse_unplanned_backlog(admin, settings.kafka_servers(), app, name, group)
@@ -124,7 +125,7 @@ class _Doctor:
         existing, names = await topics.partition_counts(reader.admin), self._app.kafka_names(name)
         if missing := {topic: config for topic, config in own.items() if topic not in existing}:
             await topics.create_missing(reader.admin, missing, 1, only_check=True)
-        for problem in await rights.lacking(
+        for problem in await unsupported.missing_rights(
             reader.admin,
             names.group,
             [t for t in agent.topics if t in existing],

@@ -6,16 +6,15 @@ from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from stepline.agents.conversation import opening_prompt
+from stepline.agents.loop.conversation import opening_prompt
 from stepline.agents.models import replies, tokens
 from stepline.agents.models.endpoints import Endpoint
 from stepline.agents.models.exchange import ReadyModel, canary_for
 from stepline.agents.program import Program
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.model_definition import Model
-from stepline.schemas.secrets import brief
-from stepline.tools.faults import Uncertain
-from stepline.tools.transport import Transport
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import SteplineError, Uncertain
+from stepline.schemas.support.secrets import brief
+from stepline.tools.downstream.transport import Transport
 
 Remark = tuple[Literal["ok", "warning", "error"], str]
 

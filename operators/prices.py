@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepline.schemas.model_definition import Prices
+from stepline.schemas.definitions.model import Prices
 
 _PRICE_LISTS = {"gemini": "google", "vertex": "google", "bedrock": "aws"}
 

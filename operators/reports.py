@@ -8,20 +8,21 @@ from collections.abc import AsyncIterator
 from typing import Any, get_args
 
 from stepline.agents.stored_tasks import EVENT, message_in, stored_event
-from stepline.consumers import generations
-from stepline.consumers.announcer import full_request
+from stepline.consumers.output.announcer import full_request
+from stepline.consumers.replays import generations
 from stepline.operators.servers import Servers
-from stepline.producers.reader import Reader
-from stepline.schemas import clock, exact_json, task_ids
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.events import Event
-from stepline.schemas.messages import Status
-from stepline.schemas.records import bytes_from_json
-from stepline.state.entries import Entry, UnusableJournal
-from stepline.state.indexes import Indexes
-from stepline.state.journal import Journal
-from stepline.state.redis_store import RedisStore
-from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, StoredTask, Ticket, Whereabouts
+from stepline.producers.kafka.reader import Reader
+from stepline.schemas.errors import SteplineError, UnusableJournal
+from stepline.schemas.support import clock, exact_json
+from stepline.schemas.wire import task_ids
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.messages import Status
+from stepline.schemas.wire.records import bytes_from_json
+from stepline.state.journal.entries import Entry
+from stepline.state.journal.journal import Journal
+from stepline.state.redis.indexes import Indexes
+from stepline.state.redis.store import RedisStore
+from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, Claim, Location, StoredTask
 
 _STATUSES = (*UNFINISHED, "stalled", *get_args(Status))
 _MOST_MATCHES = 1000
@@ -146,13 +147,13 @@ async def _unarchive(reader: Reader, topics: dict[str, str], stored: StoredTask)
 
 
 async def journal_of(servers: Servers, task_id: str) -> tuple[Event, Journal]:
-    """To read only: its ticket owns nothing."""
+    """To read only: its claim owns nothing."""
     stored, store = await read(servers, task_id), servers.store
     if not stored.entries:
         raise SteplineError(
             "The task has no journal: it was skipped, or Kafka's retention took it."
         )
-    journal = Journal(store, Ticket(task_id, "", "", 0), stored)
+    journal = Journal(store, Claim(task_id, "", "", 0), stored)
     try:
         journal.load()
         return stored_event(task_id, journal.get(EVENT)), journal
@@ -161,15 +162,15 @@ async def journal_of(servers: Servers, task_id: str) -> tuple[Event, Journal]:
 
 
 async def details(servers: Servers, task_id: str) -> Report:
-    stored, whereabouts = await read(servers, task_id), await servers.store.locate(task_id)
+    stored, location = await read(servers, task_id), await servers.store.locate(task_id)
     entries = [_readable(raw, index) for index, raw in enumerate(stored.entries)]
     trace_id = None
     with contextlib.suppress(UnusableJournal):
         trace_id = stored_event(task_id, entries[0] if entries else None).trace_id
-    return _summarise(stored, whereabouts) | {
+    return _summarise(stored, location) | {
         "trace_id": trace_id,
         "outcome": _outcome(entries),
-        "requests": await open_requests(servers.store, stored, whereabouts),
+        "requests": await open_requests(servers.store, stored, location),
         "journal": [
             {name: getattr(e, name) for name in ("path", "kind", "value", "duration_ms", "usage")}
             | {"at": clock.to_text(e.at)}
@@ -191,7 +192,7 @@ async def list_requests(servers: Servers, agent: str | None, limit: int | None) 
     return sorted(itertools.chain(*found), key=lambda request: request["asked_at"])
 
 
-async def open_requests(store: RedisStore, stored: StoredTask, where: Whereabouts) -> list[Report]:
+async def open_requests(store: RedisStore, stored: StoredTask, where: Location) -> list[Report]:
     task_id = stored.snapshot.task_id
     asked = exact_json.loads(stored.snapshot.requests or "[]", max_depth=exact_json.ENVELOPE_DEPTH)
     asked = [request for request in asked if request["id"] not in stored.signals]
@@ -218,7 +219,7 @@ def _outcome(entries: list[Entry]) -> Report | None:
     return message_in(entries[-1]) if entries and entries[-1].kind == "outcome" else None
 
 
-def _summarise(stored: StoredTask, where: Whereabouts) -> Report:
+def _summarise(stored: StoredTask, where: Location) -> Report:
     snapshot = stored.snapshot
     status, why = _standing(stored, where)
     return {
@@ -238,7 +239,7 @@ def _summarise(stored: StoredTask, where: Whereabouts) -> Report:
     }
 
 
-def _standing(stored: StoredTask, where: Whereabouts) -> tuple[str, str]:
+def _standing(stored: StoredTask, where: Location) -> tuple[str, str]:
     snapshot = stored.snapshot
     status, reason = snapshot.status, snapshot.reason
     if snapshot.format > FORMAT_VERSION:

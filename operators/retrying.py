@@ -1,11 +1,11 @@
 """Starts a task's next generation from the step that ended it."""
 
 from stepline.agents.stored_tasks import stored_event
-from stepline.consumers import generations
+from stepline.consumers.replays import generations
 from stepline.operators import reports
 from stepline.operators.servers import Servers
-from stepline.schemas.errors import SteplineError
-from stepline.state.entries import Entry, UnusableJournal
+from stepline.schemas.errors import SteplineError, UnusableJournal
+from stepline.state.journal.entries import Entry
 
 RETRIABLE = ("failed", "cancelled", "insufficient_information")
 

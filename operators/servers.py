@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 from typing import Any
 
-from stepline.producers.reader import Reader, reading
+from stepline.producers.kafka.reader import Reader, reading
 from stepline.schemas import settings
 from stepline.schemas.errors import SteplineError
-from stepline.state.redis_store import RedisStore
+from stepline.state.redis.store import RedisStore
 
 
 class Servers:

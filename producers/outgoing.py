@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepline.producers.sender import Outgoing
-from stepline.schemas import exact_json, expressions
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.events import (
+from stepline.producers.kafka.sender import Outgoing
+from stepline.schemas.errors import ExpressionError, SteplineError
+from stepline.schemas.support import exact_json, expressions
+from stepline.schemas.support.expressions import Expression
+from stepline.schemas.wire.events import (
     EVENT_ID_HEADER,
     MAX_EVENT_ID_CHARS,
     MAX_KEY_BYTES,
     MAX_LABEL_CHARS,
     TRACEPARENT,
 )
-from stepline.schemas.expressions import Expression
 
 _LONGEST = {"key": MAX_KEY_BYTES, "event ID": MAX_EVENT_ID_CHARS}
 
@@ -35,7 +35,7 @@ def by_rules(rules: Mapping[str, Expression | None], variables: dict[str, Any]) 
     for name, rule in rules.items():
         try:
             found |= {} if rule is None else {name: expressions.evaluate(rule, variables)}
-        except expressions.ExpressionError as error:
+        except ExpressionError as error:
             raise SteplineError(f"The rule for {name} failed: {error}.") from None
         if isinstance(found.get(name), float) and abs(found[name]) >= 2**53:
             raise SteplineError(f"The rule for {name} gave a number too large to be exact.")

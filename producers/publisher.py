@@ -10,14 +10,16 @@ from typing import Any, Self
 
 from aiokafka.partitioner import DefaultPartitioner
 
-from stepline.producers import outgoing, topics
-from stepline.producers.reader import Ranges, Reader, reading
-from stepline.producers.sender import Sender
-from stepline.schemas import clock, exact_json, settings
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.events import TRACEPARENT
-from stepline.schemas.records import bytes_to_json
-from stepline.schemas.shapes import Shape, ShapeError
+from stepline.producers import outgoing
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.reader import Ranges, Reader, reading
+from stepline.producers.kafka.sender import Sender
+from stepline.schemas import settings
+from stepline.schemas.errors import JsonError, ShapeError, SteplineError
+from stepline.schemas.support import clock, exact_json
+from stepline.schemas.support.shapes import Shape
+from stepline.schemas.wire.events import TRACEPARENT
+from stepline.schemas.wire.records import bytes_to_json
 
 # Allows for clocks that differ. Earlier records are searched only if nothing comes soon.
 _SKEW_MS = 5000
@@ -126,7 +128,7 @@ def _checked(event: Any, schema: Any) -> bytes:
         data = exact_json.loads(value)
         if schema is not None:
             Shape(schema).parse(data)
-    except (exact_json.JsonError, ShapeError) as error:
+    except (JsonError, ShapeError) as error:
         raise SteplineError(f"The event was not sent: {error}") from None
     return value
 

@@ -1,4 +1,12 @@
-"""Expected failures. Each message names the cause and, where there is one, the fix."""
+"""The error tree. Each message names the cause and, where there is one, the fix."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_IDS_NAMED = 20
+
+
+# Failures that users see.
 
 
 class SteplineError(Exception):
@@ -9,16 +17,48 @@ class DefinitionError(SteplineError):
     """An app, agent or tool is defined wrongly."""
 
 
-class Unavailable(SteplineError):
-    """A service is down and the request had no effect. Work pauses and tries again."""
+class BadEvent(SteplineError):
+    """A record cannot become a task, so it becomes a dead letter."""
 
-    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+    def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
-        self.retry_after = retry_after
+        self.cause = cause
 
 
-class Refused(SteplineError):
-    """A tool declined a call, which had no effect. The model is shown the message."""
+class TooLarge(SteplineError):
+    """Kafka will not take a record of this size."""
+
+
+class ExpressionError(SteplineError):
+    """A rule could not be evaluated, for instance because a field is missing."""
+
+    #: The cause without any value, which the message may quote.
+    missing = "it could not be evaluated"
+    is_missing_field = False
+
+
+class JsonError(ValueError):
+    """Bytes are not acceptable JSON, or a value cannot be written as JSON."""
+
+
+class Problem(NamedTuple):
+    place: Sequence[str | int]
+    message: str
+    expected: str
+    actual: str
+
+
+class ShapeError(ValueError):
+    """A value does not have the expected shape."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__(
+            "; ".join(f"at /{'/'.join(map(str, p.place))}: {p.message}" for p in problems)
+        )
+        self.problems = problems
+
+
+# A step has failed for good.
 
 
 class StepFailed(SteplineError):
@@ -30,14 +70,6 @@ class StepFailed(SteplineError):
         self.step = step
 
 
-class BadEvent(SteplineError):
-    """A record cannot become a task, so it becomes a dead letter."""
-
-    def __init__(self, cause: str, message: str) -> None:
-        super().__init__(message)
-        self.cause = cause
-
-
 class BusinessError(StepFailed):
     """A tool answered with an error that its contract declares, such as "no such item"."""
 
@@ -45,3 +77,186 @@ class BusinessError(StepFailed):
         super().__init__(f"The answer is: {name}.", cause="business_error", step=step)
         self.name = name
         self.data = data
+
+
+class Dropped(StepFailed):
+    def __init__(self, what: str, **details: Any) -> None:
+        reason = f"The request was stopped at the hop `request`, because {what}."
+        super().__init__(reason, cause="records_dropped")
+        self.details = {"hop": "request", **details}
+
+
+# An attempt had no effect.
+
+
+class Unavailable(SteplineError):
+    """A service is down and the request had no effect. Work pauses and tries again."""
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class CredentialRefused(Unavailable):
+    """A new token may help."""
+
+
+class Barred(Unavailable):
+    """Usually the key or the address is wrong, but a filter may turn one request away like this."""
+
+
+class RateLimited(Unavailable):
+    #: The most tokens that the account may use in one window, if the provider says so.
+    token_limit: int | None = None
+
+
+class Refused(SteplineError):
+    """A tool declined a call, which had no effect. The model is shown the message."""
+
+
+class RefusedByServer(Refused):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"The server refused the call with HTTP {status}.")
+        self.status = status
+
+
+class Declined(RefusedByServer):
+    """A business error that the contract declares. It is a valid answer."""
+
+    def __init__(self, name: str, data: dict[str, Any], status: int) -> None:
+        super().__init__(status)
+        self.args = (f"The answer is: {name}.",)
+        self.name = name
+        self.data = data
+
+
+class GrantGone(Exception):
+    """One user may no longer use a tool."""
+
+
+class TryAgain(Exception):
+    """The attempt had no effect and says nothing about the service. Make the next one now."""
+
+
+class TooLateToSend(Exception):
+    """The send-by time of a write's intent has passed, so nothing was sent."""
+
+
+# An attempt may have had an effect.
+
+
+class Uncertain(Exception):
+    """The request may have had its effect, and the fault may be the server's or its own."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        retry: bool = True,
+        outage: bool = False,
+        own: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.retry = retry
+        # At most one of these is known: the server is down, or this request is at fault.
+        self.outage = outage
+        self.own = own
+        self.retry_after = retry_after
+
+
+class NoReply(Uncertain):
+    """The request left, and the connection then broke or timed out."""
+
+
+class Rejected(Uncertain):
+    """The same request will never pass. The cause may lie in it, or in the agent's settings."""
+
+    def __init__(self, message: str, complaint: str) -> None:
+        super().__init__(message, retry=False)
+        # The whole error in lower case, to learn from it which field was refused.
+        self.complaint = complaint
+
+
+class Violation(NamedTuple):
+    """It names places and types, and never a value."""
+
+    path: str
+    expected: str
+    actual: str
+
+
+class BrokenContract(Exception):
+    """A reply came, but it cannot be trusted."""
+
+    def __init__(self, *violations: Violation) -> None:
+        self.violations = list(dict.fromkeys(violations))
+        super().__init__(
+            "; ".join(
+                f"{v.path or 'the reply'}: expected {v.expected}, got {v.actual}"
+                for v in self.violations
+            )
+        )
+
+
+class ReplyTooLarge(BrokenContract):
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(Violation("", f"at most {max_bytes} bytes", "more"))
+
+
+class RecordsLost(BrokenContract):
+    """`details` has the `hop`, the count `at_source`, and the `ids` concerned."""
+
+    def __init__(self, *violations: Violation, **details: Any) -> None:
+        super().__init__(*violations)
+        self.details = details
+        expected = "" if details.get("expected") is None else f" of {details['expected']}"
+        ids = f"; IDs: {name_some(details['ids'])}" if details["ids"] else ""
+        self.args = (
+            f"hop {details['hop']}, {details['at_source']}{expected} records{ids}; {self}",
+        )
+
+
+def name_some(ids: list[str]) -> str:
+    more = f" and {len(ids) - _IDS_NAMED} more" if len(ids) > _IDS_NAMED else ""
+    return ", ".join(ids[:_IDS_NAMED]) + more
+
+
+# A run takes another way than to its result.
+
+
+class Suspended(Exception):
+    """The run ended without a result: it waits, or it was cancelled or handed over."""
+
+
+class OwnershipLost(Exception):
+    """Another worker has taken the task over, so nothing more may be stored for it."""
+
+
+class UnusableJournal(Exception):
+    """The task cannot go on with this journal and this code. It is kept as it is."""
+
+
+class Skipped(Exception):
+    def __init__(self, cause: Any, reason: str) -> None:
+        super().__init__(reason)
+        self.cause = cause
+
+
+class WrongAnswer(Exception):
+    """The model was told what is wrong, and gets another turn."""
+
+
+class PromptTooLarge(Exception):
+    """The request or its answer did not fit, and the caller said that it can send less."""
+
+
+# A stream breaks off.
+
+
+class Disconnected(Exception):
+    """A stream's source is gone."""
+
+
+class CursorRefused(Disconnected):
+    """It will not go on from where we left off."""

@@ -6,8 +6,8 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepline.schemas import secrets
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.support import secrets
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 

@@ -5,22 +5,23 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 
-from stepline.schemas import clock, task_ids
-from stepline.state.meters import Meters
+from stepline.schemas.errors import OwnershipLost
+from stepline.schemas.support import clock
+from stepline.schemas.wire import task_ids
+from stepline.state.redis.meters import Meters
 from stepline.state.store import (
     CANCEL,
     UNFINISHED,
+    Claim,
     Denied,
     Ending,
+    Location,
     MemoryWrite,
     NewTask,
-    OwnershipLost,
     Snapshot,
     StoredTask,
     Sweep,
-    Ticket,
     Wake,
-    Whereabouts,
 )
 
 
@@ -28,7 +29,7 @@ from stepline.state.store import (
 class _Task(StoredTask):
     fingerprint: str = ""
     gate: tuple[str, bytes] | None = None
-    ticket: Ticket | None = None
+    claim: Claim | None = None
     wakes_at: int | None = None
     alone: bool = False
     stepped_out: bool = False
@@ -56,16 +57,16 @@ class MemoryStore:
             task.entries = []
         return None if task is None or self._passed(task.expires_at) else task
 
-    def _owned(self, ticket: Ticket) -> _Task:
-        task = self._find(ticket.task_id)
-        if task is None or task.ticket != ticket:
+    def _owned(self, claim: Claim) -> _Task:
+        task = self._find(claim.task_id)
+        if task is None or task.claim != claim:
             raise OwnershipLost
         return task
 
-    def _set_status(self, task: _Task, status: str, ticket: Ticket | None = None) -> None:
+    def _set_status(self, task: _Task, status: str, claim: Claim | None = None) -> None:
         task.snapshot.status, task.snapshot.updated = status, self._now()
-        task.snapshot.owner = ticket.worker if ticket else ""
-        task.ticket, task.alone = ticket, False
+        task.snapshot.owner = claim.worker if claim else ""
+        task.claim, task.alone = claim, False
         task.wakes_at = self._now() if status == "ready" else None
 
     def _join_queue(self, task: _Task) -> bool:
@@ -100,29 +101,29 @@ class MemoryStore:
         return task
 
     async def claim(
-        self, ticket: Ticket, stalls_after_ms: int, new: NewTask | None = None
+        self, claim: Claim, stalls_after_ms: int, new: NewTask | None = None
     ) -> StoredTask | Denied:
-        task = self._find(ticket.task_id) or (self._create(ticket.task_id, new) if new else None)
+        task = self._find(claim.task_id) or (self._create(claim.task_id, new) if new else None)
         if task is None:
             return Denied.FULL if new else Denied.GONE
         if new and new.fingerprint != task.fingerprint:
             return Denied.CONFLICT
         if task.snapshot.status not in UNFINISHED:
             return Denied.FINISHED
-        if task.ticket and task.ticket != ticket:
+        if task.claim and task.claim != claim:
             return Denied.BUSY
-        if not task.ticket and not self._passed(task.wakes_at):
+        if not task.claim and not self._passed(task.wakes_at):
             return Denied.PARKED
         if task.stepped_out and CANCEL not in task.signals and not self._join_queue(task):
             return Denied.PARKED
-        self._set_status(task, "running", ticket)
+        self._set_status(task, "running", claim)
         task.snapshot.reason, task.snapshot.stalls_after = "", stalls_after_ms
-        self._leases[ticket.worker] = self._now() + ticket.lease_ms
+        self._leases[claim.worker] = self._now() + claim.lease_ms
         return deepcopy(task)
 
     async def append(
         self,
-        ticket: Ticket,
+        claim: Claim,
         index: int,
         entry: bytes,
         step: str,
@@ -130,13 +131,13 @@ class MemoryStore:
         replicas: int = 0,
         memory: MemoryWrite | None = None,
     ) -> bool:
-        task = self._owned(ticket)
+        task = self._owned(claim)
         if len(task.entries) < index:
             raise OwnershipLost
         if len(task.entries) == index:
             task.entries.append(entry)
             if memory:
-                name = f"memory:{task_ids.split(ticket.task_id)[0]}:{memory.key.hex()}"
+                name = f"memory:{task_ids.split(claim.task_id)[0]}:{memory.key.hex()}"
                 self._shared[name] = (memory.value, self._now() + memory.keep_ms)
         snapshot = task.snapshot
         snapshot.updated, snapshot.usage = self._now(), usage
@@ -146,15 +147,15 @@ class MemoryStore:
         return CANCEL in task.signals
 
     async def explain(
-        self, ticket: Ticket, reason: str, *, alone: bool = False, requests: bytes = b""
+        self, claim: Claim, reason: str, *, alone: bool = False, requests: bytes = b""
     ) -> bool:
-        task = self._owned(ticket)
+        task = self._owned(claim)
         task.snapshot.reason, task.snapshot.requests, task.alone = reason, requests.decode(), alone
         return CANCEL in task.signals
 
-    async def release(self, ticket: Ticket, wake: Wake) -> str | None:
-        task = self._find(ticket.task_id)
-        if task is None or task.ticket != ticket:
+    async def release(self, claim: Claim, wake: Wake) -> str | None:
+        task = self._find(claim.task_id)
+        if task is None or task.claim != claim:
             return None
         task.snapshot.reason = wake.reason
         if wake.after_ms == 0 or len(task.signals) > wake.signals_seen:
@@ -165,9 +166,9 @@ class MemoryStore:
         task.wakes_at = None if wake.after_ms is None else self._now() + wake.after_ms
         return None if wake.hold_key else self._leave_queue(task)
 
-    async def close(self, ticket: Ticket, ending: Ending) -> str | None:
-        task = self._find(ticket.task_id)
-        if task is None or task.ticket != ticket:
+    async def close(self, claim: Claim, ending: Ending) -> str | None:
+        task = self._find(claim.task_id)
+        if task is None or task.claim != claim:
             return None
         self._set_status(task, ending.status)
         task.snapshot.reason, task.snapshot.requests, task.signals = ending.reason, "", {}
@@ -183,9 +184,9 @@ class MemoryStore:
         for task_id, task in self._tasks.items():
             if task_ids.split(task_id)[0] != agent_id:
                 continue
-            if task.ticket and task.ticket.worker == worker:
-                found.held.append(task.ticket)
-            elif task.ticket and self._leases[task.ticket.worker] <= lapsed_before:
+            if task.claim and task.claim.worker == worker:
+                found.held.append(task.claim)
+            elif task.claim and self._leases[task.claim.worker] <= lapsed_before:
                 task.snapshot.takeovers += 1
                 task.snapshot.crashes += 1
                 task.snapshot.strikes += task.alone
@@ -206,7 +207,7 @@ class MemoryStore:
             self._set_status(task, "ready")
         return task.signals.setdefault(name, payload)
 
-    async def attest(self, ticket: Ticket, entries: int) -> None: ...
+    async def attest(self, claim: Claim, entries: int) -> None: ...
 
     async def recall(self, agent_id: str, key: bytes) -> bytes | None:
         return await self.get(f"memory:{agent_id}:{key.hex()}")
@@ -216,11 +217,11 @@ class MemoryStore:
             task.entries = task.entries[: last_entry + 1 or None]
         return task
 
-    async def locate(self, task_id: str) -> Whereabouts:
+    async def locate(self, task_id: str) -> Location:
         task = self._tasks[task_id]
         queue = [other.snapshot.task_id for other in self._queues[task.gate]] if task.gate else []
-        lease_ends = self._leases[task.ticket.worker] if task.ticket else None
-        return Whereabouts(self._now(), lease_ends, task.wakes_at, queue)
+        lease_ends = self._leases[task.claim.worker] if task.claim else None
+        return Location(self._now(), lease_ends, task.wakes_at, queue)
 
     async def get(self, name: str) -> bytes | None:
         value, expires_at = self._shared.get(name, (None, None))

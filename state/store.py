@@ -5,17 +5,13 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
-from stepline.state.drift import Drift
-from stepline.state.meters import Meters
+from stepline.state.redis.drift import Drift
+from stepline.state.redis.meters import Meters
 
 FORMAT_VERSION = 2
 # The name of the signal that asks a task to end.
 CANCEL = "cancel"
 UNFINISHED = ("queued", "ready", "running", "waiting")
-
-
-class OwnershipLost(Exception):
-    """Another worker has taken the task over, so nothing more may be stored for it."""
 
 
 class Denied(StrEnum):
@@ -32,7 +28,7 @@ class Denied(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Ticket:
+class Claim:
     """One attempt by one worker to own a task. The token is never used again."""
 
     task_id: str
@@ -96,7 +92,7 @@ class StoredTask:
 
 
 @dataclass(slots=True)
-class Whereabouts:
+class Location:
     """What a task's neighbours say about why it is not moving."""
 
     now: int
@@ -130,7 +126,7 @@ class Ending:
 class Sweep:
     now: int
     due: list[str]  # Those that have been due longest come first.
-    held: list[Ticket]
+    held: list[Claim]
 
 
 class Store(Protocol):
@@ -142,13 +138,13 @@ class Store(Protocol):
     def drift(self) -> Drift | None: ...
 
     async def claim(
-        self, ticket: Ticket, stalls_after_ms: int, new: NewTask | None = None
+        self, claim: Claim, stalls_after_ms: int, new: NewTask | None = None
     ) -> StoredTask | Denied:
         """Own a task if it is free to run. With `new`, store it first if it is unknown."""
 
     async def append(
         self,
-        ticket: Ticket,
+        claim: Claim,
         index: int,
         entry: bytes,
         step: str,
@@ -159,14 +155,14 @@ class Store(Protocol):
         """Add a journal entry; `step` names it if it is progress. True if asked to cancel."""
 
     async def explain(
-        self, ticket: Ticket, reason: str, *, alone: bool = False, requests: bytes = b""
+        self, claim: Claim, reason: str, *, alone: bool = False, requests: bytes = b""
     ) -> bool:
         """Say what holds a running task up. True if asked to cancel."""
 
-    async def release(self, ticket: Ticket, wake: Wake) -> str | None:
+    async def release(self, claim: Claim, wake: Wake) -> str | None:
         """Give an unfinished task up. Returns the task that may now take its key."""
 
-    async def close(self, ticket: Ticket, ending: Ending) -> str | None:
+    async def close(self, claim: Claim, ending: Ending) -> str | None:
         """End a task whose outcome is delivered. Returns the task that may now take its key."""
 
     async def sweep(
@@ -177,7 +173,7 @@ class Store(Protocol):
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:
         """Wake a task with a message. Returns the first of that name, or None if it has ended."""
 
-    async def attest(self, ticket: Ticket, entries: int) -> None:
+    async def attest(self, claim: Claim, entries: int) -> None:
         """Make sure that the entries are stored, and their loss would show. Fenced, as append."""
 
     async def recall(self, agent_id: str, key: bytes) -> bytes | None:
@@ -185,7 +181,7 @@ class Store(Protocol):
 
     async def read(self, task_id: str, *, last_entry: int = -1) -> StoredTask | None: ...
 
-    async def locate(self, task_id: str) -> Whereabouts: ...
+    async def locate(self, task_id: str) -> Location: ...
 
     async def get(self, name: str) -> bytes | None:
         """Read a value that tasks share, such as a business key."""

@@ -11,12 +11,12 @@ from ruamel.yaml import YAML
 import stepline
 from stepline import App, load_app
 from stepline.operators.local.servers import RedisServer
-from stepline.schemas.definition_parts import Definition
-from stepline.schemas.expressions import evaluate
-from stepline.state.redis_store import RedisStore
+from stepline.schemas.definitions.parts import Definition
+from stepline.schemas.support.expressions import evaluate
+from stepline.state.redis.store import RedisStore
 from stepline.testing import FakeTool, ScriptedModel, call, simulate, simulate_async
+from tests.agents.models.test_files import pdf, png, uri
 from tests.compatibility import surface
-from tests.models.test_files import pdf, png, uri
 from tests.support.apps import app
 from tests.support.handlers import echo
 from tests.support.stage import ROOT, run_cli

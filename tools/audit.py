@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stepline.schemas import clock, task_ids
-from stepline.schemas.events import Event
-from stepline.schemas.messages import AuditRecord
-from stepline.state.entries import PUBLISHED, Entry
+from stepline.schemas.support import clock
+from stepline.schemas.wire import task_ids
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.messages import AuditRecord
+from stepline.state.journal.entries import PUBLISHED, Entry
 
 _REFUSALS = frozenset(
     {

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from stepline.schemas import expressions
-from stepline.schemas.agent_definition import Agent
-from stepline.schemas.app_definition import ToolExecution
+from stepline.schemas.definitions.agent import Agent
+from stepline.schemas.definitions.app import ToolExecution
+from stepline.schemas.definitions.tool import Tool
 from stepline.schemas.errors import StepFailed
-from stepline.schemas.events import Event
-from stepline.schemas.expressions import Expression
-from stepline.schemas.tool_definition import Tool
-from stepline.state.run import Run
-from stepline.tools.contracts import ContractCheck
-from stepline.tools.credentials import Credentials
-from stepline.tools.drift import DriftWatch
-from stepline.tools.invoker import CallContext, Invoker
-from stepline.tools.quotas import Limiter
-from stepline.tools.retries import Downstream
-from stepline.tools.screening import Screen
+from stepline.schemas.support import expressions
+from stepline.schemas.support.expressions import Expression
+from stepline.schemas.wire.events import Event
+from stepline.state.runs.run import Run
+from stepline.tools.contracts.check import ContractCheck
+from stepline.tools.contracts.drift import DriftWatch
+from stepline.tools.downstream.breaker import CircuitBreaker
+from stepline.tools.downstream.credentials import Credentials
+from stepline.tools.downstream.quotas import Limiter
+from stepline.tools.kinds.invoker import CallContext, Invoker
+from stepline.tools.policy.screening import Screen
 
 FALLBACK_PATH = "/fallback"
 
@@ -32,7 +32,7 @@ class ReadyTool:
     contract: ContractCheck
     credentials: Credentials | None
     limiter: Limiter
-    downstream: Downstream
+    breaker: CircuitBreaker
     drift: DriftWatch
 
     def check(self, arguments: Any) -> None:

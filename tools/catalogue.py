@@ -3,24 +3,24 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from stepline.schemas import extras
-from stepline.schemas.app_definition import App, ToolExecution
-from stepline.schemas.contract_definition import Contract, ContractField
+from stepline.schemas.definitions.app import App, ToolExecution
+from stepline.schemas.definitions.contract import Contract, ContractField
+from stepline.schemas.definitions.tool import Tool
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.hosts import AllowedHosts
-from stepline.schemas.tool_definition import Tool
+from stepline.schemas.support import extras
+from stepline.schemas.support.hosts import AllowedHosts
 from stepline.tools.calls import ReadyTool
-from stepline.tools.contracts import ContractCheck
-from stepline.tools.credentials import Credentials
-from stepline.tools.downloads import Downloads
-from stepline.tools.drift import DriftWatch
-from stepline.tools.invoker import Invoker
+from stepline.tools.contracts.check import ContractCheck
+from stepline.tools.contracts.drift import DriftWatch
+from stepline.tools.downstream.breaker import CircuitBreaker
+from stepline.tools.downstream.credentials import Credentials
+from stepline.tools.downstream.quotas import Limiter
+from stepline.tools.downstream.transport import Transport
 from stepline.tools.kinds.http_tool import HttpTool
+from stepline.tools.kinds.invoker import Invoker
 from stepline.tools.kinds.python_tool import PythonTool
-from stepline.tools.quotas import Limiter
-from stepline.tools.retries import Downstream
-from stepline.tools.screening import Screen
-from stepline.tools.transport import Transport
+from stepline.tools.policy.screening import Screen
+from stepline.tools.reads.downloads import Downloads
 
 if TYPE_CHECKING:
     from stepline.tools.kinds.mcp_servers import Connector
@@ -68,7 +68,7 @@ class Catalogue:
             if tool.auth and not tool.smtp
             else None,
             self.limiter(self.app.downstream_of(name)),
-            Downstream(f"tool {name}", execution),
+            CircuitBreaker(f"tool {name}", execution),
             DriftWatch(name),
         )
 

@@ -4,7 +4,7 @@ schedule   prerequisites in flight; the cap on calls at once           schedule.
 gates      unconfirmed data, repeats, prerequisites, bound arguments   gates.py
 budget     degrade, or ask a person                                    budgets.py
 a write    arguments, approval, business key, intent, unknown results  writes.py
-a read     arguments, cache, pages, a person's confirmation            reads.py
+a read     arguments, cache, pages, a person's confirmation            read.py
 retries    back-off and the breaker                                    retries.py
 attempt    credential, quota, request, secrets, contract               attempts.py
 journal    the result, from which the audit trail is read              audit.py
@@ -15,23 +15,35 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from stepline.schemas import exact_json
-from stepline.schemas.agent_definition import Agent
-from stepline.schemas.errors import BusinessError, Refused, StepFailed, Unavailable
-from stepline.schemas.events import Event
-from stepline.schemas.secrets import brief, scrub
-from stepline.state.entries import Entry
-from stepline.state.journal import UNCONFIRMED, VIOLATION
-from stepline.state.run import Run
-from stepline.tools import doubts, gates, jobs, reads, recording
-from stepline.tools.budgets import Spending
+from stepline.schemas.definitions.agent import Agent
+from stepline.schemas.errors import (
+    BrokenContract,
+    BusinessError,
+    Declined,
+    RecordsLost,
+    Refused,
+    StepFailed,
+    TryAgain,
+    Unavailable,
+    Uncertain,
+)
+from stepline.schemas.support import exact_json
+from stepline.schemas.support.secrets import brief, scrub
+from stepline.schemas.wire.events import Event
+from stepline.state.journal.entries import Entry
+from stepline.state.journal.journal import UNCONFIRMED, VIOLATION
+from stepline.state.runs.run import Run
+from stepline.tools import jobs, recording
 from stepline.tools.calls import FALLBACK_PATH, Call, ReadyTool
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.faults import BrokenContract, Declined, RecordsLost, TryAgain, Uncertain
-from stepline.tools.intents import Intents
+from stepline.tools.policy import gates
+from stepline.tools.policy.budgets import Spending
+from stepline.tools.policy.schedule import Schedule
+from stepline.tools.reads import read
 from stepline.tools.recording import KEY_CHARS, Recording
-from stepline.tools.schedule import Schedule
-from stepline.tools.writes import Write
+from stepline.tools.writes import doubts
+from stepline.tools.writes.intents import Intents
+from stepline.tools.writes.write import Write
 
 _FAULTS = (StepFailed, Refused, Uncertain, BrokenContract)
 
@@ -178,7 +190,7 @@ class Gateway:
             if write:
                 result = await write.perform()
             elif tool:
-                result = await reads.read(call, tool)
+                result = await read.read(call, tool)
             else:
                 result = await self._without_tool(call)
             if job is None:
@@ -217,7 +229,7 @@ class Gateway:
         try:
             helper.arguments = gates.with_bound_arguments(helper, tool)
             tool.check(helper.arguments)
-            result, unconfirmed = await reads.fetch(helper, tool, **options)
+            result, unconfirmed = await read.fetch(helper, tool, **options)
             if unconfirmed:
                 raise BrokenContract(*unconfirmed)
         except (*_FAULTS, Unavailable, TryAgain) as error:

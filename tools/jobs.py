@@ -2,20 +2,28 @@
 
 from typing import Any
 
-from stepline.schemas import exact_json, expressions
-from stepline.schemas.definition_parts import DAY
-from stepline.schemas.errors import Refused, StepFailed, Unavailable
-from stepline.schemas.secrets import brief
-from stepline.schemas.tool_definition import Job, JobCheck
-from stepline.state.entries import Entry
-from stepline.state.run import Wait
+from stepline.schemas.definitions.parts import DAY
+from stepline.schemas.definitions.tool import Job, JobCheck
+from stepline.schemas.errors import (
+    BrokenContract,
+    ExpressionError,
+    Refused,
+    StepFailed,
+    TryAgain,
+    Unavailable,
+    Uncertain,
+    Violation,
+)
+from stepline.schemas.support import exact_json, expressions
+from stepline.schemas.support.secrets import brief
+from stepline.state.journal.entries import Entry
+from stepline.state.runs.run import Wait
 from stepline.state.store import Store
 from stepline.tools.calls import Call
-from stepline.tools.faults import BrokenContract, TryAgain, Uncertain, Violation
 
 _CHECK_FAULTS = (
     *(Refused, Unavailable, TryAgain, Uncertain),
-    *(BrokenContract, StepFailed, expressions.ExpressionError),
+    *(BrokenContract, StepFailed, ExpressionError),
 )
 
 
@@ -52,7 +60,7 @@ async def wait_for(call: Call, job: Job, created: Entry) -> Any:
     try:
         variables = {"arguments": call.arguments, "result": created.value["data"]}
         job_id = expressions.evaluate(job.id, variables)
-    except expressions.ExpressionError:
+    except ExpressionError:
         raise BrokenContract(Violation("rule `job.id`", "the new job's ID", "an error")) from None
 
     path = f"{call.path}/deadline{journal.generation}"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stepline.schemas import clock
-from stepline.state.run import Run, Wait
+from stepline.schemas.support import clock
+from stepline.state.runs.run import Run, Wait
 
 
 async def record(run: Run, path: str, expires_at: int | None, **request: Any) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepline.schemas import exact_json, secrets
 from stepline.schemas.errors import Refused, StepFailed
-from stepline.state.entries import Entry
+from stepline.schemas.support import exact_json, secrets
+from stepline.state.journal.entries import Entry
 from stepline.tools.calls import Call, ReadyTool
 
 KEY_CHARS = 12

@@ -15,9 +15,10 @@ from stepline.agents.models.prompts import (
     make_ids_distinct,
 )
 from stepline.agents.models.provider_errors import values_named
-from stepline.schemas import exact_json
-from stepline.schemas.files import PDF, File
-from stepline.schemas.model_definition import Model
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import JsonError
+from stepline.schemas.support import exact_json
+from stepline.schemas.wire.files import PDF, File
 
 NEGOTIABLE: Mapping[str, str] = {
     "output_limit": "max_tokens",
@@ -119,7 +120,7 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     """Another provider's model may have written what is no JSON object."""
     try:
         arguments = exact_json.loads(call.arguments)
-    except exact_json.JsonError:
+    except JsonError:
         return {}
     return arguments if isinstance(arguments, dict) else {}
 

@@ -7,11 +7,10 @@ from urllib.parse import quote
 import httpx
 
 from stepline.agents.models import logins
-from stepline.schemas import secrets
-from stepline.schemas.errors import DefinitionError
-from stepline.schemas.model_definition import Model
-from stepline.tools.faults import BrokenContract, Uncertain
-from stepline.tools.transport import Reply, Transport, build_request
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import BrokenContract, DefinitionError, Uncertain
+from stepline.schemas.support import secrets
+from stepline.tools.downstream.transport import Reply, Transport, build_request
 
 _CONNECT_SECONDS = 10
 _HOMES = {

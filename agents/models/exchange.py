@@ -14,16 +14,24 @@ from stepline.agents.models.prompts import (
     files_in,
     texts_of,
 )
-from stepline.agents.models.provider_errors import OVERFLOW, RateLimited, Rejected
+from stepline.agents.models.provider_errors import OVERFLOW
 from stepline.agents.models.routes import Inspect, Route
-from stepline.schemas import files, secrets
-from stepline.schemas.errors import StepFailed, Unavailable
-from stepline.schemas.events import Event
-from stepline.schemas.model_definition import Model
-from stepline.state.run import Run
-from stepline.tools.faults import NoReply, TryAgain, Uncertain
-from stepline.tools.quotas import Limiter
-from stepline.tools.retries import Downstream
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import (
+    NoReply,
+    RateLimited,
+    Rejected,
+    StepFailed,
+    TryAgain,
+    Unavailable,
+    Uncertain,
+)
+from stepline.schemas.support import secrets
+from stepline.schemas.wire import files
+from stepline.schemas.wire.events import Event
+from stepline.state.runs.run import Run
+from stepline.tools.downstream.breaker import CircuitBreaker
+from stepline.tools.downstream.quotas import Limiter
 
 CUT_OFF, TRUNCATED = "output_cut_off", "truncated_at_server"
 MAX_PROMPT_FILE_BYTES = 20 * 1024 * 1024
@@ -43,7 +51,7 @@ class ReadyModel:
     definition: Model
     route: Route
     limiter: Limiter
-    downstream: Downstream
+    breaker: CircuitBreaker
 
 
 def canary_for(prompt: Prompt) -> CheckedPrompt:
@@ -68,7 +76,7 @@ class Exchange:
         definition = self.model.definition
         self._measure(prompt)
         self.turns_without_reasoning = reasoning.turns_to_strip(definition, prompt)
-        turn = await self.model.downstream.call(
+        turn = await self.model.breaker.call(
             self.run, path, lambda: self._attempt(prompt), canary=lambda: self._canary(prompt)
         )
         _check_usable(definition, turn, self.sent["fewest_tokens"])
@@ -115,9 +123,9 @@ class Exchange:
     async def _request(self, prompt: Prompt, most_tokens: int, inspect: Inspect) -> Turn:
         model = self.model
         estimate = most_tokens + tokens.answer_room(model.definition)
-        async with model.limiter.admitted(self.run, self.event, tokens=estimate) as admission:
+        async with model.limiter.admitted(self.run, self.event, tokens=estimate) as permit:
             try:
-                with admission.sending():
+                with permit.sending():
                     turn = await model.route(prompt, inspect)
             except NoReply:
                 self.usage["lost_calls"] += 1
@@ -125,7 +133,7 @@ class Exchange:
             except RateLimited as limited:
                 self._refuse_if_beyond(limited)
                 raise
-            admission.tokens = tokens.total(turn.usage) or admission.tokens
+            permit.tokens = tokens.total(turn.usage) or permit.tokens
         self.usage.update(turn.usage, model_calls=1)
         return turn
 

@@ -10,20 +10,12 @@ from typing import Any
 import orjson
 
 from stepline.agents.models.prompts import CheckedPrompt, ShownList, outside_parts
-from stepline.schemas import exact_json
-from stepline.schemas.errors import StepFailed
-from stepline.schemas.files import File
-from stepline.tools.faults import name_some
+from stepline.schemas.errors import Dropped, JsonError, name_some
+from stepline.schemas.support import exact_json
+from stepline.schemas.wire.files import File
 
 _THE_MODELS_OWN = ("assistant", "model", "function_call", "reasoning")
 _WORD = re.compile(r"[A-Za-z0-9_]+(?:[-.:/][A-Za-z0-9_]+)*")
-
-
-class Dropped(StepFailed):
-    def __init__(self, what: str, **details: Any) -> None:
-        reason = f"The request was stopped at the hop `request`, because {what}."
-        super().__init__(reason, cause="records_dropped")
-        self.details = {"hop": "request", **details}
 
 
 def verify(body: bytes, prompt: CheckedPrompt) -> dict[str, int]:
@@ -66,7 +58,7 @@ def _texts(node: Any) -> Iterator[str]:
 def lists_in(texts: Iterable[str]) -> dict[str, list[Any]]:
     found = {}
     for text in (text for text in texts if text.startswith("{")):
-        with contextlib.suppress(exact_json.JsonError):
+        with contextlib.suppress(JsonError):
             match exact_json.loads(text, max_depth=exact_json.ENVELOPE_DEPTH):
                 case {"list": str(name), "data": list(records)}:
                     found[name] = records

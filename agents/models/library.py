@@ -30,11 +30,10 @@ from stepline.agents.models.prompts import (
     files_in,
 )
 from stepline.agents.models.provider_errors import values_named
-from stepline.schemas import exact_json
-from stepline.schemas.errors import StepFailed
-from stepline.schemas.model_definition import Model
-from stepline.schemas.secrets import describe
-from stepline.tools.faults import Uncertain
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import StepFailed, Uncertain
+from stepline.schemas.support import exact_json
+from stepline.schemas.support.secrets import describe
 
 _Relay = Callable[[bytes], Awaitable[bytes]]
 _relay: ContextVar[tuple[_Relay, asyncio.AbstractEventLoop]] = ContextVar("relay")

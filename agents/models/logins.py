@@ -7,12 +7,11 @@ from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
 
-from stepline.schemas import extras, secrets
-from stepline.schemas.errors import DefinitionError, Refused, Unavailable
-from stepline.schemas.model_definition import Model
-from stepline.tools.credentials import checked_token
-from stepline.tools.faults import Uncertain
-from stepline.tools.functions import call_function
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import DefinitionError, Refused, Unavailable, Uncertain
+from stepline.schemas.support import extras, secrets
+from stepline.tools.downstream.credentials import checked_token
+from stepline.tools.kinds.functions import call_function
 
 # From a request's method, URL and body: its headers, and any secret that is not known for good.
 Login = Callable[[str, str, bytes | None], Awaitable[tuple[dict[str, str], str | None]]]

@@ -5,8 +5,8 @@ from collections.abc import Set
 from typing import Any
 
 from stepline.agents.models.prompts import Prompt
-from stepline.schemas import exact_json
-from stepline.schemas.model_definition import Model
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.support import exact_json
 
 BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 CACHE_FIELDS = {"breakpoint": "prompt_cache_breakpoint", "cache_key": "prompt_cache_key"}

@@ -13,8 +13,8 @@ from stepline.agents.models.prompts import (
     UserMessage,
     make_ids_distinct,
 )
-from stepline.schemas.files import PDF, File
-from stepline.schemas.model_definition import Model
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.wire.files import PDF, File
 
 NEGOTIABLE: Mapping[str, str] = openai_common.CACHE_FIELDS | {
     "include": r"encrypted.content is not supported|\binclude\b",

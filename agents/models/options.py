@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepline.schemas import exact_json
+from stepline.schemas.support import exact_json
 
 # Groups of settings, of which Stepline fills some and the user others.
 _GROUPS = ("text", "generationConfig", "inferenceConfig", "toolConfig")

@@ -7,11 +7,18 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepline.schemas import exact_json
-from stepline.schemas.errors import StepFailed, Unavailable
-from stepline.schemas.files import UNSUPPORTED
-from stepline.schemas.secrets import brief
-from stepline.tools.faults import Barred, Uncertain, retry_after
+from stepline.schemas.errors import (
+    Barred,
+    RateLimited,
+    Rejected,
+    StepFailed,
+    Unavailable,
+    Uncertain,
+)
+from stepline.schemas.support import exact_json
+from stepline.schemas.support.secrets import brief
+from stepline.schemas.wire.files import UNSUPPORTED
+from stepline.tools.downstream.statuses import retry_after
 
 Error = dict[str, Any]
 OVERFLOW = "context_overflow"
@@ -75,20 +82,6 @@ _OUTAGES = {
     503: "it is down",
     529: "it is overloaded",
 }
-
-
-class Rejected(Uncertain):
-    """The same request will never pass. The cause may lie in it, or in the agent's settings."""
-
-    def __init__(self, message: str, complaint: str) -> None:
-        super().__init__(message, retry=False)
-        # The whole error in lower case, to learn from it which field was refused.
-        self.complaint = complaint
-
-
-class RateLimited(Unavailable):
-    #: The most tokens that the account may use in one window, if the provider says so.
-    token_limit: int | None = None
 
 
 def error_in(document: Any) -> Error | None:

@@ -9,8 +9,8 @@ import re
 from typing import TypeVar
 
 from stepline.agents.models.prompts import JournaledTurn, Prompt, files_in, texts_of
-from stepline.schemas import exact_json
-from stepline.schemas.model_definition import Model
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.support import exact_json
 
 P = TypeVar("P", bound=Prompt)
 

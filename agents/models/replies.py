@@ -8,8 +8,9 @@ from httpx_sse import EventSource
 
 from stepline.agents.models import provider_errors
 from stepline.agents.models.prompts import Turn
-from stepline.schemas import exact_json
-from stepline.tools.transport import Reply
+from stepline.schemas.errors import JsonError
+from stepline.schemas.support import exact_json
+from stepline.tools.downstream.transport import Reply
 
 TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 UNREADABLE = "its reply is incomplete or not in this provider's format"
@@ -26,7 +27,7 @@ def documents_in(reply: Reply, *, has_files: bool = False) -> list[Any]:
     """The reply's JSON, or the events of its stream. Empty if it has neither."""
     try:
         documents = _events(reply.body) if is_stream(reply) else [exact_json.loads(reply.body)]
-    except exact_json.JsonError:
+    except JsonError:
         documents = []
     error = next(filter(None, map(provider_errors.error_in, documents)), None)
     if error is None and 200 <= reply.status < 300:

@@ -10,14 +10,13 @@ from stepline.agents.models import anthropic_messages, openai_chat, openai_respo
 from stepline.agents.models.endpoints import Endpoint
 from stepline.agents.models.options import with_options
 from stepline.agents.models.prompts import Prompt, Provider, Stop, ToolCall, Turn, files_in
-from stepline.agents.models.provider_errors import OVERFLOW, Rejected
-from stepline.schemas import exact_json, extras
-from stepline.schemas.errors import Refused, StepFailed
-from stepline.schemas.model_definition import Model
-from stepline.schemas.secrets import brief
-from stepline.tools.faults import NoReply, Uncertain
-from stepline.tools.functions import call_function
-from stepline.tools.transport import Reply, Transport
+from stepline.agents.models.provider_errors import OVERFLOW
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import JsonError, NoReply, Refused, Rejected, StepFailed, Uncertain
+from stepline.schemas.support import exact_json, extras
+from stepline.schemas.support.secrets import brief
+from stepline.tools.downstream.transport import Reply, Transport
+from stepline.tools.kinds.functions import call_function
 
 # Is given a request's body just before it leaves, and raises to stop it.
 Inspect = Callable[[bytes], object]
@@ -153,7 +152,7 @@ def _checked(turn: Any) -> Turn:
             raise TypeError("each of a Turn's calls must be a ToolCall with JSON text as arguments")
     try:
         exact_json.dumps([turn.text, turn.calls, turn.native])
-    except exact_json.JsonError as error:
+    except JsonError as error:
         raise TypeError(f"a Turn must be JSON data, also its `native`: {error}") from None
     if turn.stop not in get_args(Stop) or turn.usage.keys() - {*replies.TOKEN_COUNTS}:
         stops, counts = ", ".join(get_args(Stop)), ", ".join(replies.TOKEN_COUNTS)

@@ -9,20 +9,15 @@ from typing import Any
 from stepline.agents.models import integrity, reasoning, tokens
 from stepline.agents.models.exchange import CUT_OFF, TRUNCATED, Exchange, ReadyModel
 from stepline.agents.models.prompts import CheckedPrompt, JournaledTurn, ToolCall, Turn, texts_of
-from stepline.schemas.errors import StepFailed
-from stepline.schemas.events import Event
-from stepline.schemas.model_definition import Model
-from stepline.state.entries import Entry
-from stepline.state.run import Run
-from stepline.tools.budgets import Spending
-from stepline.tools.faults import Uncertain
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import Dropped, PromptTooLarge, StepFailed, Uncertain
+from stepline.schemas.wire.events import Event
+from stepline.state.journal.entries import Entry
+from stepline.state.runs.run import Run
+from stepline.tools.policy.budgets import Spending
 
 _IDS_LOGGED = 20
 _MOST_PAUSES = 10
-
-
-class TooLarge(Exception):
-    """The request or its answer did not fit, and the caller said that it can send less."""
 
 
 @dataclass(slots=True)
@@ -44,7 +39,7 @@ class ModelSteps:
     ) -> JournaledTurn:
         """The journaled turn at `path`, which is added to the prompt.
 
-        Raises TooLarge for the causes in `shrink_on`, and StepFailed for others.
+        Raises PromptTooLarge for the causes in `shrink_on`, and StepFailed for others.
         """
         for pauses in range(_MOST_PAUSES + 1):
             step = f"{path}/more{pauses}" if pauses else path
@@ -61,7 +56,7 @@ class ModelSteps:
         run = self.run
         stored = await run.step(path, "model", lambda: self._record(path, round, prompt, shrink_on))
         if "cause" in stored:
-            raise TooLarge
+            raise PromptTooLarge
         entry = run.journal.get(path)
         return JournaledTurn(
             stored["text"],
@@ -89,7 +84,7 @@ class ModelSteps:
             )
             turn = await exchange.complete(path, prompt)
             value = _to_journal(turn, exchange, prompt)
-        except integrity.Dropped as error:
+        except Dropped as error:
             value = {"cause": error.cause, "reason": str(error), "incident": error.details}
         except StepFailed as error:
             value = {"cause": error.cause, "reason": str(error)}

@@ -13,8 +13,8 @@ from stepline.agents.models.prompts import (
     files_in,
     texts_of,
 )
-from stepline.schemas import exact_json
-from stepline.schemas.model_definition import Model
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.support import exact_json
 
 # No tokenizer spends less than one token on a word, a run of marks, or a few digits or CJK
 # characters.

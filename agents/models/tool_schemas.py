@@ -11,8 +11,8 @@ from typing import Any
 from jsonpointer import resolve_pointer
 
 from stepline.agents.models.prompts import ToolOffer
-from stepline.schemas import exact_json, json_schemas
 from stepline.schemas.errors import DefinitionError
+from stepline.schemas.support import exact_json, json_schemas
 
 Schema = dict[str, Any]
 

@@ -8,18 +8,15 @@ import itertools
 from collections import Counter
 from typing import Any
 
-from stepline.agents import answers, documents
-from stepline.agents.attachments import Shown
 from stepline.agents.models import tokens
 from stepline.agents.models.exchange import CUT_OFF
 from stepline.agents.models.prompts import CheckedPrompt, ShownList, UserMessage
 from stepline.agents.models.provider_errors import OVERFLOW
-from stepline.agents.models.steps import TooLarge
 from stepline.agents.program import Context
-from stepline.schemas import exact_json, json_schemas
-from stepline.schemas.errors import StepFailed
-from stepline.schemas.shapes import ShapeError
-from stepline.tools.faults import name_some
+from stepline.agents.prompting import answers, documents
+from stepline.agents.prompting.attachments import Shown
+from stepline.schemas.errors import JsonError, PromptTooLarge, ShapeError, StepFailed, name_some
+from stepline.schemas.support import exact_json, json_schemas
 
 Items = dict[str, Any]
 Done = dict[str, Any]
@@ -144,7 +141,7 @@ class Batches:
                 turn = await context.model.turn(
                     f"{path}/turn{number}", self._round, prompt, shrink_on
                 )
-            except TooLarge:
+            except PromptTooLarge:
                 pairs = list(left.items())
                 for name, half in (
                     ("a", pairs[: len(pairs) // 2]),
@@ -175,7 +172,7 @@ class Batches:
         try:
             answer = answers.json_in(text)
             given = [(str(item["id"]), item["verdict"]) for item in answer["verdicts"]]
-        except (exact_json.JsonError, LookupError, TypeError):
+        except (JsonError, LookupError, TypeError):
             return "", {}
         opinions = Counter(i for i, _ in {(i, exact_json.digest(verdict)) for i, verdict in given})
         accepted = {i: v for i, v in given if i in items and opinions[i] == 1 and self._is_valid(v)}

@@ -3,19 +3,19 @@
 from collections import Counter
 from typing import Any
 
-from stepline.agents import documents
-from stepline.agents.attachments import Shown
-from stepline.agents.documents import Document
 from stepline.agents.models import tokens
 from stepline.agents.models.prompts import ShownList
 from stepline.agents.models.provider_errors import OVERFLOW
 from stepline.agents.program import EVENT_LIST, Context
+from stepline.agents.prompting import documents
+from stepline.agents.prompting.attachments import Shown
+from stepline.agents.prompting.documents import Document
 from stepline.agents.records.batches import Batches
 from stepline.agents.records.lists import Listing
-from stepline.schemas import exact_json
 from stepline.schemas.errors import StepFailed
-from stepline.state.entries import Entry
-from stepline.tools.screening import WARNING
+from stepline.schemas.support import exact_json
+from stepline.state.journal.entries import Entry
+from stepline.tools.policy.screening import WARNING
 
 _MOST_LEVELS = 8
 _VERDICTS_TALLIED = 12

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from stepline.schemas.messages import RecordCounts, Verdict
-from stepline.state.entries import Entry
+from stepline.schemas.wire.messages import RecordCounts, Verdict
+from stepline.state.journal.entries import Entry
 
 # The entry that says which records the final answer names.
 CITED = "answer/cited"

@@ -6,12 +6,12 @@ from typing import Any
 
 from jsonpointer import set_pointer
 
-from stepline.agents.documents import CONTROL_CHARACTER
 from stepline.agents.models.integrity import id_of
-from stepline.schemas.records_definition import RecordList
-from stepline.tools import record_lists
-from stepline.tools.faults import RecordsLost, Violation
-from stepline.tools.screening import Screen
+from stepline.agents.prompting.documents import CONTROL_CHARACTER
+from stepline.schemas.definitions.records import RecordList
+from stepline.schemas.errors import RecordsLost, Violation
+from stepline.tools.policy.screening import Screen
+from stepline.tools.reads import record_lists
 
 
 @dataclass(slots=True)

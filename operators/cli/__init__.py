@@ -34,7 +34,7 @@ def stepline(log_level: str) -> None:
     STEPLINE_KAFKA and STEPLINE_REDIS say where the servers are. APP is a YAML file or
     module:attribute.
     """
-    from stepline.schemas import logs
+    from stepline.schemas.support import logs
 
     logs.configure(log_level)
 

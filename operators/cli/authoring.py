@@ -12,7 +12,7 @@ from stepline.operators.cli.output import describe_entry, json_option, parse_jso
 from stepline.schemas.errors import SteplineError
 
 if TYPE_CHECKING:
-    from stepline.state.entries import Entry
+    from stepline.state.journal.entries import Entry
     from stepline.tools.calls import ReadyTool
 
 _STARTER = Path(__file__).parents[1] / "starter"
@@ -61,8 +61,8 @@ def try_event(
     import asyncio
 
     from stepline.operators.trials.simulation import Simulation, identity_headers
-    from stepline.schemas import logs
-    from stepline.schemas.loading import load_app
+    from stepline.schemas.definitions.loading import load_app
+    from stepline.schemas.support import logs
 
     def print_entry(entry: "Entry") -> None:
         if entry.kind not in ("outcome", "answer") and (send_writes or entry.kind != "intent"):
@@ -89,7 +89,7 @@ def try_event(
 
 
 def _one_event(given: str) -> Any:
-    from stepline.producers.files import read_events
+    from stepline.producers.files.formats import read_events
 
     if given.lstrip()[:1] in ("{", "[", '"'):
         return parse_json(given, "EVENT")

@@ -39,8 +39,8 @@ def rehearse(app: str, samples: tuple[Path, ...], offline: bool, as_json: bool) 
     import asyncio
 
     from stepline.operators.trials import rehearsal
-    from stepline.schemas import logs
-    from stepline.schemas.loading import load_app
+    from stepline.schemas.definitions.loading import load_app
+    from stepline.schemas.support import logs
 
     def tick(row: rehearsal.Row) -> None:
         click.echo("x" if row.misses else ".", nl=False, err=True)
@@ -112,8 +112,8 @@ def drill(app: str, as_json: bool, **options: Any) -> None:
     import asyncio
 
     from stepline.operators.trials import drill
-    from stepline.schemas import logs
-    from stepline.schemas.loading import load_app
+    from stepline.schemas.definitions.loading import load_app
+    from stepline.schemas.support import logs
 
     logs.configure("error")
     loaded = load_app(app)
@@ -206,7 +206,7 @@ def doctor(app: str, as_json: bool) -> None:
     import asyncio
 
     from stepline.operators.doctor import Finding, examine
-    from stepline.schemas.loading import load_app
+    from stepline.schemas.definitions.loading import load_app
 
     findings = []
 

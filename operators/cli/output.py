@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from stepline.schemas.errors import JsonError
+
 if TYPE_CHECKING:
     from stepline.operators.client import Client
     from stepline.operators.servers import Servers
@@ -48,16 +50,16 @@ def with_task(reference: str, work: "Callable[[Client, str], Awaitable[T]]") -> 
 
 
 def parse_json(text: str, what: str) -> Any:
-    from stepline.schemas import exact_json
+    from stepline.schemas.support import exact_json
 
     try:
         return exact_json.loads(text)
-    except exact_json.JsonError as error:
+    except JsonError as error:
         raise click.UsageError(f"{what} is not JSON: {error}") from None
 
 
 def to_json(value: Any) -> str:
-    from stepline.schemas import exact_json
+    from stepline.schemas.support import exact_json
 
     return exact_json.dumps(value).decode()
 

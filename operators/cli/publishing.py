@@ -51,11 +51,16 @@ def publish(
     import asyncio
     import itertools
 
-    from stepline.producers import files, publishing, topics
-    from stepline.schemas import json_schemas, settings, shapes
+    from stepline.producers.files import formats, publishing
+    from stepline.producers.kafka import topics
+    from stepline.schemas import settings
+    from stepline.schemas.support import json_schemas, shapes
 
-    servers, is_pipe = settings.kafka_servers(), file == files.STANDARD_INPUT or not file.is_file()
-    source = publishing.Source(topic, file, format or files.format_of(file), **fields)
+    servers, is_pipe = (
+        settings.kafka_servers(),
+        file == formats.STANDARD_INPUT or not file.is_file(),
+    )
+    source = publishing.Source(topic, file, format or formats.format_of(file), **fields)
     try:
         if schema:
             shapes.check_schema(stated := json_schemas.SchemaFile(schema))

@@ -21,7 +21,7 @@ from stepline.operators.cli.output import (
 if TYPE_CHECKING:
     from stepline.operators.replays.selection import Selection
     from stepline.operators.servers import Servers
-    from stepline.schemas.app_definition import App
+    from stepline.schemas.definitions.app import App
 
 Report = dict[str, Any]
 _PLACES = "earliest, latest, an offset, a time, or an age such as 7d"
@@ -83,7 +83,7 @@ def replay(
     """
     from stepline.operators.replays.selection import Selection
     from stepline.operators.trials.simulation import agent_name
-    from stepline.schemas.loading import load_app
+    from stepline.schemas.definitions.loading import load_app
 
     loaded, chosen = load_app(app), Selection.model_validate(options)
     names = [agent_name(loaded, chosen.agent)] if chosen.agent else list(loaded.agents)

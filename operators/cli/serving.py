@@ -54,7 +54,7 @@ def run(app: str, only: tuple[str, ...], host: str, port: int | None, only_shado
     import uvloop
 
     from stepline.consumers.worker import run_shadow_worker, run_worker
-    from stepline.schemas.loading import load_app
+    from stepline.schemas.definitions.loading import load_app
 
     loaded = load_app(app)
     for name in set(only) - loaded.agents.keys():
@@ -112,8 +112,8 @@ def ingest(app: str, host: str, port: int) -> None:
     """Receive webhooks and job callbacks, and copy streams to their topics."""
     import uvloop
 
-    from stepline.producers.ingest import run_ingest
-    from stepline.schemas.loading import load_app
+    from stepline.producers.ingest.server import run_ingest
+    from stepline.schemas.definitions.loading import load_app
 
     loaded = load_app(app)
 
@@ -133,7 +133,7 @@ def console(app: str, host: str, port: int) -> None:
 
     from stepline.operators.client import Client
     from stepline.operators.console.server import serving
-    from stepline.schemas.loading import load_app
+    from stepline.schemas.definitions.loading import load_app
 
     loaded = load_app(app)
 

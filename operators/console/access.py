@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from aiohttp import web
 from yarl import URL
 
-from stepline.producers.signatures import same
-from stepline.schemas.console_definition import Console
+from stepline.producers.ingest.signatures import same
+from stepline.schemas.definitions.console import Console
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 

@@ -13,9 +13,9 @@ from stepline.operators.console.access import User
 from stepline.operators.replays import launching, planning
 from stepline.operators.replays.selection import Selection
 from stepline.operators.trials.simulation import agent_name
-from stepline.schemas import exact_json
-from stepline.schemas.app_definition import App
+from stepline.schemas.definitions.app import App
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.support import exact_json
 
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Work = Callable[..., Awaitable[Any]]

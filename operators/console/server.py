@@ -14,10 +14,10 @@ from stepline.operators.client import Client
 from stepline.operators.console import api
 from stepline.operators.console.access import Access
 from stepline.producers.serving import listening
-from stepline.schemas import exact_json, secrets
-from stepline.schemas.app_definition import App
-from stepline.schemas.errors import SteplineError, Unavailable
-from stepline.schemas.logs import log
+from stepline.schemas.definitions.app import App
+from stepline.schemas.errors import JsonError, SteplineError, Unavailable
+from stepline.schemas.support import exact_json, secrets
+from stepline.schemas.support.logs import log
 
 _PAGE = Path(__file__).parent / "page"
 _HEADERS = {
@@ -47,7 +47,7 @@ async def serving(app: App, client: Client, host: str, port: int) -> AsyncIterat
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             response = _json({"error": "; ".join(problems)}, 400)
-        except (SteplineError, exact_json.JsonError) as error:
+        except (SteplineError, JsonError) as error:
             response = _json({"error": str(error)}, 400)
         response.headers.update(_HEADERS)
         return response

@@ -3,13 +3,14 @@
 import contextlib
 from typing import Any
 
-from stepline.agents import documents, stored_tasks
-from stepline.agents.attachments import Shown
-from stepline.schemas import files
-from stepline.schemas.app_definition import App
-from stepline.schemas.errors import BusinessError, StepFailed
-from stepline.state.entries import Entry, UnusableJournal
-from stepline.tools.screening import Screen
+from stepline.agents import stored_tasks
+from stepline.agents.prompting import documents
+from stepline.agents.prompting.attachments import Shown
+from stepline.schemas.definitions.app import App
+from stepline.schemas.errors import BusinessError, StepFailed, UnusableJournal
+from stepline.schemas.wire import files
+from stepline.state.journal.entries import Entry
+from stepline.tools.policy.screening import Screen
 
 
 def annotated(app: App, task: dict[str, Any]) -> dict[str, Any]:

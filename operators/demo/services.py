@@ -9,7 +9,7 @@ import orjson
 from aiohttp import web
 
 from stepline.operators.demo import stand_in_model
-from stepline.schemas import clock
+from stepline.schemas.support import clock
 
 _ARTICLES = {
     "pin": "You can see or reset your PIN under Cards in the app.",

@@ -24,13 +24,13 @@ from stepline.operators.demo import verdict
 from stepline.operators.demo.services import Services
 from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import Servers, local_servers
-from stepline.producers import topics
+from stepline.producers.files.publishing import publish_all
+from stepline.producers.kafka import topics
 from stepline.producers.outgoing import event_record
-from stepline.producers.publishing import publish_all
+from stepline.schemas.definitions.loading import load_app
+from stepline.schemas.definitions.model import Model
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.loading import load_app
-from stepline.schemas.model_definition import Model
-from stepline.tools.transport import Transport
+from stepline.tools.downstream.transport import Transport
 
 _STAND_IN = "openai:rule-based-stand-in"
 _APP = Path(__file__).parent / "app.yaml"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from stepline.producers import files
+from stepline.producers.files import formats
 from stepline.schemas.errors import SteplineError
 
 REFUND_TICKET = "refund-request"
@@ -34,8 +34,8 @@ def load(path: Path | None) -> list[dict[str, Any]]:
 
 def _texts(path: Path) -> list[str]:
     texts = []
-    for line, event in files.read_events(path):
-        text = files.field(event, "text")
+    for line, event in formats.read_events(path):
+        text = formats.field(event, "text")
         if not isinstance(text, str):
             found = ", ".join(event) if isinstance(event, dict) else "none"
             raise SteplineError(f"{path}:{line}: a ticket needs a field 'text'. It has: {found}.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepline.operators.client import Client
 from stepline.operators.demo.services import Ledger, Step
-from stepline.schemas import clock
+from stepline.schemas.support import clock
 
 
 @dataclass

@@ -16,7 +16,7 @@ from redis.retry import Retry
 
 from stepline.operators.local import programs
 from stepline.operators.local.processes import Child, free_ports
-from stepline.producers import topics
+from stepline.producers.kafka import topics
 from stepline.schemas.errors import SteplineError
 
 _CLUSTER_ID = base64.urlsafe_b64encode(b"stepline-dev-001").decode().rstrip("=")

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import orjson
 
-from stepline.producers.archive import Piece
-from stepline.producers.reader import Reader
-from stepline.schemas import clock, scratch
+from stepline.producers.kafka.archive import Piece
+from stepline.producers.kafka.reader import Reader
 from stepline.schemas.settings import KafkaNames
+from stepline.schemas.support import clock, scratch
 
 TABLES = ("endings (task PRIMARY KEY, generation, status, at, key, usage, archive, fingerprint)",)
 Progress = Callable[[str, int], None]

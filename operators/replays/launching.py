@@ -7,8 +7,8 @@ from typing import Any
 
 from stepline.operators import prices
 from stepline.operators.servers import Servers
-from stepline.schemas import clock
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.support import clock
 
 Report = dict[str, Any]
 

@@ -8,19 +8,20 @@ from typing import Any
 
 import orjson
 
-from stepline.consumers import preflight, rewinds
+from stepline.consumers import preflight
+from stepline.consumers.group import rewinds
 from stepline.operators import prices
 from stepline.operators.replays import history, launching, rebuilding, selection
 from stepline.operators.replays.history import Ended, History, Progress
 from stepline.operators.replays.selection import Selection
 from stepline.operators.servers import Servers
-from stepline.producers import topics
-from stepline.producers.reader import Ranges, Reader
-from stepline.schemas import clock, scratch
-from stepline.schemas.app_definition import App
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.reader import Ranges, Reader
+from stepline.schemas.definitions.app import App
 from stepline.schemas.errors import BadEvent, SteplineError
-from stepline.schemas.events import Event, Intake
-from stepline.schemas.records import Record
+from stepline.schemas.support import clock, scratch
+from stepline.schemas.wire.events import Event, Intake
+from stepline.schemas.wire.records import Record
 from stepline.state.store import UNFINISHED, StoredTask
 
 # By kind of event: what happens to it. The kinds that run come first.

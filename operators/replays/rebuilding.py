@@ -12,23 +12,25 @@ from typing import Any
 from aiokafka import TopicPartition
 
 from stepline.agents import memory, stored_tasks
-from stepline.consumers import generations, preflight
+from stepline.consumers import preflight
+from stepline.consumers.replays import generations
 from stepline.operators.replays import history
 from stepline.operators.replays.history import Ended, History, Progress
 from stepline.operators.servers import Servers
-from stepline.producers import archive, topics
-from stepline.producers.archive import Piece
-from stepline.producers.reader import Reader
-from stepline.schemas import clock, exact_json, scratch, settings
-from stepline.schemas.app_definition import App
-from stepline.schemas.errors import BadEvent, SteplineError
-from stepline.schemas.events import Event, Intake
-from stepline.schemas.messages import FORMAT_VERSION
-from stepline.schemas.records import Record
-from stepline.state.entries import Entry, UnusableJournal
-from stepline.state.redis_store import RedisStore
+from stepline.producers.kafka import archive, topics
+from stepline.producers.kafka.archive import Piece
+from stepline.producers.kafka.reader import Reader
+from stepline.schemas import settings
+from stepline.schemas.definitions.app import App
+from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
+from stepline.schemas.support import clock, exact_json, scratch
+from stepline.schemas.wire.events import Event, Intake
+from stepline.schemas.wire.messages import FORMAT_VERSION
+from stepline.schemas.wire.records import Record
+from stepline.state.journal.entries import Entry
+from stepline.state.redis.store import RedisStore
 from stepline.state.store import Ending
-from stepline.tools import business_keys
+from stepline.tools.writes import business_keys
 
 _TABLES = (
     "pieces (task, begun_at, generation, start, data, place, PRIMARY KEY (task, start))",
@@ -40,17 +42,17 @@ _AT_ONCE = 500
 async def is_lost(servers: Servers, app: App, name: str) -> bool:
     admin = (await servers.reader()).admin
     committed = await topics.group_offsets(admin, app.kafka_names(name).group)
-    witness = servers.store.witness(app.agent_id(name), settings.process_name())
-    return not await witness.is_intact(at.metadata or "" for at in committed.values())
+    detector = servers.store.loss_detector(app.agent_id(name), settings.process_name())
+    return not await detector.is_intact(at.metadata or "" for at in committed.values())
 
 
 async def rebuild(servers: Servers, app: App, name: str, progress: Progress) -> dict[str, int]:
     """Agents share business keys, so all that have lost data are rebuilt before any goes on."""
     store, counts = servers.store, Counter[str]()
     names = [other for other in app.agents if other == name or await is_lost(servers, app, other)]
-    witnesses = [store.witness(app.agent_id(own), settings.process_name()) for own in names]
-    for witness in witnesses:
-        await witness.begin_recovery()
+    detectors = [store.loss_detector(app.agent_id(own), settings.process_name()) for own in names]
+    for detector in detectors:
+        await detector.begin_recovery()
     # A write that was cleared before this is on Kafka by then, or can no longer be sent.
     await asyncio.sleep(app.tool_execution.send_within_seconds + 0.5)
     for own in names:
@@ -59,7 +61,7 @@ async def rebuild(servers: Servers, app: App, name: str, progress: Progress) -> 
                 await _Rebuild(store, await servers.reader(), app, own, database, progress).run()
             )
         await store.register_agent(app.agent_id(own), preflight.facts(app, own))
-    if not all([await witness.end_recovery() for witness in witnesses]):
+    if not all([await detector.end_recovery() for detector in detectors]):
         raise SteplineError("Redis was lost again, or another rebuild began. Run this once more.")
     return dict(counts)
 

@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from stepline.producers import topics
-from stepline.producers.reader import Ranges, Reader
-from stepline.schemas import clock
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.reader import Ranges, Reader
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.messages import Status
+from stepline.schemas.support import clock
+from stepline.schemas.wire.messages import Status
 
 
 class Selection(BaseModel):

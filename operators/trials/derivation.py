@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepline.schemas.contract_definition import ContractField
-from stepline.schemas.rehearsal_definition import Sample
-from stepline.schemas.shapes import json_type
-from stepline.tools.contracts import MISSING, find, parts_of
+from stepline.schemas.definitions.contract import ContractField
+from stepline.schemas.definitions.rehearsal import Sample
+from stepline.schemas.support.shapes import json_type
+from stepline.tools.contracts.check import MISSING, find, parts_of
 
 KINDS = ("missing", "null", "zero", "type", "meaning", "addition", "business error")
 CANARY = "unlisted-7f3a"

@@ -10,17 +10,17 @@ from stepline.operators import diagnosis
 from stepline.operators.trials import probe, stand_ins
 from stepline.operators.trials.simulation import Simulation, agent_name
 from stepline.operators.trials.trial_model import TrialModel
-from stepline.schemas.access_definition import IdentityRules
-from stepline.schemas.agent_definition import Agent
-from stepline.schemas.app_definition import App
-from stepline.schemas.contract_definition import Contract, ContractField
+from stepline.schemas.definitions.access import IdentityRules
+from stepline.schemas.definitions.agent import Agent
+from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions.contract import Contract, ContractField
+from stepline.schemas.definitions.records import RecordList, Records
 from stepline.schemas.errors import Refused, SteplineError
-from stepline.schemas.records_definition import RecordList, Records
-from stepline.state.entries import Entry
+from stepline.state.journal.entries import Entry
 from stepline.tools.calls import ReadyTool
-from stepline.tools.contracts import ContractCheck, parts_of
-from stepline.tools.invoker import Attempt, Invoker, RawReply
-from stepline.tools.transport import Transport
+from stepline.tools.contracts.check import ContractCheck, parts_of
+from stepline.tools.downstream.transport import Transport
+from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply
 
 RECORDS = 100
 _PAGE = 20

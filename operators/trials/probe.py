@@ -4,10 +4,9 @@ from typing import Any
 
 from stepline.agents.models import routes
 from stepline.agents.models.prompts import Prompt, UserMessage
-from stepline.schemas.errors import StepFailed, Unavailable
-from stepline.schemas.model_definition import Model
-from stepline.tools.faults import Uncertain
-from stepline.tools.transport import Transport
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.errors import StepFailed, Unavailable, Uncertain
+from stepline.tools.downstream.transport import Transport
 
 # Each is one token to common tokenizers. Their lengths differ, which tells the two caps apart.
 _SHORT_WORD, _LONG_WORD = " the", " information"

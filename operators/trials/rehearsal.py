@@ -12,16 +12,17 @@ from stepline.operators.trials import derivation, stand_ins
 from stepline.operators.trials.derivation import Case, Derivation
 from stepline.operators.trials.simulation import Result, Simulation, agent_name, identity_headers
 from stepline.operators.trials.trial_model import TrialModel
-from stepline.schemas import exact_json, loading
-from stepline.schemas.app_definition import App
-from stepline.schemas.contract_definition import ContractField
+from stepline.schemas.definitions import loading
+from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions.contract import ContractField
+from stepline.schemas.definitions.rehearsal import Rehearsal, Sample
 from stepline.schemas.errors import Refused, SteplineError
-from stepline.schemas.rehearsal_definition import Rehearsal, Sample
-from stepline.state.entries import Entry
+from stepline.schemas.support import exact_json
+from stepline.state.journal.entries import Entry
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.invoker import RawReply
-from stepline.tools.transport import Transport
+from stepline.tools.downstream.transport import Transport
+from stepline.tools.kinds.invoker import RawReply
 
 _FAILURE_PATHS = {"stop": "failed", "ask": "waiting"}
 

@@ -11,20 +11,20 @@ import structlog
 from stepline.agents import runner, stored_tasks
 from stepline.agents.models.routes import StandIn
 from stepline.agents.program import Program
-from stepline.consumers.announcer import full_request
-from stepline.schemas import clock, exact_json
-from stepline.schemas.app_definition import App
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.events import Event
-from stepline.schemas.records import Record
-from stepline.state.entries import STEP_KINDS, Entry, UnusableJournal
-from stepline.state.journal import Journal
+from stepline.consumers.output.announcer import full_request
+from stepline.schemas.definitions.app import App
+from stepline.schemas.errors import OwnershipLost, SteplineError, Suspended, UnusableJournal
+from stepline.schemas.support import clock, exact_json
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.records import Record
+from stepline.state.journal.entries import STEP_KINDS, Entry
+from stepline.state.journal.journal import Journal
 from stepline.state.memory_store import MemoryStore
-from stepline.state.run import Run, Suspended, Wait
-from stepline.state.store import OwnershipLost, StoredTask, Ticket, Wake
+from stepline.state.runs.run import Run, Wait
+from stepline.state.store import Claim, StoredTask, Wake
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.transport import Transport
+from stepline.tools.downstream.transport import Transport
 
 _MOST_WAKES = 10_000
 
@@ -124,10 +124,10 @@ class Simulation:
 
     async def _run_once(self, program: Program, event: Event, number: int) -> bool:
         """True if the task should run again."""
-        ticket = Ticket(event.task_id, "simulation", str(number), lease_ms=1)
-        stored = await self.store.claim(ticket, 0, stored_tasks.new_task(event, program.version))
+        claim = Claim(event.task_id, "simulation", str(number), lease_ms=1)
+        stored = await self.store.claim(claim, 0, stored_tasks.new_task(event, program.version))
         assert isinstance(stored, StoredTask), "nothing else can hold a simulated task"
-        journal = _SimulatedJournal(self, ticket, stored)
+        journal = _SimulatedJournal(self, claim, stored)
         journal.load()
         run = _SimulatedRun(journal, structlog.wrap_logger(structlog.ReturnLogger()))
         try:
@@ -138,7 +138,7 @@ class Simulation:
             self._result.crashes += 1
         except Suspended:
             if not await self._end_waits(program, event, run):
-                await self.store.release(ticket, Wake(0, "", 0))
+                await self.store.release(claim, Wake(0, "", 0))
                 return False
         else:
             message = stored_tasks.message_in(outcome)
@@ -147,7 +147,7 @@ class Simulation:
             if event.record.key and (kept := await self.store.recall(program.id, event.record.key)):
                 self._result.memory = exact_json.loads(kept)["data"]
             return False
-        await self.store.release(ticket, Wake(0, "", 0))
+        await self.store.release(claim, Wake(0, "", 0))
         return True
 
     async def _end_waits(self, program: Program, event: Event, run: Run) -> bool:
@@ -184,10 +184,10 @@ class Simulation:
 
 
 class _SimulatedJournal(Journal):
-    def __init__(self, simulation: Simulation, ticket: Ticket, stored: StoredTask) -> None:
+    def __init__(self, simulation: Simulation, claim: Claim, stored: StoredTask) -> None:
         self.simulation = simulation
         self._crashed = False
-        super().__init__(simulation.store, ticket, stored)
+        super().__init__(simulation.store, claim, stored)
 
     def now_ms(self) -> int:
         return self.simulation.now_ms()

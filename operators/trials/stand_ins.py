@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from stepline.schemas.errors import Uncertain
 from stepline.tools.calls import ReadyTool
-from stepline.tools.contracts import ContractCheck
-from stepline.tools.faults import Uncertain
-from stepline.tools.functions import call_function
-from stepline.tools.invoker import Attempt, Invoker, RawReply
+from stepline.tools.contracts.check import ContractCheck
+from stepline.tools.kinds.functions import call_function
+from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply
 from stepline.tools.kinds.python_tool import as_reply
 
 

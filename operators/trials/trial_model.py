@@ -5,7 +5,7 @@ from typing import Any
 from stepline.agents.models import integrity
 from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
 from stepline.agents.models.routes import Route
-from stepline.schemas import exact_json
+from stepline.schemas.support import exact_json
 
 _BY_TYPE = {"string": "text", "integer": 1, "number": 1, "boolean": True, "array": [], "null": None}
 

@@ -4,11 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepline.agents.task import Task
+    from stepline.agents.handler.task import Task
     from stepline.operators.client import Client
     from stepline.producers.publisher import Publisher, Receipt, publish
-    from stepline.schemas.agent_definition import Agent
-    from stepline.schemas.app_definition import App
+    from stepline.schemas.definitions.agent import Agent
+    from stepline.schemas.definitions.app import App
+    from stepline.schemas.definitions.loading import load_app
+    from stepline.schemas.definitions.model import Model
+    from stepline.schemas.definitions.tool import Tool, tool
     from stepline.schemas.errors import (
         BusinessError,
         Refused,
@@ -16,11 +19,8 @@ if TYPE_CHECKING:
         SteplineError,
         Unavailable,
     )
-    from stepline.schemas.files import File
-    from stepline.schemas.loading import load_app
-    from stepline.schemas.model_definition import Model
-    from stepline.schemas.tool_definition import Tool, tool
-    from stepline.tools.invoker import CallContext
+    from stepline.schemas.wire.files import File
+    from stepline.tools.kinds.invoker import CallContext
 
 __all__ = [
     "Agent",
@@ -45,17 +45,17 @@ __all__ = [
 
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
-    "agents.task": ["Task"],
+    "agents.handler.task": ["Task"],
     "operators.client": ["Client"],
     "producers.publisher": ["Publisher", "Receipt", "publish"],
-    "schemas.agent_definition": ["Agent"],
-    "schemas.app_definition": ["App"],
-    "schemas.model_definition": ["Model"],
+    "schemas.definitions.agent": ["Agent"],
+    "schemas.definitions.app": ["App"],
+    "schemas.definitions.model": ["Model"],
     "schemas.errors": ["BusinessError", "Refused", "StepFailed", "SteplineError", "Unavailable"],
-    "schemas.files": ["File"],
-    "schemas.loading": ["load_app"],
-    "schemas.tool_definition": ["Tool", "tool"],
-    "tools.invoker": ["CallContext"],
+    "schemas.wire.files": ["File"],
+    "schemas.definitions.loading": ["load_app"],
+    "schemas.definitions.tool": ["Tool", "tool"],
+    "tools.kinds.invoker": ["CallContext"],
 }
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
 from stepline.operators.trials import rehearsal, stand_ins
 from stepline.operators.trials.simulation import Result, Simulation, identity_headers, with_memory
-from stepline.schemas import exact_json
-from stepline.schemas.app_definition import App
+from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions.loading import load_app
 from stepline.schemas.errors import StepFailed, SteplineError
-from stepline.schemas.loading import load_app
+from stepline.schemas.support import exact_json
 from stepline.tools.calls import ReadyTool
 
 __all__ = ["FakeTool", "Result", "ScriptedModel", "call", "rehearse", "simulate", "simulate_async"]

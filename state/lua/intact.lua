@@ -1,4 +1,4 @@
--- Whether the bucket still has the count that a worker once stored; see state/witness.py.
+-- Whether the bucket still has the count that a worker once stored; see state/redis/loss_detection.py.
 -- A recovery begins a later epoch, in which the counts of earlier ones no longer matter.
 local function is_intact(worker, epoch, count)
   local lost, current = unpack(redis.call('HMGET', bucket .. 'epoch', 'lost', 'number'))

@@ -11,11 +11,11 @@ import stepline
 from stepline import providers, testing
 from stepline.operators.cli import stepline as command
 from stepline.operators.console.api import OPERATIONS
-from stepline.schemas import messages
-from stepline.schemas.app_definition import App
-from stepline.schemas.definition_parts import Definition
-from stepline.schemas.loading import _definitions_in
-from stepline.schemas.rehearsal_definition import Rehearsal
+from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions.loading import _definitions_in
+from stepline.schemas.definitions.parts import Definition
+from stepline.schemas.definitions.rehearsal import Rehearsal
+from stepline.schemas.wire import messages
 
 PIN = Path(__file__).with_name("surface.txt")
 

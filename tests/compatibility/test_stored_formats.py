@@ -14,11 +14,11 @@ import pytest
 
 from stepline import SteplineError
 from stepline.consumers import preflight
-from stepline.producers import topics
-from stepline.producers.reader import record_of
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.reader import record_of
 from stepline.schemas import publication
-from stepline.schemas.app_definition import App
-from stepline.schemas.records import Record
+from stepline.schemas.definitions.app import App
+from stepline.schemas.wire.records import Record
 from stepline.tools.jobs import Mailbox
 from tests.compatibility import story
 from tests.support.waiting import until

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import serialization
 
 from stepline.operators.local.processes import free_ports
 from stepline.operators.local.servers import KafkaServer, RedisServer
-from stepline.producers import topics
+from stepline.producers.kafka import topics
 from tests.state.conftest import form_cluster
 
 PASSWORD = "a-password-of-the-worker"

@@ -6,9 +6,9 @@ import re
 from ruamel.yaml import YAML
 
 from stepline import App
-from stepline.consumers.metrics import Metrics
+from stepline.consumers.telemetry.metrics import Metrics
 from stepline.operators.local.processes import free_ports
-from stepline.schemas.app_definition import WorkerOptions
+from stepline.schemas.definitions.app import WorkerOptions
 from tests.support.apps import app
 from tests.support.handlers import echo
 from tests.support.stage import ROOT

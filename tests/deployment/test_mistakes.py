@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from stepline.producers import topics
+from stepline.producers.kafka import topics
 from tests.support.apps import model_app, read_tool
 from tests.support.world import says, status
 

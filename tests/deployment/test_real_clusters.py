@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from stepline.operators.local import programs
 from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import KafkaServer, RedisServer
-from stepline.producers import topics
+from stepline.producers.kafka import topics
 from tests.deployment.conftest import PASSWORD, REDIS_RIGHTS
 from tests.support.apps import app, read_tool, write_tool
 from tests.support.stage import ROOT

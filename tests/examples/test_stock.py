@@ -4,7 +4,7 @@ import pytest
 
 from stepline import load_app
 from stepline.operators.trials.derivation import KINDS
-from stepline.schemas import clock
+from stepline.schemas.support import clock
 from stepline.testing import rehearse
 from tests.support.apps import example
 from tests.support.stage import ROOT, run_cli

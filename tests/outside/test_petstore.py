@@ -5,9 +5,9 @@ import signal
 from ruamel.yaml import YAML
 
 from stepline import Tool
-from tests.gateway.test_mcp import COMMAND, TOOLS
 from tests.support.apps import model_app
 from tests.support.world import calls, says
+from tests.tools.kinds.test_mcp import COMMAND, TOOLS
 
 
 def shout(text: str) -> str:

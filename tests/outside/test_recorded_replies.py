@@ -5,7 +5,7 @@ import json
 from stepline import Model
 from stepline.agents.models import anthropic_messages, openai_chat
 from stepline.agents.models.prompts import Prompt
-from tests.models.test_replies import read, verdict
+from tests.agents.models.test_replies import read, verdict
 
 NOT_FINISHED = {
     "anthropic-400-error": "rejected",

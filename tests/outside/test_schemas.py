@@ -2,11 +2,11 @@
 
 import pytest
 
-from stepline.schemas import exact_json
-from stepline.schemas.contract_definition import Contract
-from stepline.tools.contracts import ContractCheck
-from stepline.tools.faults import BrokenContract
-from stepline.tools.invoker import RawReply
+from stepline.schemas.definitions.contract import Contract
+from stepline.schemas.errors import BrokenContract
+from stepline.schemas.support import exact_json
+from stepline.tools.contracts.check import ContractCheck
+from stepline.tools.kinds.invoker import RawReply
 
 DIALECTS = {
     "draft7": "http://json-schema.org/draft-07/schema#",

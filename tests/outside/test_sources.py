@@ -8,7 +8,7 @@ from datetime import date
 import pytest
 
 from tests.examples.test_market_watch import watch
-from tests.ingest.test_webhooks import SECRET, github_headers
+from tests.producers.test_webhooks import SECRET, github_headers
 from tests.support.apps import app
 
 

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
-from stepline.state.entries import STEP_KINDS
+from stepline.state.journal.entries import STEP_KINDS
 from stepline.state.store import UNFINISHED
 
 ENDPOINTS = {"chat": "chat/completions", "responses": "responses"}

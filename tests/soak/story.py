@@ -11,10 +11,10 @@ from aiokafka.errors import KafkaError
 
 from stepline import Client, SteplineError
 from stepline.operators.local.processes import free_ports
-from stepline.producers import topics
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.reader import reading
+from stepline.producers.kafka.sender import Sender
 from stepline.producers.outgoing import event_record
-from stepline.producers.reader import reading
-from stepline.producers.sender import Sender
 from stepline.producers.serving import listening
 from stepline.state.store import UNFINISHED
 from tests.soak import checker
@@ -112,7 +112,7 @@ async def _play_the_people(client, cluster, services, done):
     while True:
         await asyncio.sleep(0.5)
         with contextlib.suppress(SteplineError):
-            if not await client._store.witness("soak", "on-call").is_intact():
+            if not await client._store.loss_detector("soak", "on-call").is_intact():
                 command = cluster.start(
                     "replay", "tests.soak.worker:app", "--mode", "recover", "--yes"
                 )

@@ -3,10 +3,10 @@
 import os
 
 from stepline import App
-from stepline.consumers.progress import Progress
+from stepline.consumers.group.progress import Progress
 from stepline.operators.cli import main
-from stepline.state.batching import Script
-from stepline.tools.intents import Intents
+from stepline.state.redis.batching import Script
+from stepline.tools.writes.intents import Intents
 
 # Each with what the checker must find without it.
 SAFEGUARDS = {"fencing": "two_outcomes", "intent": "doubled", "commit": "lost"}

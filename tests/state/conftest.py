@@ -8,7 +8,7 @@ from redis.asyncio import Redis
 from stepline.operators.local.processes import free_ports
 from stepline.operators.local.servers import RedisServer
 from stepline.state.memory_store import MemoryStore
-from stepline.state.redis_store import RedisStore
+from stepline.state.redis.store import RedisStore
 from tests.support.waiting import until
 
 SLOTS = [(0, 5460), (5461, 10922), (10923, 16383)]

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from stepline.state.journal import Journal
+from stepline.state.journal.journal import Journal
 from tests.state.test_store import admit
 
 

@@ -5,17 +5,9 @@ import itertools
 
 import pytest
 
-from stepline.schemas import task_ids
-from stepline.state.store import (
-    CANCEL,
-    Denied,
-    Ending,
-    MemoryWrite,
-    NewTask,
-    OwnershipLost,
-    Ticket,
-    Wake,
-)
+from stepline.schemas.errors import OwnershipLost
+from stepline.schemas.wire import task_ids
+from stepline.state.store import CANCEL, Claim, Denied, Ending, MemoryWrite, NewTask, Wake
 from tests.support.waiting import until
 
 LONG = 60_000
@@ -24,7 +16,7 @@ tokens = itertools.count()
 
 
 def ticket(event="e", key=b"k", worker="one", lease_ms=LONG):
-    return Ticket(task_ids.make("a", key, "", event), worker, f"t{next(tokens)}", lease_ms)
+    return Claim(task_ids.make("a", key, "", event), worker, f"t{next(tokens)}", lease_ms)
 
 
 async def admit(store, event="e", key=b"k", content="5a", max_queue=10, **owner):

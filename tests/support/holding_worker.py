@@ -9,10 +9,10 @@ import os
 import signal
 import time
 
-from stepline.consumers.outbox import Outbox
+from stepline.consumers.output.outbox import Outbox
 from stepline.operators.cli import main
-from stepline.schemas.logs import log
-from stepline.state.journal import Journal
+from stepline.schemas.support.logs import log
+from stepline.state.journal.journal import Journal
 
 released = False
 

@@ -7,7 +7,7 @@ The scripts are the real ones, on real Redis, but for their one call of TIME. As
 import os
 
 from stepline.operators.cli import main
-from stepline.state.batching import Script
+from stepline.state.redis.batching import Script
 from tests.support.waiting import until
 
 _TIME = "redis.call('TIME')"

@@ -16,9 +16,9 @@ from aiokafka.errors import GroupCoordinatorNotAvailableError
 from stepline import App, Client, SteplineError
 from stepline.consumers.worker import run_worker
 from stepline.operators.local.processes import free_ports
-from stepline.producers import topics
-from stepline.producers.kafka import client_options
-from stepline.producers.sender import stop_producer
+from stepline.producers.kafka import topics
+from stepline.producers.kafka.connection import client_options
+from stepline.producers.kafka.sender import stop_producer
 from tests.support import forking
 from tests.support.waiting import until
 

@@ -9,14 +9,13 @@ from urllib.parse import quote, urlencode
 
 import httpx
 
-from stepline.schemas import exact_json, hosts, secrets, templates
-from stepline.schemas.app_definition import ToolExecution
-from stepline.schemas.errors import StepFailed
-from stepline.schemas.files import File
-from stepline.schemas.tool_definition import Tool
-from stepline.tools.faults import BrokenContract, Uncertain, Violation
-from stepline.tools.invoker import Attempt, Invoker, RawReply, closed_shape
-from stepline.tools.transport import Reply, Transport, build_request
+from stepline.schemas.definitions.app import ToolExecution
+from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.errors import BrokenContract, JsonError, StepFailed, Uncertain, Violation
+from stepline.schemas.support import exact_json, hosts, secrets, templates
+from stepline.schemas.wire.files import File
+from stepline.tools.downstream.transport import Reply, Transport, build_request
+from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply, closed_shape
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -118,7 +117,7 @@ class HttpTool(Invoker):
             return httpx.Response(200, headers=content_type, content=reply.body).text
         try:
             return exact_json.loads(reply.body) if reply.body else None
-        except exact_json.JsonError:
+        except JsonError:
             if reply.status >= 300:
                 return None
             raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None

@@ -13,10 +13,10 @@ import mcp
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from stepline.schemas.definitions.sources import McpServer
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.logs import log
-from stepline.schemas.secrets import brief
-from stepline.schemas.source_definition import McpServer
+from stepline.schemas.support.logs import log
+from stepline.schemas.support.secrets import brief
 
 START_SECONDS = 60
 _MAX_PAGES = 100

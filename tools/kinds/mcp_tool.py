@@ -16,14 +16,23 @@ from mcp.types import (
     TextResourceContents,
 )
 
-from stepline.schemas import exact_json, shapes
-from stepline.schemas.app_definition import ToolExecution
-from stepline.schemas.errors import DefinitionError, SteplineError, Unavailable
-from stepline.schemas.files import SIGNATURES, File
-from stepline.schemas.secrets import brief, describe
-from stepline.schemas.tool_definition import Tool
-from stepline.tools.faults import BrokenContract, ReplyTooLarge, TooLateToSend, Uncertain, Violation
-from stepline.tools.invoker import Attempt, Invoker, RawReply, closed_shape
+from stepline.schemas.definitions.app import ToolExecution
+from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.errors import (
+    BrokenContract,
+    DefinitionError,
+    JsonError,
+    ReplyTooLarge,
+    SteplineError,
+    TooLateToSend,
+    Unavailable,
+    Uncertain,
+    Violation,
+)
+from stepline.schemas.support import exact_json, shapes
+from stepline.schemas.support.secrets import brief, describe
+from stepline.schemas.wire.files import SIGNATURES, File
+from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply, closed_shape
 from stepline.tools.kinds.mcp_servers import Connector
 
 
@@ -113,7 +122,7 @@ class McpTool(Invoker):
             if len(content) > (limit := self._execution.max_reply_bytes):
                 raise ReplyTooLarge(limit)
             return exact_json.loads(content if structured or self._tool.reply != "json" else text)
-        except exact_json.JsonError:
+        except JsonError:
             raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None
 
 

@@ -6,13 +6,12 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
-from stepline.schemas import exact_json
-from stepline.schemas.errors import DefinitionError
-from stepline.schemas.shapes import Shape
-from stepline.schemas.tool_definition import Tool
-from stepline.tools.faults import BrokenContract, Uncertain, Violation
-from stepline.tools.functions import call_function
-from stepline.tools.invoker import Attempt, CallContext, Invoker, RawReply
+from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.errors import BrokenContract, DefinitionError, JsonError, Uncertain, Violation
+from stepline.schemas.support import exact_json
+from stepline.schemas.support.shapes import Shape
+from stepline.tools.kinds.functions import call_function
+from stepline.tools.kinds.invoker import Attempt, CallContext, Invoker, RawReply
 
 
 class PythonTool(Invoker):
@@ -69,7 +68,7 @@ class PythonTool(Invoker):
 def as_reply(result: Any) -> RawReply:
     try:
         return RawReply(exact_json.loads(exact_json.dumps(_without_defaults(result))))
-    except (exact_json.JsonError, RecursionError):
+    except (JsonError, RecursionError):
         raise BrokenContract(Violation("", "JSON data", "what JSON cannot hold")) from None
 
 

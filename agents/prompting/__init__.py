@@ -1,0 +1,1 @@
+"""What a model is told and what it may answer, for the loop and for handlers."""

@@ -1,0 +1,31 @@
+"""Tells whether a later event of a key is sure to get a task."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable
+
+from stepline.agents.program import Program
+from stepline.schemas.errors import BadEvent
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.records import Record
+from stepline.state.store import Store
+
+_LOOKED_AT = 20
+
+
+async def has_newer(
+    program: Program, store: Store, event: Event, waiting_with: Callable[[bytes], Iterable[Record]]
+) -> bool:
+    """A record that is bad, filtered, a duplicate or a replay supersedes nothing."""
+    if not event.record.key:
+        return False
+    for record in list(itertools.islice(waiting_with(event.record.key), _LOOKED_AT)):
+        with contextlib.suppress(BadEvent):
+            later = None if record.value is None else program.intake.read(record)
+            if later and not await store.read(later.task_id, last_entry=0):
+                return True
+    for task_id in (await store.locate(event.task_id)).key_queue[1:][-_LOOKED_AT:]:
+        # A task that an operator queued has an entry beside its event.
+        if (queued := await store.read(task_id, last_entry=1)) and len(queued.entries) == 1:
+            return True
+    return False

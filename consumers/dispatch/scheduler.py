@@ -1,0 +1,155 @@
+"""Fills an agent's slots with fetched records and woken tasks."""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from stepline.consumers.dispatch.lanes import Lanes
+from stepline.consumers.group.progress import Progress
+from stepline.schemas.support.logs import log, stack
+from stepline.schemas.wire.records import Record
+
+_FIRST_RETRY_SECONDS = 0.05
+_LAST_RETRY_SECONDS = 1.0
+# Called once a record has its place in Redis, with whether it is left to wait there.
+Placed = Callable[[bool], None]
+
+
+class Work(Protocol):
+    def handle(self, record: Record, placed: Placed) -> Awaitable[bool]:
+        """True once the record's offset is safe to commit. If False, it is offered again."""
+
+    def resume(self, task_id: str) -> Awaitable[None]: ...
+
+
+@dataclass(slots=True)
+class _Delivery:
+    record: Record
+    progress: Progress
+    lane: Hashable
+    placed: bool = False
+    retry_seconds: float = _FIRST_RETRY_SECONDS
+
+
+class Scheduler:
+    def __init__(self, work: Work, slots: int) -> None:
+        self._work = work
+        self._slots = slots
+        self._lanes: Lanes[_Delivery] = Lanes()
+        self._again: deque[_Delivery] = deque()
+        self._woken: OrderedDict[str, None] = OrderedDict()
+        self._active: set[asyncio.Task[None]] = set()
+        self._crowded = False
+        self._closed = False
+        self._paused = False
+        self.room = asyncio.Event()
+        self.no_woken_left = asyncio.Event()
+
+    def offer(self, record: Record, progress: Progress) -> None:
+        delivery = _Delivery(record, progress, record.key or object())
+        progress.hold(record.size)
+        self._lanes.add(delivery.lane, delivery)
+
+    def start_offered(self, *, crowded: bool) -> None:
+        """`crowded` says that a partition is paused, so busy keys should queue in Redis."""
+        self._crowded = crowded
+        self._fill()
+
+    def wake(self, task_ids: Iterable[str]) -> None:
+        for task_id in task_ids:
+            # Redis keeps offering the rest, and other workers may get to them first.
+            if len(self._woken) < 2 * self._slots:
+                self._woken[task_id] = None
+                self.no_woken_left.clear()
+        self._fill()
+
+    def drop_waiting(self) -> None:
+        """Forget the records that have not started. Whoever gets their partition reads them."""
+        self._lanes.drop_waiting()
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._fill()
+
+    def waiting_with(self, key: bytes) -> Iterator[Record]:
+        """The key's records that have been fetched but not started, newest first."""
+        return (delivery.record for delivery in reversed(self._lanes.waiting(key)))
+
+    def close(self) -> None:
+        self._closed = True
+
+    async def wait_idle(self, seconds: float) -> bool:
+        if self._active:
+            await asyncio.wait(self._active, timeout=seconds)
+        return not self._active
+
+    def abort(self) -> None:
+        for task in self._active:
+            task.cancel()
+
+    def _fill(self) -> None:
+        while (
+            len(self._active) < self._slots
+            and not (self._closed or self._paused)
+            and (job := self._next_job())
+        ):
+            task = asyncio.create_task(job)
+            self._active.add(task)
+            task.add_done_callback(self._free_slot)
+
+    def _free_slot(self, task: asyncio.Task[None]) -> None:
+        self._active.discard(task)
+        self._fill()
+
+    def _next_job(self) -> Coroutine[Any, Any, None] | None:
+        if self._again:
+            return self._deliver(self._again.popleft())
+        if self._woken:
+            task_id, _ = self._woken.popitem(last=False)
+            if not self._woken:
+                self.no_woken_left.set()
+            return self._resume(task_id)
+        delivery = self._lanes.take(overflow=self._crowded)
+        return self._deliver(delivery) if delivery else None
+
+    async def _resume(self, task_id: str) -> None:
+        try:
+            await self._work.resume(task_id)
+        except Exception as error:
+            log.error("cannot resume", task_id=task_id, stack=stack(error))
+            await asyncio.sleep(_LAST_RETRY_SECONDS)
+
+    async def _deliver(self, delivery: _Delivery) -> None:
+        record, progress = delivery.record, delivery.progress
+        progress.let_go(record.size)
+        if not progress.full:
+            self.room.set()
+        try:
+            safe = not progress.revoked and await self._work.handle(
+                record, lambda queued: self._place(delivery, queued)
+            )
+        except Exception as error:
+            log.error("cannot handle", **record.position, stack=stack(error))
+            safe = False
+        if safe:
+            progress.finish(record.offset)
+        if safe or progress.revoked:
+            self._place(delivery)
+            self._lanes.ended(delivery.lane)
+        else:
+            progress.hold(record.size)
+            asyncio.get_running_loop().call_later(delivery.retry_seconds, self._retry, delivery)
+            delivery.retry_seconds = min(2 * delivery.retry_seconds, _LAST_RETRY_SECONDS)
+
+    def _place(self, delivery: _Delivery, queued: bool = False) -> None:
+        if not delivery.placed:
+            delivery.placed = True
+            self._lanes.placed(delivery.lane, queued=queued)
+            if self._crowded:
+                self._fill()
+
+    def _retry(self, delivery: _Delivery) -> None:
+        self._again.append(delivery)
+        self._fill()

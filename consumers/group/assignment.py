@@ -1,0 +1,195 @@
+"""Reads and commits the partitions that this worker has between two rebalances."""
+
+import asyncio
+import time
+from collections.abc import Collection
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import KafkaError, OffsetOutOfRangeError
+
+from stepline.consumers.dispatch.scheduler import Scheduler
+from stepline.consumers.dispatch.supervisor import Supervisor
+from stepline.consumers.group import positions
+from stepline.consumers.group.progress import Progress
+from stepline.consumers.group.rewinds import Rewinds
+from stepline.consumers.output.outbox import Outbox
+from stepline.producers.kafka.reader import record_of
+from stepline.schemas.definitions.agent import Agent
+from stepline.schemas.support.logs import Logger
+from stepline.schemas.support.secrets import describe
+from stepline.schemas.wire.records import Record
+
+# Records that wait for a slot or for their key, shared out among the partitions.
+BUFFER_RECORDS = 2000
+BUFFER_BYTES = 32 * 1024 * 1024
+_FEWEST_RECORDS = 100
+_POLL_RECORDS = 500
+_POLL_MS = 100
+_COMMIT_INTERVAL_SECONDS = 0.2
+_COMMIT_SECONDS = 3
+
+
+class Assignment:
+    def __init__(
+        self,
+        consumer: AIOKafkaConsumer,
+        partitions: Collection[TopicPartition],
+        agent: Agent,
+        scheduler: Scheduler,
+        outbox: Outbox,
+        supervisor: Supervisor,
+        rewinds: Rewinds,
+        log: Logger,
+    ) -> None:
+        self._consumer = consumer
+        self._partitions = partitions
+        self._agent = agent
+        self._scheduler = scheduler
+        self._outbox = outbox
+        self._supervisor = supervisor
+        self._rewinds = rewinds
+        self._log = log
+        # When it last polled. None while it has no room for records.
+        self.polled_at: float | None = time.monotonic()
+        self._progress: dict[TopicPartition, Progress] = {}
+
+    async def run(self) -> None:
+        # The last owner's commits are checked before ours replace them.
+        await self._supervisor.check()
+        await self._find_positions()
+        self._log.info("assigned", partitions=sorted(f"{t}:{n}" for t, n in self._partitions))
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._keep_committing())
+            group.create_task(self._keep_reading())
+
+    async def revoke(self) -> None:
+        """Call after `run` has ended. Tasks that are running go on, under this worker's lease."""
+        for progress in self._progress.values():
+            progress.revoked = True
+        self._scheduler.drop_waiting()
+        await self._commit()
+
+    async def _find_positions(self) -> None:
+        if not self._partitions:
+            return
+        consumer, count = self._consumer, len(self._partitions)
+        committed = await positions.committed_after_start(
+            consumer, self._partitions, self._agent.start
+        )
+        added = [tp for tp in self._partitions if tp not in committed]
+        starts = committed | (await consumer.beginning_offsets(added) if added else {})
+        await self._rewinds.load(starts)
+        for tp, offset in starts.items():
+            max_records = max(BUFFER_RECORDS // count, _FEWEST_RECORDS)
+            self._progress[tp] = Progress(
+                offset, max_records, BUFFER_BYTES // count, committed.get(tp)
+            )
+        self._rewind()
+
+    def _rewind(self) -> None:
+        """A failed poll may have moved positions past records that it never returned."""
+        for tp, progress in self._progress.items():
+            self._consumer.seek(tp, progress.next_offset)
+
+    async def _keep_reading(self) -> None:
+        scheduler = self._scheduler
+        while True:
+            # A full partition is paused by not asking for it. aiokafka then stops fetching it,
+            # whereas pause() would also throw away what it has fetched.
+            wanted = [tp for tp, progress in self._progress.items() if not progress.full]
+            scheduler.start_offered(crowded=len(wanted) < len(self._progress))
+            if self._progress and not wanted:
+                self.polled_at = None
+                scheduler.room.clear()
+                await scheduler.room.wait()
+                continue
+            self.polled_at = time.monotonic()
+            try:
+                await self._poll(wanted, _POLL_RECORDS)
+            except OffsetOutOfRangeError:
+                await self._return_to_range()
+            except UnicodeDecodeError:
+                await self._pass_unreadable()
+            await asyncio.sleep(0)  # A poll that is served from memory does not yield.
+
+    async def _poll(self, wanted: list[TopicPartition], limit: int) -> int:
+        batches = await self._consumer.getmany(*wanted, timeout_ms=_POLL_MS, max_records=limit)
+        for tp, messages in batches.items():
+            progress = self._progress[tp]
+            for message in messages:
+                if progress.receive(message.offset):
+                    self._scheduler.offer(record_of(message), progress)
+        for tp in wanted:
+            self._progress[tp].pass_gap(await self._consumer.position(tp))
+        return sum(map(len, batches.values()))
+
+    async def _return_to_range(self) -> None:
+        first = await self._consumer.beginning_offsets(list(self._progress))
+        ends = await self._consumer.end_offsets(list(self._progress))
+        for tp, progress in list(self._progress.items()):
+            at = progress.next_offset
+            if at < first[tp]:
+                reason = (
+                    f"Offsets {at} to {first[tp] - 1} of {tp.topic}:{tp.partition} were deleted "
+                    "before they were read. Raise the topic's retention, and publish them again."
+                )
+                await self._report(tp, at, "records_lost", reason)
+                progress.pass_gap(first[tp])
+            elif at > ends[tp]:
+                reason = (
+                    f"{tp.topic}:{tp.partition} ends at {ends[tp]}, before offset {at}: it was "
+                    "truncated or recreated. It is read again from its beginning."
+                )
+                await self._report(tp, at, "partition_reset", reason)
+                self._rewinds.forget(tp)
+                self._progress[tp] = Progress(first[tp], progress.max_records, progress.max_bytes)
+        self._rewind()
+
+    async def _pass_unreadable(self) -> None:
+        """aiokafka cannot decode a header name that is not UTF-8. Find it, one record at a time."""
+        self._rewind()
+        for tp, progress in self._progress.items():
+            for _ in range(_POLL_RECORDS):
+                try:
+                    if progress.full or not await self._poll([tp], 1):
+                        break
+                except UnicodeDecodeError:
+                    reason = "A header name in this record's batch is not UTF-8. Publish it again."
+                    await self._report(tp, progress.next_offset, "unreadable_record", reason)
+                    progress.pass_gap(progress.next_offset + 1)
+                    self._rewind()
+
+    async def _report(self, tp: TopicPartition, offset: int, cause: str, reason: str) -> None:
+        self._log.error(cause.replace("_", " "), reason=reason)
+        await self._outbox.dead_letter(Record(tp.topic, tp.partition, offset), cause, reason)
+
+    async def _keep_committing(self) -> None:
+        while True:
+            await asyncio.sleep(_COMMIT_INTERVAL_SECONDS)
+            await self._commit()
+
+    async def _commit(self) -> None:
+        has_news = self._supervisor.has_news
+        moved = [
+            (tp, p, p.safe_offset)
+            for tp, p in self._progress.items()
+            if has_news or p.safe_offset != p.committed
+        ]
+        if not moved:
+            return
+        try:
+            async with asyncio.timeout(_COMMIT_SECONDS):
+                if (watermark := await self._supervisor.watermark()) is None:
+                    return
+                await self._consumer.commit({tp: (at, watermark) for tp, _, at in moved})
+                await self._rewinds.note({tp: at for tp, p, at in moved if at != p.committed})
+        except TimeoutError:
+            reason = f"Redis or Kafka did not answer in {_COMMIT_SECONDS} s"
+            self._log.warning("commit failed", reason=reason)
+            return
+        except KafkaError as error:
+            # Routine in a rebalance. Whoever reads these records again finds their tasks finished.
+            self._log.info("commit failed", reason=describe(error))
+            return
+        for _, progress, offset in moved:
+            progress.committed = offset

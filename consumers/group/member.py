@@ -1,0 +1,146 @@
+"""An agent's membership of its consumer group."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError
+
+from stepline.consumers.group.assignment import Assignment
+from stepline.producers.kafka.connection import client_options
+from stepline.schemas.errors import SteplineError
+from stepline.schemas.support.logs import Logger
+from stepline.schemas.support.secrets import describe
+
+_REBALANCE_MS = 15_000
+_REQUEST_MS = 40_000
+# A paused worker must stay in the group, and a wedged one stops sending heartbeats anyway.
+_NO_POLL_LIMIT_MS = 2**31 - 1
+# New partitions are noticed this often.
+_METADATA_MS = 30_000
+_STOP_SECONDS = 3
+
+NewAssignment = Callable[[AIOKafkaConsumer, Collection[TopicPartition]], Assignment]
+
+
+class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Passes one consumer's rebalances on, until the member has left that consumer behind."""
+
+    def __init__(self, member: "Member") -> None:
+        self.member: Member | None = member
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        if self.member:
+            self.member.begin_assignment(assigned)
+
+    async def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        if self.member:
+            await self.member.end_assignment()
+
+
+class Member:
+    def __init__(
+        self,
+        servers: str,
+        group: str,
+        topics: list[str],
+        session_seconds: float,
+        new_assignment: NewAssignment,
+        log: Logger,
+    ) -> None:
+        self._servers = servers
+        self._group = group
+        self._topics = topics
+        self._session_ms = int(session_seconds * 1000)
+        self._new_assignment = new_assignment
+        self._log = log
+        self._consumer: AIOKafkaConsumer = None
+        self._current: tuple[Assignment, asyncio.Task[None]] | None = None
+        self._changed = asyncio.Event()
+        self._left_at = time.monotonic()
+        self._stopping: set[asyncio.Future[Any]] = set()
+
+    @property
+    def is_in_group(self) -> bool:
+        return self._current is not None
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long it has been out of the group, or in it and not polling for no reason."""
+        since = self._current[0].polled_at if self._current else self._left_at
+        return time.monotonic() - since if since else 0
+
+    async def run(self) -> None:
+        """Stay in the group until cancelled. After any fault, start over from the last commit."""
+        while True:
+            self._consumer, listener = self._new_consumer(), _Listener(self)
+            self._consumer.subscribe(self._topics, listener=listener)
+            try:
+                await self._consumer.start()
+                await self._until_fault()
+            except (InvalidSessionTimeoutError, GroupAuthorizationFailedError) as error:
+                raise SteplineError(
+                    f"Kafka will not let this worker join the group {self._group} "
+                    f"({type(error).__name__}). Check its ACLs and worker.session_timeout_seconds."
+                ) from None
+            except Exception as error:
+                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                self._log.warning("paused", service="kafka", reason=describe(cause))
+            finally:
+                listener.member = None
+                await self._leave()
+            await asyncio.sleep(1)
+
+    def _new_consumer(self) -> AIOKafkaConsumer:
+        return AIOKafkaConsumer(
+            **client_options(self._servers),
+            group_id=self._group,
+            enable_auto_commit=False,
+            auto_offset_reset="none",
+            isolation_level="read_committed",
+            session_timeout_ms=self._session_ms,
+            heartbeat_interval_ms=min(1000, self._session_ms // 4),
+            rebalance_timeout_ms=_REBALANCE_MS,
+            request_timeout_ms=_REQUEST_MS,
+            max_poll_interval_ms=_NO_POLL_LIMIT_MS,
+            metadata_max_age_ms=_METADATA_MS,
+            # One fetch is in flight per broker, so this is how long a resumed partition may wait.
+            fetch_max_wait_ms=100,
+        )
+
+    async def _until_fault(self) -> None:
+        while True:
+            self._changed.clear()
+            if self._current and self._current[1].done():
+                self._current[1].result()
+            # Without an assignment nothing polls, so an error of the coordinator would go unseen.
+            try:
+                async with asyncio.timeout(None if self._current else _REQUEST_MS / 1000):
+                    await self._changed.wait()
+            except TimeoutError:
+                raise SteplineError("the group gave this worker no assignment in time") from None
+
+    def begin_assignment(self, assigned: Collection[TopicPartition]) -> None:
+        assignment = self._new_assignment(self._consumer, assigned)
+        task = asyncio.create_task(assignment.run())
+        task.add_done_callback(lambda _: self._changed.set())
+        self._current = (assignment, task)
+        self._changed.set()
+
+    async def end_assignment(self) -> None:
+        if self._current:
+            (assignment, task), self._current = self._current, None
+            self._left_at = time.monotonic()
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            await assignment.revoke()
+
+    async def _leave(self) -> None:
+        await self.end_assignment()
+        # Cancelling a slow stop would leak its connections, so it goes on behind the scenes.
+        stopping = asyncio.gather(self._consumer.stop(), return_exceptions=True)
+        self._stopping.add(stopping)
+        stopping.add_done_callback(self._stopping.discard)
+        await asyncio.wait([stopping], timeout=_STOP_SECONDS)

@@ -1,0 +1,1 @@
+"""Running the replays that operators start."""

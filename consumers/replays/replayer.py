@@ -1,0 +1,176 @@
+"""Feeds an agent's replays to its workers, a batch at a time. One worker does this at a time."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from stepline.agents import stored_tasks
+from stepline.agents.program import Program
+from stepline.consumers.replays import generations, shadow
+from stepline.producers.kafka.reader import Reader
+from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
+from stepline.schemas.settings import KafkaNames
+from stepline.schemas.support import clock, exact_json
+from stepline.schemas.support.logs import log, stack
+from stepline.schemas.wire.events import Event
+from stepline.schemas.wire.records import Record
+from stepline.state.journal.entries import Entry
+from stepline.state.redis.leases import while_holding
+from stepline.state.redis.store import RedisStore
+from stepline.state.store import UNFINISHED
+
+Json = dict[str, Any]
+# What to add to the replay's counts, and the change that a shadow run found.
+Result = tuple[Counter[str], Json | None]
+_LARGEST_BATCH = 100
+_IDLE_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+
+
+class _NotRun(Exception):
+    """The item makes no task. The message is what it is counted as."""
+
+
+class Replayer:
+    def __init__(
+        self,
+        program: Program,
+        names: KafkaNames,
+        worker: str,
+        store: RedisStore,
+        reader: Reader,
+        is_paused: Callable[[], bool],
+        *,
+        only_shadow: bool = False,
+    ) -> None:
+        self._lines = [program.version] if only_shadow else ["", program.version]
+        self._program = program
+        self._names = names
+        self._worker = worker
+        self._store = store
+        self._reader = reader
+        self._is_paused = is_paused
+        self._control = store.control(program.id)
+        self._next_start = 0.0
+
+    async def run(self) -> None:
+        await asyncio.gather(*map(self._serve, self._lines))
+
+    async def _serve(self, line: str) -> None:
+        lease = f"replay:{self._program.id}:{line}"
+        while True:
+            try:
+                if not self._is_paused() and await self._control.next_replay(line):
+                    await while_holding(self._store, lease, self._worker, lambda: self._work(line))
+            except Exception as error:
+                problem = str(error) if isinstance(error, SteplineError) else stack(error)
+                log.error("cannot replay", agent=self._program.name, reason=problem)
+            await asyncio.sleep(_IDLE_SECONDS)
+
+    async def _work(self, line: str) -> None:
+        while not self._is_paused() and (replay := await self._control.next_replay(line)):
+            size = int(
+                min(max(replay["rate"], 1), _LARGEST_BATCH, self._program.agent.max_in_flight)
+            )
+            items = await self._control.replay_list("items", replay["id"], replay["done"], size)
+            if not items:
+                return await self._control.cancel_replay(replay["id"], "the expiry of its plan")
+            results: list[asyncio.Task[Result]] = []
+            counts = Counter[str](replay["counts"])
+            async with asyncio.TaskGroup() as group:
+                for item in items:
+                    await self._pace(replay["rate"])
+                    try:
+                        # In turn, since this is where a key's tasks get their order.
+                        event, entries = await self._begin(replay, item)
+                        results.append(group.create_task(self._end(replay, event, entries)))
+                    except _NotRun as why:
+                        counts[str(why)] += 1
+                    except UnusableJournal:
+                        counts["unreadable_journal"] += 1
+            for task in results:
+                counts.update(task.result()[0])
+            changes = [change for task in results if (change := task.result()[1])]
+            await self._control.advance_replay(replay, len(items), counts, changes)
+
+    async def _pace(self, rate: float) -> None:
+        now = time.monotonic()
+        self._next_start = max(self._next_start + 1 / rate, now - 0.1)
+        await asyncio.sleep(self._next_start - now)
+
+    async def _begin(self, replay: Json, item: Json) -> tuple[Event, list[bytes]]:
+        task_id, mode = item.get("task_id"), replay["mode"]
+        stored = await self._store.read(task_id) if task_id else None
+        entries, generation = [], 0
+        if task_id and mode in ("rerun", "shadow"):
+            pointer = item.get("archive", "")
+            entries = await generations.journal_of(
+                self._reader, self._names.journals, task_id, stored, pointer
+            )
+            generation = max(item["generation"], stored.snapshot.generation if stored else 0)
+        if task_id and entries:
+            event = stored_tasks.stored_event(task_id, Entry.decode(entries[0], 0))
+        elif mode == "shadow":
+            raise _NotRun("no_journal")
+        else:
+            event = await self._event_of(item)
+        # The batch may have begun before, on a worker that has since gone.
+        marks = (Entry.decode(raw, 0) for raw in entries if replay["id"].encode() in raw)
+        if mode == "shadow" or any(mark.kind == "replay" for mark in marks):
+            return event, entries
+        if mode == "rerun" and stored and stored.snapshot.status in UNFINISHED:
+            raise _NotRun("unfinished")
+        age_ms = clock.now_ms() - event.record.timestamp
+        is_young = age_ms < self._program.agent.deduplicate_seconds * 1000
+        is_known = bool(entries) or (item["never_ran"] and is_young)
+        terms = {
+            "id": replay["id"],
+            "by": replay["by"],
+            "version": self._program.version,
+            "history_known": is_known,
+            "send_writes": replay["send_writes"] or (is_known and mode != "rerun"),
+        }
+        opening = generations.opening("replay", generation + 1, terms)
+        await generations.queue(
+            self._store, event, self._program.version, generation + 1, entries, opening
+        )
+        if "letter" in item:
+            await self._control.note_redriven(item["letter"])
+        return event, entries
+
+    async def _event_of(self, item: Json) -> Event:
+        record = await self._reader.at(*item["at"])
+        if record and "letter" in item:
+            letter = exact_json.loads(record.value or b"")
+            copy, position = letter["record"], letter["position"]
+            record = Record.from_json(copy) if copy else await self._reader.at(**position)
+        if record is None:
+            raise _NotRun("deleted_by_retention")
+        try:
+            event = None if record.value is None else self._program.intake.read(record)
+        except BadEvent:
+            raise _NotRun("still_bad") from None
+        if event is None:
+            raise _NotRun("filtered")
+        return event
+
+    async def _end(self, replay: Json, event: Event, entries: list[bytes]) -> Result:
+        if replay["mode"] == "shadow":
+            return await shadow.compare(self._program, self._store, replay["id"], event, entries)
+        pause = _POLL_SECONDS
+        while (status := await self._status(event.task_id)) in ("ready", "running", "queued"):
+            if not (state := await self._control.replay(replay["id"])) or state["cancelled_by"]:
+                return Counter(unfinished=1), None
+            await asyncio.sleep(pause := min(2 * pause, 1))
+        return Counter([status]), None
+
+    async def _status(self, task_id: str) -> str:
+        """A task behind one that waits counts as waiting."""
+        stored = await self._store.read(task_id, last_entry=0)
+        if stored and stored.snapshot.status == "queued":
+            for head in (await self._store.locate(task_id)).key_queue[:1]:
+                if head != task_id and await self._status(head) == "waiting":
+                    return "waiting"
+        return stored.snapshot.status if stored else "forgotten"

@@ -1,0 +1,106 @@
+"""A worker's Prometheus metrics. Every label comes from the app's definition or a fixed list."""
+
+from collections.abc import Callable, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from stepline.schemas.definitions.app import App
+from stepline.schemas.wire.events import Event
+from stepline.state.journal.journal import UNCONFIRMED, VIOLATION, Journal
+
+_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
+_STATUSES = ("completed", "insufficient_information", "failed", "cancelled", "skipped")
+_PASSED_OVER = ("filtered", "tombstones", "already_finished", "dead_letters")
+_INTEGRITY = (
+    *("records_dropped", "records_unanswered", "truncated_at_gateway", "truncated_at_server"),
+    *("context_overflow", "output_cut_off"),
+)
+
+
+class Metrics:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._totals: dict[tuple[object, ...], float] = {}
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"stepline_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"stepline_{name}", meaning, labels, registry=registry)
+
+        self.lag = gauge("lag", "Records that the group has not committed.", "agent")
+        self.oldest = gauge("oldest_unfinished_seconds", "Age of the oldest task.", "agent")
+        self.tasks = gauge("tasks", "Unfinished tasks on all workers.", "agent", "state")
+        self.paused = gauge("paused", "1 while this worker's work is held up.", "agent", "why")
+        self._outcomes = counter("outcomes", "Ended tasks.", "agent", "status")
+        self._passed = counter("events_without_task", "Records that made no task.", "agent", "why")
+        self._takeovers = counter("takeovers", "Tasks taken from a dead worker.", "agent")
+        self._waits = counter("waits", "Times that a task was parked.", "agent")
+        self._contracts = counter("contract_failures", "Broken contracts.", "agent", "tool")
+        self._integrity = counter("integrity_failures", "Lost or cut input.", "agent", "cause")
+        self._tokens = counter("tokens", "Estimated and reported tokens.", "agent", "model", "kind")
+        self._used = counter("quota_used", "Calls or tokens admitted.", "downstream", "unit")
+        self._deferred = counter("quota_deferrals", "Calls that had to wait.", "downstream")
+        self._steps = Histogram(
+            "stepline_step_seconds",
+            "Duration of steps.",
+            ("agent", "kind", "name"),
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        # An alert on a rise needs a series that began at zero.
+        for name in app.agents:
+            for tool in app.tools_used_by(name):
+                self._contracts.labels(name, tool)
+            for cause in (*_INTEGRITY, UNCONFIRMED):
+                self._integrity.labels(name, cause)
+        limits = gauge("quota_per_second", "Tightest shared quota.", "downstream", "unit")
+        for quota in sorted(app.quotas, key=lambda q: -(q.calls or q.tokens or 0) / q.seconds):
+            if quota.per is None:
+                limit = limits.labels(quota.downstream, "calls" if quota.calls else "tokens")
+                limit.set((quota.calls or quota.tokens or 0) / quota.seconds)
+
+    def _raise_to(self, counter: Counter, total: float, *labels: str) -> None:
+        counter.labels(*labels).inc(total - self._totals.get((counter, *labels), 0))
+        self._totals[counter, *labels] = total
+
+    def take_counts(self, agent: str, counts: Mapping[str, int]) -> None:
+        for counter, names in ((self._outcomes, _STATUSES), (self._passed, _PASSED_OVER)):
+            for name in names:
+                self._raise_to(counter, counts[name], agent, name)
+        self._raise_to(self._takeovers, counts["takeovers"], agent)
+        self._raise_to(self._waits, counts["waits"], agent)
+
+    def take_quota_use(self, downstream: str, counts: Mapping[str, int]) -> None:
+        for unit in ("calls", "tokens"):
+            self._raise_to(self._used, counts[unit], downstream, unit)
+        self._raise_to(self._deferred, counts["deferred"], downstream)
+
+    def observer(self, agent: str) -> Callable[[Journal, Event, int], None]:
+        def observe(journal: Journal, _: Event, first_new: int) -> None:
+            for entry in journal.since_published(first_new):
+                if entry.kind not in ("step", "model", "tool", "failure"):
+                    continue
+                value = {} if entry.kind == "step" else entry.value
+                tool = value["tool"] if value.get("tool") in self._app.tools else ""
+                kind = "model" if "model" in value else "tool" if "tool" in value else "step"
+                self._steps.labels(agent, kind, value.get("model", tool)).observe(
+                    entry.duration_ms / 1000
+                )
+                if kind == "model" and entry.usage and "model_calls" in entry.usage:
+                    counts = {
+                        n: entry.usage.get(f"{n}_tokens", 0)
+                        for n in ("input", "output", "cached", "cache_write")
+                    }
+                    counts |= {n: value["sent"][f"{n}_tokens"] for n in ("fewest", "most")}
+                    for name, count in counts.items():
+                        self._tokens.labels(agent, value["model"], name).inc(count)
+                if entry.kind == "failure":
+                    if value["cause"] in (UNCONFIRMED, VIOLATION) and tool:
+                        self._contracts.labels(agent, tool).inc()
+                    if value["cause"] in _INTEGRITY or "incident" in value:
+                        self._integrity.labels(agent, value["cause"]).inc()
+
+        return observe

@@ -1,0 +1,65 @@
+"""Serves a worker's /metrics, /livez and /readyz."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+from aiohttp import web
+from aiokafka.errors import KafkaError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from stepline.consumers.agent_worker import AgentWorker, Shared
+from stepline.consumers.dispatch.supervisor import LOST
+from stepline.consumers.telemetry.metrics import Metrics
+from stepline.tools.catalogue import Catalogue
+
+_SCRAPE_SECONDS = 2
+
+
+def routes(
+    agents: Sequence[AgentWorker], shared: Shared, catalogue: Catalogue, metrics: Metrics
+) -> web.Application:
+    def probe(problem_of: Callable[[AgentWorker], str | None]) -> web.Response:
+        found = [f"{a.program.name}: {problem}" for a in agents if (problem := problem_of(a))]
+        return web.Response(status=503 if found else 200, text="\n".join(found) or "ok")
+
+    async def live(_: web.Request) -> web.Response:
+        return probe(AgentWorker.why_wedged)
+
+    async def ready(_: web.Request) -> web.Response:
+        return probe(AgentWorker.why_not_ready)
+
+    async def read_backlog(agent: AgentWorker) -> None:
+        name, program = agent.program.name, agent.program
+        counts = await shared.store.indexes(program.id).counts()
+        metrics.oldest.labels(name).set(counts["oldest_unfinished_seconds"])
+        for state in ("running", "ready", "waiting", "asking"):
+            metrics.tasks.labels(name, state).set(counts[state])
+        metrics.lag.labels(name).set(
+            await shared.reader.lag(agent.names.group, program.agent.topics)
+        )
+
+    async def scrape(_: web.Request) -> web.Response:
+        # In an outage these keep their last values, and the rest is still served.
+        with contextlib.suppress(TimeoutError, KafkaError):
+            async with asyncio.timeout(_SCRAPE_SECONDS):
+                await asyncio.gather(*map(read_backlog, agents))
+        for agent in agents:
+            name, paused = agent.program.name, agent.supervisor.paused
+            metrics.take_counts(name, agent.counts)
+            metrics.paused.labels(name, "redis_lost").set(paused == LOST)
+            metrics.paused.labels(name, "operator").set(paused not in (None, LOST))
+            metrics.paused.labels(name, "service").set(
+                bool(not paused and agent.supervisor.held_up)
+            )
+        for downstream in {quota.downstream for quota in catalogue.app.quotas}:
+            metrics.take_quota_use(downstream, catalogue.limiter(downstream).counts)
+        return web.Response(
+            body=generate_latest(metrics.registry), headers={"content-type": CONTENT_TYPE_LATEST}
+        )
+
+    server = web.Application()
+    server.add_routes(
+        [web.get("/livez", live), web.get("/readyz", ready), web.get("/metrics", scrape)]
+    )
+    return server

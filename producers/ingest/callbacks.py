@@ -1,0 +1,44 @@
+"""Receives the signed callbacks of long jobs, at POST /jobs/TOOL."""
+
+from datetime import UTC, datetime
+
+from aiohttp import web
+
+from stepline.producers.ingest import signatures
+from stepline.schemas.definitions.app import App
+from stepline.schemas.errors import BrokenContract, JsonError, Unavailable
+from stepline.schemas.support import exact_json, secrets
+from stepline.schemas.support.logs import log
+from stepline.state.store import Store
+from stepline.tools.contracts.check import ContractCheck, require
+from stepline.tools.jobs import Mailbox
+from stepline.tools.kinds.invoker import RawReply
+
+
+def route(app: App, store: Store) -> web.RouteDef:
+    async def receive(request: web.Request) -> web.Response:
+        name = request.match_info["tool"]
+        job = app.tools[name].job if name in app.tools else None
+        if job is None or job.callback is None:
+            return web.Response(status=404, text="No tool of this name takes callbacks.")
+        body = await request.read()
+        if not signatures.is_standard(
+            job.callback.secret.get_secret_value(), request.headers, body
+        ):
+            log.warning("callback refused", tool=name)
+            return web.Response(status=401, text="Expected a fresh Standard Webhooks signature.")
+        try:
+            content = secrets.scrub(exact_json.loads(body))
+            job_id = require(content, job.callback.id)
+            variables = {"now": datetime.now(UTC)}
+            result = ContractCheck(job.callback.contract).apply(RawReply(content), variables)
+            await Mailbox(store, name, job, job_id).deliver(result)
+        except (JsonError, BrokenContract) as error:
+            log.warning("callback breaks its contract", tool=name, reason=str(error))
+            return web.Response(status=422, text=f"The callback breaks its contract: {error}")
+        except Unavailable:
+            return web.Response(status=503, text="Not stored. Send it again later.")
+        log.info("callback", tool=name)
+        return web.Response(status=204)
+
+    return web.post("/jobs/{tool}", receive)

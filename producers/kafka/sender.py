@@ -1,0 +1,123 @@
+"""Sends records to Kafka and returns only once every in-sync replica has them."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.errors import KafkaError, MessageSizeTooLargeError, RecordListTooLargeError
+from aiokafka.structs import RecordMetadata
+
+from stepline.producers.kafka.connection import client_options
+from stepline.schemas.errors import TooLarge, Unavailable
+from stepline.schemas.support.secrets import describe
+
+_SEND_SECONDS = 30
+_STOP_SECONDS = 2
+# One batch per partition is under way at a time, and the default holds only three journals.
+_BATCH_BYTES = 128 * 1024
+_TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+
+class _BatchTooLarge(TooLarge):
+    pass
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes
+    headers: Headers = ()
+
+
+class Sender:
+    def __init__(self, servers: str) -> None:
+        self._servers = servers
+        self._producer: AIOKafkaProducer | None = None
+        self._starting = asyncio.Lock()
+        # Those of the sends that are under way on the present producer.
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._stopping: set[asyncio.Task[None]] = set()
+
+    async def send(self, record: Outgoing, seconds: float = _SEND_SECONDS) -> RecordMetadata:
+        """Raises TooLarge, or Unavailable, after which the record may still arrive."""
+        try:
+            return (await self.send_all([record], seconds))[0]
+        except _BatchTooLarge:
+            # The broker refuses a whole batch, so only a record sent alone is known to be at fault.
+            async with contextlib.aclosing(Sender(self._servers)) as alone:
+                return (await alone.send_all([record], seconds))[0]
+
+    async def send_all(
+        self, records: Iterable[Outgoing], seconds: float = _SEND_SECONDS
+    ) -> list[RecordMetadata]:
+        """In order. If this raises, any of them may have arrived."""
+        producer, queued = None, False
+        topic, value = "", b""
+        deliveries, deadline = [], asyncio.timeout(seconds)
+        try:
+            async with deadline:
+                producer = self._producer or await self._start()
+                self._deadlines.add(deadline)
+                for topic, key, value, headers in records:
+                    deliveries.append(await producer.send(topic, value, key, headers=list(headers)))
+                queued = True
+                return [await (d if d.done() else asyncio.shield(d)) for d in deliveries]
+        except TimeoutError:
+            raise Unavailable(f"Kafka did not acknowledge {topic or 'a record'} in time") from None
+        except KafkaError as error:
+            too_large = f"Kafka refuses a record of {len(value)} bytes for {topic}"
+            if isinstance(error, _TOO_LARGE) and not queued:
+                raise TooLarge(too_large) from None
+            self._deadlines.discard(deadline)
+            # A failed batch leaves a gap in the sequence numbers that the producer never closes.
+            if producer is self._producer:
+                self._retire()
+            if isinstance(error, _TOO_LARGE):
+                raise _BatchTooLarge(too_large) from None
+            raise Unavailable(f"Kafka refused a record for {topic}: {describe(error)}") from None
+        finally:
+            self._deadlines.discard(deadline)
+
+    async def _start(self) -> AIOKafkaProducer:
+        async with self._starting:
+            if self._producer is None:
+                producer = AIOKafkaProducer(
+                    **client_options(self._servers),
+                    enable_idempotence=True,
+                    max_batch_size=_BATCH_BYTES,
+                )
+                try:
+                    await producer.start()
+                except BaseException:
+                    await stop_producer(producer)
+                    raise
+                self._producer = producer
+            return self._producer
+
+    def _retire(self) -> None:
+        if self._producer:
+            stopping = asyncio.create_task(stop_producer(self._producer))
+            self._stopping.add(stopping)
+            stopping.add_done_callback(self._stopping.discard)
+            self._producer = None
+            # What it has not delivered by the time it is stopped, it never will.
+            stopped_at = asyncio.get_running_loop().time() + _STOP_SECONDS
+            for deadline in (d for d in self._deadlines if not d.expired()):
+                deadline.reschedule(min(deadline.when() or stopped_at, stopped_at))
+            self._deadlines.clear()
+
+    async def aclose(self) -> None:
+        self._retire()
+        await asyncio.gather(*self._stopping)
+
+
+async def stop_producer(producer: AIOKafkaProducer) -> None:
+    try:
+        async with asyncio.timeout(_STOP_SECONDS):
+            await producer.stop()
+    except (TimeoutError, KafkaError):
+        await producer.client.close()

@@ -1,0 +1,71 @@
+"""All that we need of aiokafka beyond its public API. Check this file before raising its cap."""
+
+from collections.abc import Collection
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, OffsetAndMetadata, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
+
+_BITS = {"Read": 1 << 3, "Write": 1 << 4}
+_TEXT, _NODES = String("utf-8"), Array(Int32)
+_PARTITION = [("error", Int16), ("id", Int32), ("leader", Int32), ("epoch", Int32)]
+_PARTITION += [("replicas", _NODES), ("in_sync", _NODES), ("offline", _NODES)]
+_TOPIC = [("error", Int16), ("name", _TEXT), ("internal", Boolean)]
+_TOPIC += [("partitions", Array(*_PARTITION)), ("operations", Int32)]
+
+
+# aiokafka lacks the version of Metadata that says what this client may do.
+class _Answer(Response):  # type: ignore[misc]
+    API_KEY, API_VERSION = 3, 8
+    SCHEMA = Schema(
+        ("throttle_ms", Int32),
+        ("brokers", Array(("id", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT))),
+        ("cluster", _TEXT),
+        ("controller", Int32),
+        ("topics", Array(*_TOPIC)),
+        ("operations", Int32),
+    )
+
+
+class _Question(RequestStruct):  # type: ignore[misc]
+    API_KEY, API_VERSION, RESPONSE_TYPE = 3, 8, _Answer
+    SCHEMA = Schema(
+        ("topics", Array(_TEXT)),
+        ("create", Boolean),
+        ("of_cluster", Boolean),
+        ("of_topics", Boolean),
+    )
+
+
+class _AllTopics(Request[_Question]):  # type: ignore[misc]
+    API_KEY = 3
+
+    def build(self, kind: Any) -> Any:
+        return kind(None, False, False, True)
+
+
+async def missing_rights(
+    admin: AIOKafkaAdminClient, group: str, read: Collection[str], written: Collection[str]
+) -> list[str]:
+    allowed = {topic[1]: topic[-1] for topic in (await admin._send_request(_AllTopics())).topics}
+    needed = [*((topic, "Read") for topic in (*read, *written)), *((t, "Write") for t in written)]
+    found = [
+        f"{right} on the topic {t}" for t, right in needed if not allowed.get(t, 0) & _BITS[right]
+    ]
+    (answer,) = await admin.describe_consumer_groups([group], include_authorized_operations=True)
+    # Kafka states no operations for a group that does not exist yet.
+    if (
+        isinstance(stated := answer.groups[0][-1], int)
+        and stated >= 0
+        and not stated & _BITS["Read"]
+    ):
+        found.append(f"Read on the group {group}")
+    return [f"This client lacks {right}. Add that ACL." for right in found]
+
+
+async def commit_for_all(consumer: AIOKafkaConsumer, offsets: dict[TopicPartition, int]) -> None:
+    """Commit partitions of other members too. The broker allows it, but `commit()` does not."""
+    with_metadata = {tp: OffsetAndMetadata(offset, "") for tp, offset in offsets.items()}
+    await consumer._coordinator.commit_offsets(None, with_metadata)

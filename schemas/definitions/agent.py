@@ -1,0 +1,123 @@
+"""How an agent is declared, in YAML or in Python."""
+
+import inspect
+from datetime import UTC, date, datetime
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PlainValidator, field_validator, model_validator
+
+from stepline.schemas.definitions.access import IdentityRules
+from stepline.schemas.definitions.limits import Budget
+from stepline.schemas.definitions.memory import Memory
+from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions.parts import (
+    DAY,
+    EVENT_VARIABLES,
+    TASK_VARIABLES,
+    Definition,
+    Function,
+    Name,
+    Pointer,
+    Seconds,
+    ShapeOrFile,
+    ShapeSource,
+    TopicName,
+    rule,
+)
+from stepline.schemas.definitions.records import RecordList
+from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.support.expressions import Expression
+
+
+class Fallback(Definition):
+    """The one write that is made when a reply could not be confirmed. No model words it."""
+
+    tool: Name
+    arguments: dict[str, Annotated[Expression, rule(*TASK_VARIABLES, "message")]] = {}
+
+
+def _start(given: Any) -> Any:
+    if given in ("earliest", "latest"):
+        return given
+    try:
+        moment = datetime.fromisoformat(given.isoformat() if isinstance(given, date) else given)
+    except (TypeError, ValueError):
+        raise ValueError("expected earliest, latest, or a time like 2026-01-31T09:00:00Z") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+class Agent(Definition):
+    """What to do with each event of some topics: a model loop, or a handler function."""
+
+    topics: list[TopicName] = Field(min_length=1)
+    id: Name | None = None
+    version: str | None = Field(default=None, coerce_numbers_to_str=True)
+    start: Annotated[str | datetime, PlainValidator(_start)] | None = None
+    event_id: list[Pointer] = []
+    event_schema: ShapeOrFile | None = None
+    filter: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
+    identity: IdentityRules = Field(default_factory=IdentityRules)
+    task_type: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
+    records: RecordList | None = None
+    attachments: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
+    latest_only: bool = False
+    max_age_seconds: Seconds | None = None
+    memory: Memory | None = None
+    instructions: str = ""
+    model: Model | None = None
+    tools: list[Name] = []
+    handler: Function | None = None
+    output_schema: ShapeSource | None = None
+    verdict_schema: ShapeSource | None = None
+    fallback: Fallback | None = None
+    capture: bool = False
+    max_output_retries: int = Field(default=2, ge=0)
+    max_tool_calls: int | None = Field(default=None, ge=0)
+    max_writing_tasks_per_hour: int | None = Field(default=100, ge=1)
+    budgets: list[Budget] = []
+    max_in_flight: int = Field(default=100, ge=1)
+    max_event_bytes: int = Field(default=1024 * 1024, ge=1)
+    max_key_queue: int = Field(default=10_000, ge=1)
+    hold_key_while_waiting: bool = True
+    deduplicate_seconds: Seconds = 7 * DAY
+    keep_journal_seconds: Seconds = DAY
+
+    @field_validator("event_id", "topics", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _names_only(cls, given: Any) -> Any:
+        if isinstance(given, list) and any(isinstance(item, Tool) for item in given):
+            raise ValueError("list tools by name here, and give the tools themselves to the App")
+        return given
+
+    @model_validator(mode="after")
+    def _has_something_to_run(self) -> Self:
+        if self.handler is None and not (self.model and self.instructions):
+            raise ValueError("an agent needs 'instructions' and 'model', or a 'handler'")
+        if self.handler and not inspect.iscoroutinefunction(self.handler):
+            raise ValueError("the handler must be declared as `async def name(task)`")
+        if self.memory and not self.hold_key_while_waiting:
+            raise ValueError("'memory' needs a key's tasks in order; keep hold_key_while_waiting")
+        if self.handler and (self.verdict_schema or self.records):
+            raise ValueError("'records' and 'verdict_schema' belong to the model loop")
+        if self.handler and self.attachments:
+            raise ValueError("'attachments' belongs to the model loop; give task.ask its `files`")
+        return self
+
+    @model_validator(mode="after")
+    def _budgets_can_be_counted(self) -> Self:
+        for budget in self.budgets:
+            if budget.task_type is not None and self.task_type is None:
+                raise ValueError("a budget names a task type, so the agent needs 'task_type'")
+            for model in self.models if budget.money is not None else ():
+                if model.prices is None:
+                    raise ValueError(f"a budget in money needs 'prices' for {model.name}")
+        return self
+
+    @property
+    def models(self) -> list[Model]:
+        return list(filter(None, [self.model, *(budget.model for budget in self.budgets)]))

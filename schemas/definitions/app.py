@@ -1,0 +1,214 @@
+"""How an app is declared, in YAML or in Python."""
+
+import graphlib
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from stepline.schemas.definitions.access import Screening
+from stepline.schemas.definitions.agent import Agent
+from stepline.schemas.definitions.console import Console
+from stepline.schemas.definitions.ingest import Route, Stream
+from stepline.schemas.definitions.limits import Quota
+from stepline.schemas.definitions.parts import (
+    DAY,
+    Backoff,
+    Definition,
+    HeaderName,
+    Name,
+    Seconds,
+    Secret,
+    SigningSecret,
+)
+from stepline.schemas.definitions.sources import McpServer
+from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.settings import KafkaNames, namespace
+from stepline.schemas.support import exact_json, hosts
+
+_TOOL_OVERRIDES = ("header_timeout_seconds", "max_retries", "retry_backoff")
+
+
+class ToolExecution(Definition):
+    timeout_seconds: Seconds = 5
+    header_timeout_seconds: Seconds = 3
+    write_timeout_seconds: Seconds = 30
+    max_retries: int = Field(default=2, ge=0)
+    retry_backoff: Backoff = [1, 5]
+    idempotency_header: HeaderName = "X-Idempotency-Key"
+    max_reply_bytes: int = Field(default=10 * 1024 * 1024, gt=0)
+    recheck_grant_seconds: Seconds = 60
+    send_within_seconds: Seconds = 5
+    settle_seconds: Seconds = 30
+    wait_for_replicas: int = Field(default=0, ge=0)
+
+    def backoff_ms(self, attempt: int) -> int:
+        return int(1000 * self.retry_backoff[min(attempt, len(self.retry_backoff)) - 1])
+
+    def for_tool(self, tool: Tool) -> Self:
+        """These settings with the tool's own in their place. `timeout_seconds` fits its effect."""
+        timeout = self.write_timeout_seconds if tool.effect == "write" else self.timeout_seconds
+        own = {name: value for name, value in tool if name in _TOOL_OVERRIDES and value is not None}
+        return self.model_copy(update=own | {"timeout_seconds": tool.timeout_seconds or timeout})
+
+
+class AgentSession(Definition):
+    max_tool_calls: int = Field(default=10, ge=0)
+    max_parallel_calls: int = Field(default=8, ge=1)
+    repeat_window_seconds: float = Field(default=60, ge=0, le=DAY)
+    idle_ttl_seconds: Seconds = 600
+    state_backend: Literal["redis"] = "redis"
+
+
+class WorkerOptions(Definition):
+    session_timeout_seconds: float = Field(default=10, ge=1, le=300)
+    drain_seconds: Seconds = 60
+
+
+class Webhook(Definition):
+    url: Secret
+    secret: SigningSecret | None = None
+
+    @model_validator(mode="after")
+    def _is_http(self) -> Self:
+        hosts.check_url(self.url.get_secret_value())
+        return self
+
+
+class App(Definition):
+    """Agents and the tools that they share."""
+
+    agents: dict[Name, Agent] = Field(min_length=1)
+    tools: dict[Name, Tool] = {}
+    allowed_hosts: list[str] = []
+    mcp_servers: dict[Name, McpServer] = {}
+    quotas: list[Quota] = []
+    screening: Screening = Field(default_factory=Screening)
+    webhooks: dict[Name, Route] = {}
+    streams: dict[Name, Stream] = {}
+    console: Console = Field(default_factory=Console)
+    approval_webhook: Webhook | None = None
+    tool_execution: ToolExecution = Field(default_factory=ToolExecution)
+    agent_session: AgentSession = Field(default_factory=AgentSession)
+    worker: WorkerOptions = Field(default_factory=WorkerOptions)
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _by_name(cls, given: Any) -> Any:
+        if not isinstance(given, Sequence) or isinstance(given, str):
+            return given
+        if not all(isinstance(item, Tool) and item.name for item in given):
+            raise ValueError("expected tools by name, or a list of functions marked with @tool")
+        return {item.name: item for item in given}
+
+    @model_validator(mode="after")
+    def _agents_have_their_tools(self) -> Self:
+        known = ", ".join(self.tools) or "none"
+        for name, agent in self.agents.items():
+            for wanted in self._callable_by(agent):
+                if wanted not in self.tools:
+                    raise ValueError(f"agent '{name}' lists the tool '{wanted}'; defined: {known}")
+                for other in set(self.tools[wanted].requires) - set(agent.tools):
+                    raise ValueError(f"'{wanted}' requires '{other}', which '{name}' does not list")
+                for used in self.tools.keys() & {wanted, *self.tools[wanted].helpers}:
+                    for scope in set(self.tools[used].scope) - set(agent.identity.scope):
+                        raise ValueError(
+                            f"'{used}' needs the scope '{scope}'; "
+                            f"add it to identity.scope of agent '{name}'"
+                        )
+            has_records = agent.records or any(self.tools[t].records for t in agent.tools)
+            if agent.verdict_schema and not has_records:
+                raise ValueError(f"agent '{name}' asks for verdicts, but nothing has 'records'")
+        if len({self.agent_id(name) for name in self.agents}) < len(self.agents):
+            raise ValueError("two agents have the same 'id'; give each its own")
+        return self
+
+    @model_validator(mode="after")
+    def _tools_have_what_they_name(self) -> Self:
+        for name, item in self.tools.items():
+            for helper in item.helpers:
+                if helper not in self.tools or self.tools[helper].effect != "read":
+                    raise ValueError(
+                        f"tool '{name}' relies on '{helper}', which must be a read tool"
+                    )
+            check = item.job.check if item.job else None
+            if check and check.url and not self.tools[check.tool].http:
+                raise ValueError(f"tool '{name}' checks a URL, which takes an HTTP tool")
+            if item.mcp and item.mcp.server not in self.mcp_servers:
+                raise ValueError(f"tool '{name}' names '{item.mcp.server}'; add it to mcp_servers")
+            if item.mcp and item.auth and not self.mcp_servers[item.mcp.server].url:
+                raise ValueError(f"tool '{name}' has 'auth', but a command takes 'env' instead")
+        try:
+            graphlib.TopologicalSorter({n: t.requires for n, t in self.tools.items()}).prepare()
+        except graphlib.CycleError as error:
+            raise ValueError(
+                f"tools require each other: {' and '.join(error.args[1][1:])}"
+            ) from None
+        return self
+
+    @model_validator(mode="after")
+    def _hosts_are_allowed(self) -> Self:
+        if any("/" in host for host in self.allowed_hosts):
+            raise ValueError("allowed_hosts takes HOST or HOST:PORT, without a scheme or path")
+        allowed = hosts.AllowedHosts(self.allowed_hosts)
+        for name, item in self.tools.items():
+            oauth = item.auth.oauth if item.auth else None
+            server = self.mcp_servers[item.mcp.server] if item.mcp else None
+            for url in (
+                item.url,
+                oauth.token_url if oauth else None,
+                server.url if server else None,
+            ):
+                if url and url not in allowed:
+                    host = hosts.origin(url)[1]
+                    raise ValueError(f"tool '{name}' calls {host}; add it to allowed_hosts")
+        return self
+
+    @model_validator(mode="after")
+    def _quotas_apply(self) -> Self:
+        models = {m.downstream_name for agent in self.agents.values() for m in agent.models}
+        known = models | set(map(self.downstream_of, self.tools))
+        for quota in self.quotas:
+            if quota.downstream not in known:
+                choices = ", ".join(sorted(known))
+                raise ValueError(f"a quota names '{quota.downstream}'; downstreams are: {choices}")
+            if quota.tokens and quota.downstream not in models:
+                raise ValueError(f"'{quota.downstream}' is no model, so count its 'calls'")
+        return self
+
+    @staticmethod
+    def _callable_by(agent: Agent) -> list[str]:
+        return [*agent.tools, *([agent.fallback.tool] if agent.fallback else [])]
+
+    def tools_used_by(self, name: str) -> list[str]:
+        """The agent's own tools, and those that Stepline calls on their behalf."""
+        own = self._callable_by(self.agents[name])
+        return [*own, *(helper for tool in own for helper in self.tools[tool].helpers)]
+
+    def downstream_of(self, name: str) -> str:
+        """The service whose quotas and Retry-After a tool shares."""
+        tool = self.tools[name]
+        own = hosts.host_and_port(tool.url) if tool.url else tool.mcp.server if tool.mcp else name
+        return tool.downstream or own
+
+    def agent_id(self, name: str) -> str:
+        return self.agents[name].id or name
+
+    def kafka_names(self, name: str) -> KafkaNames:
+        return KafkaNames.of(namespace(), name, self.agent_id(name))
+
+    def agent_version(self, name: str) -> str:
+        agent = self.agents[name]
+        if agent.version:
+            return agent.version
+        tools = [
+            (tool, self.tools[tool].description, self.tools[tool].effect) for tool in agent.tools
+        ]
+        handler = getattr(agent.handler, "__qualname__", None)
+        model = (agent.model.name, agent.model.options) if agent.model else None
+        return exact_json.digest(agent.instructions, model, tools, handler)[:8]
+
+    def may_write(self, name: str) -> bool:
+        """A handler's steps can do anything, so it counts as writing."""
+        effects = {self.tools[tool].effect for tool in self.tools_used_by(name)}
+        return bool(self.agents[name].handler) or "write" in effects

@@ -1,0 +1,148 @@
+"""Field types that the definitions of apps and tools share."""
+
+import pkgutil
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import jsonpointer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SecretStr,
+    StringConstraints,
+    ValidationInfo,
+)
+
+from stepline.schemas.settings import NAME_PATTERN
+from stepline.schemas.support import exact_json, expressions, hosts, secrets, shapes
+from stepline.schemas.support.json_schemas import SchemaFile
+
+DAY = 86_400
+MAX_SECONDS = 3650 * DAY
+EVENT_VARIABLES = ("event", "key", "attributes", "headers")
+TASK_VARIABLES = ("event", "key", "identity", "results", "memory")
+CALL_VARIABLES = (*TASK_VARIABLES, "arguments")
+
+
+class Definition(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True
+    )
+
+
+def import_object(reference: str) -> Any:
+    if ":" not in reference:
+        raise ValueError(f"expected module:name, got '{reference}'")
+    try:
+        return pkgutil.resolve_name(reference)
+    except Exception as error:
+        problem = secrets.describe_in_code(error)
+        raise ValueError(f"cannot import '{reference}': {problem}") from None
+
+
+def _function(value: Any) -> Any:
+    function = import_object(value) if isinstance(value, str) else value
+    if not callable(function):
+        raise ValueError("expected a function, or module:function")
+    return function
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, dict):
+        schema = exact_json.loads(exact_json.dumps(value))
+        shapes.check_schema(schema)
+        return schema
+    model = import_object(value) if isinstance(value, str) else value
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        raise ValueError("expected a JSON Schema, a pydantic model, or module:Model")
+    return model
+
+
+def _beside_the_app(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", "."), path).resolve()
+
+
+def _shape_or_file(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, Path) or (isinstance(value, str) and value.lower().endswith(".json")):
+        value = {"file": value}
+    if not (isinstance(value, dict) and "file" in value):
+        return value if isinstance(value, SchemaFile) else _shape(value)
+    options = dict(value)
+    if options.keys() - {"file", "folder", "folder_uri"} or not all(
+        isinstance(item, str | Path) for item in options.values()
+    ):
+        raise ValueError("a schema file takes the text of 'file', 'folder' and 'folder_uri'")
+    for name in options.keys() & {"file", "folder"}:
+        options[name] = _beside_the_app(Path(options[name]), info)
+    source = SchemaFile(**options)
+    shapes.check_schema(source)
+    return source
+
+
+def _header_value(value: Any) -> str:
+    if not isinstance(value, str | int):
+        raise ValueError('expected text; put quotes around a placeholder, as in "{name}"')
+    text = str(value).strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("only printable ASCII can be sent in a header")
+    return text
+
+
+def _pointer(value: str) -> str:
+    if value and not value.startswith("/"):
+        raise ValueError(f"expected a JSON Pointer, such as /{value}")
+    try:
+        jsonpointer.JsonPointer(value)
+    except jsonpointer.JsonPointerException:
+        raise ValueError("in a JSON Pointer, write '~' as '~0'") from None
+    return value
+
+
+def _secret(value: SecretStr) -> SecretStr:
+    text = _header_value(value.get_secret_value())
+    secrets.remember(text)
+    return SecretStr(text)
+
+
+def _signing_secret(value: SecretStr) -> SecretStr:
+    encoded = value.get_secret_value().removeprefix("whsec_")
+    if not re.fullmatch(r"[A-Za-z0-9+/]{22,}={0,2}", encoded) or len(encoded.rstrip("=")) % 4 == 1:
+        raise ValueError("expected 16 or more bytes in base64, as from `openssl rand -base64 32`")
+    return value
+
+
+def rule(*variables: str) -> PlainValidator:
+    def validate(value: Any) -> Any:
+        if not isinstance(value, str) and not callable(value):
+            raise ValueError("expected a CEL expression as text, or a function")
+        expressions.check(value, variables)
+        return value
+
+    return PlainValidator(validate)
+
+
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+Json = Annotated[Any, AfterValidator(lambda value: exact_json.round_trip(value)[1])]
+TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,249}$")]
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Pointer = Annotated[str, AfterValidator(_pointer)]
+Secret = Annotated[SecretStr, AfterValidator(_secret)]
+SigningSecret = Annotated[Secret, AfterValidator(_signing_secret)]
+Function = Annotated[Callable[..., Any] | str, PlainValidator(_function)]
+ShapeSource = Annotated[dict[str, Any] | type[BaseModel] | str, PlainValidator(_shape)]
+ShapeOrFile = Annotated[
+    dict[str, Any] | type[BaseModel] | SchemaFile | str | Path, PlainValidator(_shape_or_file)
+]
+LocalPath = Annotated[Path, AfterValidator(_beside_the_app)]
+HttpUrl = Annotated[str, AfterValidator(lambda text: hosts.check_url(text))]
+HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+Headers = Annotated[
+    dict[HeaderName, Annotated[str, PlainValidator(_header_value)]],
+    AfterValidator(secrets.remember_named),
+]
+Backoff = Annotated[list[Annotated[float, Field(ge=0, le=DAY)]], Field(min_length=1)]

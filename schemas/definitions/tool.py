@@ -1,0 +1,313 @@
+"""How a tool is declared, in YAML or in Python."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Never, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from stepline.schemas.definitions import openapi
+from stepline.schemas.definitions.access import Auth, Scope
+from stepline.schemas.definitions.contract import Contract
+from stepline.schemas.definitions.parts import (
+    CALL_VARIABLES,
+    DAY,
+    TASK_VARIABLES,
+    Backoff,
+    Definition,
+    Function,
+    Headers,
+    Name,
+    Pointer,
+    Seconds,
+    ShapeSource,
+    SigningSecret,
+    import_object,
+    rule,
+)
+from stepline.schemas.definitions.records import Records
+from stepline.schemas.definitions.sources import McpTarget, Operation, Smtp
+from stepline.schemas.errors import DefinitionError
+from stepline.schemas.support import exact_json, hosts, secrets, templates
+from stepline.schemas.support.expressions import Expression
+
+_REQUEST_LINE = re.compile(r"(GET|POST|PUT|PATCH|DELETE) +(https?://\S+)")
+_CACHE_SECONDS = 30
+_KEYS_OF_SOME_KINDS = {
+    "headers": ["http"],
+    "query": ["http"],
+    "body": ["http"],
+    "form": ["http"],
+    "reply": ["http", "mcp"],
+    "parameters": ["http", "mcp"],
+    "contract": ["http", "mcp", "python"],
+    "records": ["http", "mcp", "python"],
+    "idempotent": ["http", "mcp", "python"],
+}
+_KEYS_OF_WRITES = {
+    *("idempotent", "idempotent_for_seconds", "lookup", "approval"),
+    *("business_key", "business_key_seconds", "smtp"),
+}
+Template = Annotated[
+    Any, AfterValidator(lambda v: secrets.remember_named(exact_json.loads(exact_json.dumps(v))))
+]
+
+
+class Approval(Definition):
+    unless: Annotated[Expression, rule(*CALL_VARIABLES)] | None = None
+    group: Name | None = None
+    expires_seconds: Seconds = 14 * DAY
+
+
+class Lookup(Definition):
+    """Asks a read tool whether a write with an unknown result happened."""
+
+    tool: Name
+    arguments: dict[str, Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key")]] = {}
+    found: Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key", "result")] | None = None
+    result: Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key", "result")] | None = None
+    absent_status: int | None = Field(default=None, ge=400, le=499)
+
+    @model_validator(mode="after")
+    def _can_say_no(self) -> Self:
+        if self.found is None and self.absent_status is None:
+            raise ValueError("say how to read the answer: set 'found', 'absent_status' or both")
+        return self
+
+
+class JobCheck(Definition):
+    tool: Name
+    arguments: dict[str, Annotated[Expression, rule(*CALL_VARIABLES, "job_id")]] = {}
+    url: Annotated[Expression, rule(*CALL_VARIABLES, "job_id", "result")] | None = None
+    done: Annotated[Expression, rule(*CALL_VARIABLES, "job_id", "result")]
+    every_seconds: Seconds = 60
+
+
+class JobCallback(Definition):
+    secret: SigningSecret
+    id: Pointer
+    contract: Contract
+
+    @model_validator(mode="after")
+    def _needs_no_task(self) -> Self:
+        contract = self.contract
+        if not contract.lists_fields or any(t.rules or t.errors for t in contract.all_terms):
+            raise ValueError("a callback's contract takes 'fields', but no 'rules' or 'errors'")
+        return self
+
+
+class Job(Definition):
+    id: Annotated[Expression, rule("arguments", "result")]
+    deadline_seconds: Seconds = DAY
+    check: JobCheck | None = None
+    callback: JobCallback | None = None
+
+    @model_validator(mode="after")
+    def _can_end(self) -> Self:
+        if not (self.check or self.callback):
+            raise ValueError("a job needs 'check', 'callback' or both")
+        return self
+
+
+class Tool(Definition):
+    """An HTTP request, a Python function, an MCP tool or a mail that an agent may call."""
+
+    name: Name | None = None
+    description: str = ""
+    effect: Literal["read", "write"]
+
+    http: str | None = None
+    openapi: Operation | None = None
+    python: Function | None = None
+    mcp: McpTarget | None = None
+    smtp: Smtp | None = None
+
+    parameters: ShapeSource | None = None
+    headers: Headers = Field({}, repr=False)
+    query: Annotated[dict[str, Template], AfterValidator(secrets.remember_named)] = Field(
+        {}, repr=False
+    )
+    body: Template = Field(None, repr=False)
+    form: Template = Field(None, repr=False)
+    reply: Literal["json", "text", "file"] = "json"
+    contract: Contract | None = None
+    records: Records | None = None
+    optional: bool = False
+
+    auth: Auth | None = None
+    scope: Scope = []
+    bind: dict[str, Annotated[Expression, rule(*TASK_VARIABLES)]] = {}
+    requires: list[Name] = []
+    instead: str | None = None
+    cache: Seconds | None = None
+
+    downstream: str | None = None
+    timeout_seconds: Seconds | None = None
+    header_timeout_seconds: Seconds | None = None
+    max_retries: int | None = Field(default=None, ge=0)
+    retry_backoff: Backoff | None = None
+
+    idempotent: bool = False
+    idempotent_for_seconds: Seconds = DAY
+    lookup: Lookup | None = None
+    business_key: Annotated[Expression, rule(*CALL_VARIABLES)] | None = None
+    business_key_seconds: Seconds = 30 * DAY
+    approval: Approval | None = Field(default_factory=Approval)
+    job: Job | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_its_source(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if "mcp" in given or "smtp" in given:
+            # A server's own hints are not trusted to say that a call is harmless.
+            return {"effect": "write", **given}
+        if "openapi" in given:
+            try:
+                operation = Operation.model_validate(given["openapi"], context=info.context)
+            except ValidationError:
+                return given  # The field reports this, with its line.
+            return openapi.expand(operation, given)
+        if "python" not in given:
+            return given
+        function = given["python"]
+        if isinstance(function, str):
+            function = import_object(function)
+        if isinstance(function, Tool):
+            raise ValueError(
+                "name a plain function here, without @tool; the file gives its options"
+            )
+        return {"description": inspect.getdoc(function) or "", **given, "python": function}
+
+    @field_validator("approval", mode="before")
+    @classmethod
+    def _approval_word(cls, given: Any) -> Any:
+        if isinstance(given, dict | Approval):
+            return given
+        if given not in ("never", "always"):
+            raise ValueError("expected never, always, or a block with unless, group or expiry")
+        return None if given == "never" else Approval()
+
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _cache_word(cls, given: Any) -> Any:
+        return (_CACHE_SECONDS if given else None) if isinstance(given, bool) else given
+
+    @field_validator("contract", mode="before")
+    @classmethod
+    def _contract_word(cls, given: Any) -> Any:
+        if given != "unchecked" and not isinstance(given, dict | Contract):
+            raise ValueError("expected a block with 'fields', or the word unchecked")
+        return None if given == "unchecked" else given
+
+    @model_validator(mode="after")
+    def _is_coherent(self) -> Self:
+        kinds = [kind for kind in ("http", "python", "mcp", "smtp") if getattr(self, kind)]
+        if len(kinds) != 1:
+            raise ValueError("a tool needs one of 'http', 'openapi', 'python', 'mcp' and 'smtp'")
+        for key, owners in _KEYS_OF_SOME_KINDS.items():
+            if kinds[0] not in owners:
+                self._refuse({key}, f"{' and '.join(owners)} tools")
+        if self.effect == "read":
+            self._refuse(_KEYS_OF_WRITES, "writes")
+        else:
+            self._refuse({"records", "cache", "optional"}, "reads")
+        if isinstance(self.parameters, type):
+            raise ValueError("'parameters' takes a JSON Schema")
+        if self.smtp and self.auth and not self.auth.basic:
+            raise ValueError("a mail server takes 'auth: {basic: ...}'")
+        if self.http:
+            self._check_request()
+        self._check_contract()
+        return self
+
+    def _refuse(self, keys: set[str], owners: str) -> None:
+        if misplaced := sorted(keys & self.model_fields_set):
+            raise ValueError(f"'{misplaced[0]}' applies only to {owners}; remove it")
+
+    def _check_request(self) -> None:
+        if not _REQUEST_LINE.fullmatch(self.http or ""):
+            raise ValueError("'http' takes a method and a URL, as in: GET https://host/items/{id}")
+        method, url = self.request_line
+        if re.search("[{}@]", urlsplit(url).netloc):
+            raise ValueError("the URL needs a fixed host; put credentials under 'auth'")
+        hosts.check_url(url)
+        schema = self.parameters if isinstance(self.parameters, dict) else {}
+        required = {*schema.get("required", ()), *self.bind}
+        for name in templates.names_in(url) - required:
+            raise ValueError(f"the URL uses {{{name}}}, so 'parameters' must require it")
+        declared = required | set(schema.get("properties", ()))
+        for name in self.placed - declared:
+            raise ValueError(f"the request uses {{{name}}}; add it to 'parameters' or 'bind'")
+        if self.body is None and self.form is None:
+            return
+        if method == "GET" or None not in (self.body, self.form):
+            raise ValueError("a request has either 'body' or 'form', and a GET has neither")
+        if self.form is not None and not isinstance(self.form, dict) and self.form != "{body}":
+            raise ValueError("'form' takes names and values")
+        for name in declared - self.placed:
+            raise ValueError(f'"{{{name}}}" is used nowhere, so that argument would not be sent')
+
+    def _check_contract(self) -> None:
+        contract, records = self.contract, self.records
+        needs_fields = bool(self.http or self.mcp) and self.reply != "file"
+        if self.reply == "file" and (records or (contract and contract.lists_fields)):
+            raise ValueError("a file has no 'records' and no 'fields'")
+        if needs_fields and not (contract.lists_fields if contract else self.is_unchecked):
+            raise ValueError(
+                "list the reply's fields under 'contract', or write 'contract: unchecked' "
+                "to show the model whatever the server sends"
+            )
+        if contract and contract.may_ask and (records or self.effect == "write"):
+            raise ValueError("only a read without 'records' can ask a person about its reply")
+        if records and records.next and records.next.style == "link" and not self.http:
+            raise ValueError("only an HTTP tool can follow links")
+        if records and contract and contract.fields and not contract.versions:
+            for name in set(records.key_fields) - contract.fields.keys():
+                raise ValueError(f"key_fields names '{name}', which the contract does not list")
+
+    @property
+    def is_unchecked(self) -> bool:
+        return self.contract is None and "contract" in self.model_fields_set
+
+    @property
+    def placed(self) -> set[str]:
+        """The arguments that have a stated place in the request."""
+        return templates.names_in([self.http, self.headers, self.query, self.body, self.form])
+
+    @property
+    def url(self) -> str | None:
+        return self.request_line[1] if self.http else self.smtp.url if self.smtp else None
+
+    @property
+    def request_line(self) -> tuple[str, str]:
+        method, url = (self.http or "").split()
+        return method, url
+
+    @property
+    def helpers(self) -> list[str]:
+        """The read tools that Stepline itself calls on this tool's behalf."""
+        return [use.tool for use in (self.lookup, self.job and self.job.check) if use]
+
+
+def tool(
+    *misplaced: Never, effect: Literal["read", "write"] | None = None, **options: Any
+) -> Callable[[Callable[..., Any]], Tool]:
+    """Make a typed function a tool. The options are the keys that a tool has in YAML."""
+    if misplaced or effect is None:
+        raise DefinitionError('Declare the effect: @tool(effect="read") or @tool(effect="write").')
+
+    def define(function: Callable[..., Any]) -> Tool:
+        return Tool(**{"name": function.__name__, **options}, effect=effect, python=function)
+
+    return define

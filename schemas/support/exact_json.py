@@ -1,0 +1,171 @@
+"""JSON that comes back as it went in: no rounded number, and no NaN turned into null."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any, NoReturn, Self
+
+import orjson
+from pydantic import BaseModel
+
+from stepline.schemas.errors import JsonError
+
+MAX_DEPTH = 64
+# For reading what we wrote ourselves: orjson writes 254 levels at most.
+ENVELOPE_DEPTH = 256
+_PLAIN_SCALARS = frozenset({str, int, bool, type(None)})
+
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class SpelledFloat(float):
+    """A float that remembers digits which a double would change, such as those of 1.10."""
+
+    __slots__ = ("text",)
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _read_float(text: str) -> float:
+    number = float(text)
+    if math.isinf(number):
+        raise JsonError("a number is too large")
+    return number if repr(number) == text else SpelledFloat(text)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise JsonError(f"{name} is not a JSON value")
+
+
+# orjson would read integers beyond 64 bits as floats, so reading is left to the standard library.
+_decoder = json.JSONDecoder(parse_float=_read_float, parse_constant=_refuse_constant)
+
+
+def loads(source: bytes | str, *, max_depth: int = MAX_DEPTH) -> Any:
+    too_deep = f"it nests deeper than {max_depth} levels"
+    try:
+        text = source if isinstance(source, str) else source.decode().removeprefix("\ufeff")
+        value = _decoder.decode(text)
+    except UnicodeDecodeError as error:
+        raise JsonError(f"byte {error.start} is not UTF-8") from None
+    except RecursionError:
+        raise JsonError(too_deep) from None
+    except ValueError as error:
+        raise JsonError(str(error)) from None
+    if text.count("[") + text.count("{") > max_depth and _nests_beyond(value, max_depth):
+        raise JsonError(too_deep)
+    if _ESCAPED_SURROGATE.search(text):
+        dumps(value)  # Half a surrogate pair can be read, but could never be journaled.
+    return value
+
+
+def _nests_beyond(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit):
+        level = [
+            child
+            for node in level
+            if isinstance(node, dict | list)
+            for child in (node.values() if isinstance(node, dict) else node)
+        ]
+    return any(isinstance(node, dict | list) for node in level)
+
+
+def with_decimals(value: Any) -> Any:
+    """The value with Decimal in place of SpelledFloat, for libraries that refuse subclasses."""
+    if isinstance(value, dict):
+        return {key: with_decimals(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_decimals(item) for item in value]
+    return Decimal(value.text) if isinstance(value, SpelledFloat) else value
+
+
+def has_spelled_floats(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_spelled_floats, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, SpelledFloat)
+
+
+def dumps(value: Any) -> bytes:
+    return _dump_directly(value) or _dump_exactly(value, canonical=False)
+
+
+def round_trip(value: Any) -> tuple[bytes, Any]:
+    """The value's JSON, and the plain copy that reading it gives."""
+    if encoded := _dump_directly(value):
+        return encoded, orjson.loads(encoded)
+    encoded = _dump_exactly(value, canonical=False)
+    return encoded, loads(encoded, max_depth=ENVELOPE_DEPTH)
+
+
+def _dump_directly(value: Any) -> bytes | None:
+    """None if the value holds anything that orjson would refuse or change."""
+    try:
+        encoded = orjson.dumps(value)
+    except TypeError:
+        return None
+    # orjson writes NaN and infinity as null.
+    return encoded if b"null" not in encoded or _is_plain(value) else None
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    if kind is dict or kind is list:
+        items = value.values() if kind is dict else value
+        return all(type(item) in _PLAIN_SCALARS or _is_plain(item) for item in items)
+    return kind in _PLAIN_SCALARS or (kind is float and math.isfinite(value))
+
+
+def digest(*values: Any) -> str:
+    """A hash that ignores key order and the spelling of numbers. Stored IDs depend on it."""
+    return hashlib.sha256(_dump_exactly(values, canonical=True)).hexdigest()
+
+
+def _dump_exactly(value: Any, *, canonical: bool) -> bytes:
+    try:
+        return orjson.dumps(
+            _exact(value, canonical), option=orjson.OPT_SORT_KEYS if canonical else 0
+        )
+    except (TypeError, RecursionError) as error:
+        raise JsonError(str(error)) from None
+
+
+def _exact(value: Any, canonical: bool) -> Any:
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, dict):
+        return {key: _exact(item, canonical) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_exact(item, canonical) for item in value]
+    if isinstance(value, int | float | Decimal):
+        number = Decimal(value if isinstance(value, int) else str(value))
+        if not number.is_finite():
+            raise JsonError(f"{value} is not a JSON value")
+        if canonical:
+            return orjson.Fragment(_without_spelling(number))
+        return orjson.Fragment(str(value if isinstance(value, float) else number))
+    if isinstance(value, BaseModel):
+        return _exact(value.model_dump(by_alias=True), canonical)
+    if dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        return {field.name: _exact(getattr(value, field.name), canonical) for field in fields}
+    return value
+
+
+def _without_spelling(number: Decimal) -> str:
+    # Decimal.normalize would round to the context's 28 digits.
+    sign, digits, exponent = number.as_tuple()
+    significant = "".join(map(str, digits)).rstrip("0")
+    if not significant:
+        return "0"
+    return f"{'-' * sign}{significant}e{int(exponent) + len(digits) - len(significant)}"

@@ -1,0 +1,123 @@
+"""Checks a JSON value against a JSON Schema or a Python type. Messages never quote the value."""
+
+import difflib
+from collections.abc import Collection
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+import jsonschema_rs
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from stepline.schemas.errors import Problem, ShapeError
+from stepline.schemas.support import exact_json, json_schemas
+from stepline.schemas.support.json_schemas import SchemaFile
+from stepline.schemas.support.logs import log
+
+_MAX_PROBLEMS = 5
+_JSON_TYPES = {
+    "boolean": bool,
+    "integer": int,
+    "number": float | Decimal,
+    "string": str,
+    "array": list,
+    "object": dict,
+}
+
+
+def json_type(value: Any) -> str:
+    kinds: dict[str, Any] = _JSON_TYPES
+    return next((name for name, kind in kinds.items() if isinstance(value, kind)), "null")
+
+
+def check_schema(source: dict[str, Any] | SchemaFile) -> None:
+    """Raise ValueError unless this is a usable JSON Schema."""
+    import jsonschema  # Slow to import, and only needed while definitions load.
+
+    schema = source.schema if isinstance(source, SchemaFile) else source
+    dialect: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    try:
+        # Python's own regular expressions lack some of what JSON Schema's have.
+        dialect.check_schema(schema, format_checker=None)
+        Shape(source)
+        json_schemas.rewrite(schema, lambda part: _warn_of_typos(part, dialect.VALIDATORS))
+    except (jsonschema.SchemaError, jsonschema_rs.ValidationError) as error:
+        raise ValueError(f"this is not a valid JSON Schema: {error.message}") from None
+
+
+def _warn_of_typos(part: dict[str, Any], keywords: Collection[str]) -> None:
+    """JSON Schema ignores a keyword that it does not know, and the check with it."""
+    for name in part.keys() - {*keywords, "minContains", "maxContains"}:
+        for nearest in difflib.get_close_matches(name, keywords, n=1, cutoff=0.85):
+            log.error("a schema has an unknown keyword", keyword=name, did_you_mean=nearest)
+
+
+def _prepared(schema: Any) -> Any:
+    return exact_json.with_decimals(json_schemas.rewrite(schema, json_schemas.allow_null))
+
+
+def _validator(source: dict[str, Any] | SchemaFile) -> Any:
+    options: dict[str, Any] = {"validate_formats": True, "mask": "the value"}
+    if isinstance(source, dict):
+        return jsonschema_rs.validator_for(_prepared(source), offline=True, **options)
+    return jsonschema_rs.validator_for(
+        _prepared(source.schema),
+        retriever=lambda uri: _prepared(source.retrieve(uri)),
+        base_uri=source.base_uri,
+        **options,
+    )
+
+
+def _schema_problem(error: Any) -> Problem:
+    keyword, details = error.kind.name, error.kind.as_dict()
+    if keyword == "required":
+        place = [*error.instance_path, details["property"]]
+        return Problem(place, error.message, "a value", "missing")
+    expected = " or ".join(details["types"]) if keyword == "type" else f"to satisfy {keyword}"
+    return Problem(error.instance_path, error.message, expected, json_type(error.instance))
+
+
+def _type_problem(error: ErrorDetails) -> Problem:
+    if error["type"] == "missing":
+        return Problem(error["loc"], error["msg"], "a value", "missing")
+    # A validator's own message may quote the value.
+    own = error["type"] in ("value_error", "assertion_error")
+    expected = "to pass its validator" if own else error["type"].removesuffix("_type")
+    return Problem(error["loc"], error["msg"], expected, json_type(error["input"]))
+
+
+class Shape:
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        is_schema = isinstance(source, dict | SchemaFile)
+        self._checker: Any = _validator(source) if is_schema else TypeAdapter(source)
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        if isinstance(self._checker, TypeAdapter):
+            return self._checker.json_schema()
+        return dict(self._source.schema if isinstance(self._source, SchemaFile) else self._source)
+
+    def parse(self, value: Any) -> Any:
+        """The value itself for a schema, or an instance for a Python type."""
+        if isinstance(self._checker, TypeAdapter):
+            return self._instance(value)
+        errors = self._checker.iter_errors(exact_json.with_decimals(value))
+        if found := [_schema_problem(error) for error in islice(errors, _MAX_PROBLEMS)]:
+            raise ShapeError(found)
+        return value
+
+    def listed(self, value: Any) -> Any:
+        """The value with only the fields that a Python type lists, and no defaults filled in."""
+        return self._checker.dump_python(self._instance(value), by_alias=True, exclude_unset=True)
+
+    def _instance(self, value: Any) -> Any:
+        try:
+            instance = self._checker.validate_json(exact_json.dumps(value), strict=True)
+            if exact_json.has_spelled_floats(value):
+                # pydantic reads JSON numbers as doubles, which would round a Decimal field.
+                return self._checker.validate_python(value, strict=False)
+        except ValidationError as error:
+            raise ShapeError(list(map(_type_problem, error.errors()[:_MAX_PROBLEMS]))) from None
+        return instance

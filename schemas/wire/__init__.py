@@ -1,0 +1,1 @@
+"""What travels on Kafka: records, events, task IDs and the messages that we publish."""

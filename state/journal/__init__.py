@@ -1,0 +1,1 @@
+"""A task's journal and the types of its entries."""

@@ -1,0 +1,1 @@
+"""Everything that talks to Redis. The scripts are in `state/lua/`."""

@@ -1,0 +1,106 @@
+"""What operators and an agent's workers tell each other: pauses, heartbeats and replays."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from stepline.schemas.support import clock, exact_json
+from stepline.state.redis.batching import Argument, Batcher, Script, pairs
+
+Json = dict[str, Any]
+_ALIVE_MS = 10_000
+_REPLAY_KEPT_MS = 30 * 86_400_000
+_ITEMS_AT_ONCE = 1000
+
+
+def _loads(raw: bytes) -> Any:
+    return exact_json.loads(raw, max_depth=exact_json.ENVELOPE_DEPTH)
+
+
+class Control:
+    def __init__(self, batcher: Batcher, namespace: str, agent_id: str) -> None:
+        self._batcher = batcher
+        self._prefix = f"stepline:{{{namespace}:{agent_id}:control}}:"
+
+    def _do(self, name: str, key: str, *arguments: Argument) -> Any:
+        return self._batcher.command(name, self._prefix + key, *arguments)
+
+    async def _hash(self, key: str) -> Json:
+        return {name: _loads(raw) for name, raw in pairs(await self._do("HGETALL", key)).items()}
+
+    async def _set(self, key: str, values: Json) -> None:
+        fields = [part for name, v in values.items() for part in (name, exact_json.dumps(v))]
+        if fields:
+            await self._do("HSET", key, *fields)
+
+    async def flags(self) -> Json:
+        """`paused`, and by partition how far it was `read` and what a replay has `covered`."""
+        return await self._hash("flags")
+
+    async def set_flags(self, values: Json) -> None:
+        await self._set("flags", values)
+
+    async def report_status(self, worker: str, status: Json | None) -> None:
+        if status is None:
+            await self._do("HDEL", "workers", worker)
+        else:
+            await self._set("workers", {worker: status | {"at": clock.now_ms()}})
+
+    async def workers(self) -> Json:
+        found = await self._hash("workers")
+        if gone := [name for name, s in found.items() if s["at"] < clock.now_ms() - _ALIVE_MS]:
+            await self._do("HDEL", "workers", *gone[:_ITEMS_AT_ONCE])
+        return {name: status for name, status in found.items() if name not in gone}
+
+    async def note_redriven(self, letter_id: str) -> None:
+        await self._do("ZADD", "redriven", clock.now_ms(), letter_id)
+        await self._do("ZREMRANGEBYSCORE", "redriven", 0, clock.now_ms() - _REPLAY_KEPT_MS)
+
+    async def was_redriven(self, letter_id: str) -> bool:
+        return await self._do("ZSCORE", "redriven", letter_id) is not None
+
+    async def start_replay(self, replay_id: str, terms: Json, items: Iterable[bytes]) -> None:
+        """Workers see it only once all of its items are there."""
+        rest, total = iter(items), 0
+        while batch := list(islice(rest, _ITEMS_AT_ONCE)):
+            total = await self._do("RPUSH", f"items:{replay_id}", *batch)
+            await self._do("PEXPIRE", f"items:{replay_id}", _REPLAY_KEPT_MS)
+        state = {"id": replay_id, "total": total, "done": 0, "counts": {}, "cancelled_by": None}
+        await self._set(f"replay:{replay_id}", terms | state)
+        await self._do("PEXPIRE", f"replay:{replay_id}", _REPLAY_KEPT_MS)
+        await self._do("ZADD", "replays", clock.now_ms(), replay_id)
+        await self._do("RPUSH", f"pending:{terms.get('for_version', '')}", replay_id)
+
+    async def replay(self, replay_id: str) -> Json | None:
+        return await self._hash(f"replay:{replay_id}") or None
+
+    async def replays(self, limit: int) -> list[Json]:
+        await self._do("ZREMRANGEBYRANK", "replays", 0, -1001)
+        ids = await self._do("ZREVRANGE", "replays", 0, limit - 1)
+        return [replay for raw in ids if (replay := await self.replay(raw.decode()))]
+
+    async def next_replay(self, version: str = "") -> Json | None:
+        """The oldest with work left: for any worker, or for those with this agent version."""
+        while head := await self._do("LINDEX", f"pending:{version}", 0):
+            replay = await self.replay(head.decode())
+            if replay and replay["done"] < replay["total"] and not replay["cancelled_by"]:
+                return replay
+            await self._do("UNLINK", f"items:{head.decode()}")
+            await self._do("LREM", f"pending:{version}", 1, head)
+        return None
+
+    async def cancel_replay(self, replay_id: str, by: str) -> None:
+        await self._set(f"replay:{replay_id}", {"cancelled_by": by})
+
+    async def replay_list(self, name: str, replay_id: str, start: int, count: int) -> list[Json]:
+        """Part of its `items`, or of the `changes` that a shadow run found."""
+        found = await self._do("LRANGE", f"{name}:{replay_id}", start, start + count - 1)
+        return list(map(_loads, found))
+
+    async def advance_replay(
+        self, replay: Json, taken: int, counts: Json, changes: Iterable[Json]
+    ) -> None:
+        keys = [f"{self._prefix}{name}:{replay['id']}" for name in ("replay", "changes", "items")]
+        arguments = [replay["done"], replay["done"] + taken, exact_json.dumps(counts)]
+        arguments += [_REPLAY_KEPT_MS, *map(exact_json.dumps, changes)]
+        await self._batcher.run(Script.of("advance_replay"), keys, arguments)

@@ -1,0 +1,1 @@
+"""Durable steps: how a task's code runs on its journal."""

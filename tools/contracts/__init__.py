@@ -1,0 +1,1 @@
+"""What a reply must look like before anyone relies on it."""

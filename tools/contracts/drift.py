@@ -1,0 +1,47 @@
+"""Notes how a tool's replies change, for `stepline contracts`. No value is kept."""
+
+from typing import Any
+
+from stepline.schemas.errors import BrokenContract
+from stepline.schemas.wire.events import Event
+from stepline.state.redis.drift import MAX_FIELDS
+from stepline.state.runs.run import Run
+from stepline.tools.contracts.check import reportable
+
+_DEEPEST = 5
+
+Place = tuple[str, ...]
+
+
+class DriftWatch:
+    def __init__(self, tool: str) -> None:
+        self._tool = tool
+        self._seen: set[Place] = set()
+        self._reported: set[str] = set()
+
+    async def note_reply(self, run: Run, body: Any) -> None:
+        places: set[Place] = set()
+        _collect(body, (), places)
+        if places <= self._seen or not (drift := run.journal.store.drift):
+            return
+        if len(self._seen) < MAX_FIELDS:
+            self._seen |= places
+        paths = set(map(reportable, places)) - self._reported
+        if paths and len(self._reported) < MAX_FIELDS:
+            await drift.note_fields(self._tool, sorted(paths)[:MAX_FIELDS])
+            self._reported |= paths
+
+    async def note_violation(self, run: Run, event: Event, error: BrokenContract) -> None:
+        run.log.warning("contract broken", tool=self._tool, reason=str(error))
+        if drift := run.journal.store.drift:
+            await drift.note_violation(self._tool, error.violations, event.task_id, event.trace_id)
+
+
+def _collect(value: Any, place: Place, places: set[Place]) -> None:
+    if isinstance(value, dict) and len(place) < _DEEPEST:
+        for key, item in value.items():
+            places.add((*place, key))
+            _collect(item, (*place, key), places)
+    elif isinstance(value, list) and len(place) < _DEEPEST:
+        for item in value:
+            _collect(item, (*place, "*"), places)

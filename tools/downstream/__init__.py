@@ -1,0 +1,1 @@
+"""The way to an outside service: credentials, quotas, retries and HTTP."""

@@ -1,0 +1,77 @@
+"""One attempt of a call, in order: credential, quota, request, masking of secrets, contract."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Callable
+from typing import Any, NoReturn, TypeVar
+
+from stepline.schemas.errors import BrokenContract, CredentialRefused, GrantGone, TryAgain
+from stepline.schemas.support import secrets
+from stepline.schemas.wire import files
+from stepline.state.runs.run import Wait
+from stepline.tools.calls import Call, ReadyTool
+from stepline.tools.downstream.credentials import Credential
+from stepline.tools.downstream.quotas import Permit
+from stepline.tools.kinds.invoker import Attempt, CallContext, RawReply
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(slots=True)
+class ReadyAttempt:
+    call: Call
+    tool: ReadyTool
+    context: CallContext
+    permit: Permit
+
+    async def send(self, check: Callable[[RawReply], T], **options: Any) -> T:
+        """Send, and return what `check` makes of the reply. The options are those of Attempt."""
+        call, tool = self.call, self.tool
+        try:
+            with secrets.in_use(self.context.token), self.permit.sending():
+                reply = await tool.invoker.invoke(Attempt(call.arguments, self.context, **options))
+                reply.body = files.masked(secrets.scrub(reply.body))
+                reply.files = reply.files and files.masked(reply.files)
+                if 200 <= reply.status < 300:
+                    await tool.drift.note_reply(call.run, reply.body)
+                return check(reply)
+        except BrokenContract as error:
+            await tool.drift.note_violation(call.run, call.event, error)
+            raise
+
+
+@contextlib.asynccontextmanager
+async def prepared(call: Call, tool: ReadyTool) -> AsyncIterator[ReadyAttempt]:
+    """All waiting happens before the block, so that a write's intent is sent at once."""
+    context, credentials = call.context(tool.definition), tool.credentials
+    credential = await _credential(call, tool, context)
+    if credential:
+        headers = context.headers | {"Authorization": f"{credential.scheme} {credential.token}"}
+        context = dataclasses.replace(context, headers=headers, token=credential.token)
+    may_be_stale = bool(credential and credential.may_be_stale)
+    per_user = bool(credentials and credentials.per_user)
+    try:
+        async with tool.limiter.admitted(call.run, call.event, per_user=per_user) as permit:
+            yield ReadyAttempt(call, tool, context, permit)
+    except CredentialRefused:
+        if credentials and credential:
+            credentials.forget(context, credential)
+            if may_be_stale:
+                raise TryAgain from None
+        if per_user:
+            await _wait_for_grant(call, "the server refuses the user's token")
+        raise
+
+
+async def _credential(call: Call, tool: ReadyTool, context: CallContext) -> Credential | None:
+    try:
+        return await tool.credentials.get(context) if tool.credentials else None
+    except GrantGone as error:
+        await _wait_for_grant(call, str(error))
+
+
+async def _wait_for_grant(call: Call, why: str) -> NoReturn:
+    """One user's trouble is no outage of the tool, so only that user's tasks wait."""
+    reason = f"user {call.event.identity.user} has no grant for {call.name}: {why}"
+    recheck_at = call.run.journal.now_ms() + int(call.execution.recheck_grant_seconds * 1000)
+    await call.run.park(Wait(reason, recheck_at, is_outage=True))

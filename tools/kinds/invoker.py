@@ -1,0 +1,69 @@
+"""What the gateway needs from any kind of tool."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepline.schemas.support.shapes import Shape
+
+NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
+
+
+@dataclass(frozen=True, slots=True)
+class CallContext:
+    """Given to a Python tool that has a parameter of this type. The model does not see it."""
+
+    task_id: str
+    tool: str
+    round: int
+    idempotency_key: str
+    headers: dict[str, str] = field(repr=False)
+    user: str | None = None
+    tenant: str | None = None
+    scope: tuple[str, ...] = ()
+    token: str | None = field(default=None, repr=False)
+
+
+@dataclass(slots=True)
+class Attempt:
+    arguments: dict[str, Any]
+    context: CallContext
+    # The parameter that names a page, or a URL that a reply gave in place of the tool's own.
+    page: dict[str, Any] = field(default_factory=dict)
+    url: str | None = None
+    # A write passes this, to be called just before anything is sent.
+    last_check: Callable[[], None] | None = None
+
+
+@dataclass(slots=True)
+class RawReply:
+    body: Any
+    status: int = 200
+    headers: Mapping[str, str] = field(default_factory=dict)
+    url: str = ""
+    # Files that came beside the body, as JSON. They are no fields, so no contract hides them.
+    files: Sequence[Any] = ()
+
+
+class Invoker:
+    #: The JSON Schema of the arguments.
+    parameters: dict[str, Any] = NO_PARAMETERS
+    description = ""
+    #: A Python function's return type.
+    returns: Shape | None = None
+
+    async def start(self) -> None:
+        """Learn what only the far end knows, before any call."""
+
+    def check(self, arguments: dict[str, Any]) -> None:
+        """Raise ValueError if the tool cannot take these arguments."""
+        raise NotImplementedError
+
+    async def invoke(self, attempt: Attempt) -> RawReply:
+        raise NotImplementedError
+
+
+def closed_shape(parameters: dict[str, Any], *also: str) -> Shape:
+    """Every argument is sent, so one that the model made up must not pass by default."""
+    properties = {name: {} for name in also} | parameters.get("properties", {})
+    return Shape({"unevaluatedProperties": False, **parameters, "properties": properties})

@@ -1,0 +1,71 @@
+"""Reasons not to make a call at all. Each raises StepFailed, which tells the model what to do."""
+
+from typing import Any
+
+from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
+from stepline.schemas.support import exact_json, expressions
+from stepline.state.journal.entries import Entry, root_of
+from stepline.state.journal.journal import UNCONFIRMED, VIOLATION, Journal
+from stepline.tools.calls import Call, ReadyTool
+
+
+def first_unconfirmed(journal: Journal) -> Entry | None:
+    """The first reply that the task needed and could not confirm."""
+    for entry in journal:
+        failed = entry.kind == "failure" and entry.value["cause"] in (UNCONFIRMED, VIOLATION)
+        if failed and not entry.value.get("optional"):
+            return entry
+    return None
+
+
+def refuse_write_on_unconfirmed_data(call: Call) -> None:
+    if failure := first_unconfirmed(call.run.journal):
+        raise StepFailed(
+            f"Nothing was sent, because the reply of {failure.value['tool']} was not confirmed.",
+            cause="writes_blocked",
+        )
+
+
+def require_prerequisites(call: Call, tool: ReadyTool) -> None:
+    if missing := [name for name in tool.definition.requires if name not in call.results]:
+        reason = f"{call.name} needs a result of {' and '.join(missing)} first."
+        raise StepFailed(reason, cause="missing_prerequisite")
+
+
+def with_bound_arguments(call: Call, tool: ReadyTool) -> dict[str, Any]:
+    if not isinstance(call.arguments, dict):
+        raise StepFailed(
+            "Invalid arguments: they must be one JSON object", cause="invalid_arguments"
+        )
+    arguments = dict(call.arguments)
+    for name, rule in tool.definition.bind.items():
+        if name in arguments:
+            reason = f"Invalid arguments: '{name}' is set for you; leave it out."
+            raise StepFailed(reason, cause="invalid_arguments")
+        try:
+            value = exact_json.round_trip(expressions.evaluate(rule, call.variables()))[1]
+        except (ExpressionError, JsonError) as error:
+            problem = error.missing if isinstance(error, ExpressionError) else "no JSON"
+            reason = f"The rule that binds '{name}' failed: {problem}."
+            raise StepFailed(reason, cause="unbound_argument") from None
+        if value is not None:
+            arguments[name] = value
+    return arguments
+
+
+def refuse_repeat(call: Call, tool: ReadyTool, earlier: list[str], window_seconds: float) -> None:
+    """`earlier` has the paths of the model's previous calls with this tool and these arguments."""
+    journal = call.run.journal
+    # Measured to when the model asked, since a call may have waited long for its turn.
+    turn = journal.get(root_of(call.path))
+    for path in reversed(earlier if window_seconds else []):
+        entry = journal.get(path)
+        if entry and entry.value.get("cause") in ("repeated_call", "missing_prerequisite"):
+            continue
+        if entry and turn and turn.at - entry.at >= window_seconds * 1000:
+            return
+        # After a write, the same read may have a new answer.
+        if entry and tool.definition.effect == "read" and journal.wrote_since(entry):
+            return
+        reason = f"{call.name} has just been called with these arguments, and was not called again."
+        raise StepFailed(reason, cause="repeated_call")

@@ -1,0 +1,1 @@
+"""Calls that change nothing, and may be repeated."""

@@ -1,0 +1,1 @@
+"""Calls that change something, and must happen once."""
