@@ -5,13 +5,11 @@ from typing import Any
 
 from stepline.schemas.definitions.memory import Memory
 from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
-from stepline.schemas.support import exact_json, expressions, secrets
-from stepline.schemas.support.expressions import Expression
-from stepline.schemas.wire import task_ids
-from stepline.schemas.wire.events import Event
+from stepline.schemas.support import Expression, exact_json, expressions, secrets
+from stepline.schemas.wire import Event, task_ids
 from stepline.schemas.wire.messages import FORMAT_VERSION
-from stepline.state.journal.entries import Entry
-from stepline.state.runs.run import Run
+from stepline.state.journal.entries import Entry, Remembered
+from stepline.state.runs import Run
 from stepline.state.store import MemoryWrite
 
 Data = dict[str, Any]
@@ -23,7 +21,7 @@ def write_of(key: bytes, stored: Data) -> MemoryWrite:
 
 def stored_in(entry: Entry) -> Data | None:
     """What an entry wrote to its key's memory, as it is on the memory topic."""
-    return entry.value.get("stored") if entry.kind == "memory" else None
+    return entry.stored if isinstance(entry, Remembered) else None
 
 
 class TaskMemory:
@@ -37,7 +35,7 @@ class TaskMemory:
     async def stored(self) -> Data:
         agent_id = task_ids.split(self._event.task_id)[0]
         raw = await self._run.journal.store.recall(agent_id, self._key)
-        return dict(exact_json.loads(raw or b"{}", max_depth=exact_json.ENVELOPE_DEPTH))
+        return dict(exact_json.load_stored(raw or b"{}"))
 
     def evaluate(self, rules: Mapping[str, Expression], memory: Data, **more: Any) -> Data:
         variables = self._event.variables | {"memory": memory} | more
@@ -55,13 +53,15 @@ class TaskMemory:
 
     async def remember(self, path: str, changes: Data) -> None:
         async def record() -> Entry:
-            return await self.record(path, await self.stored(), self.data | changes)
+            return await self.record(
+                Remembered(path=path), await self.stored(), self.data | changes
+            )
 
-        self.data = (await self._run.step(path, "memory", record))["data"]
+        self.data = (await self._run.step(path, Remembered, record)).data or {}
 
-    async def record(self, path: str, stored: Data, data: Data, **notes: Any) -> Entry:
+    async def record(self, entry: Remembered, stored: Data, data: Data) -> Entry:
         """Journal the step and write the memory, as one."""
-        journal, event, terms = self._run.journal, self._event, self._terms
+        journal, event, terms, path = self._run.journal, self._event, self._terms, entry.path
         try:
             raw, data = exact_json.round_trip(secrets.scrub(terms.trimmed(data)))
         except JsonError as error:
@@ -73,8 +73,9 @@ class TaskMemory:
         out_of_turn = journal.generation > 1 or journal.replay is not None
         is_stale = out_of_turn and stored.get("task_id") != event.task_id and place <= newest
         is_news = data != stored.get("data")
+        entry.data = data
         if is_stale or not (is_news or place > newest):
-            return await self._run.record(path, "memory", notes | {"data": data})
+            return await self._run.record(entry)
         stored = {
             "version": FORMAT_VERSION,
             "revision": max(journal.now_ms(), stored.get("revision", 0) + 1),
@@ -84,5 +85,6 @@ class TaskMemory:
             "data": data,
         }
         # Unchanged data is stored too, so that a retry of an older event sees that it is older.
-        value = notes | {"data": data} | ({"stored": stored} if is_news else {})
-        return await self._run.record(path, "memory", value, memory=write_of(self._key, stored))
+        if is_news:
+            entry.stored = stored
+        return await self._run.record(entry, write_of(self._key, stored))

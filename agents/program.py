@@ -1,20 +1,25 @@
 """An agent's definition, prepared once for all of its tasks, and what one task works with."""
 
-from stepline.agents.memory import TaskMemory
-from stepline.agents.models import routes, tool_schemas
-from stepline.agents.models.exchange import ReadyModel
-from stepline.agents.models.routes import StandIn
-from stepline.agents.models.steps import ModelSteps
-from stepline.agents.prompting.attachments import Attachments
-from stepline.schemas.definitions.model import Model
+from functools import cached_property
+
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.support.shapes import Shape
-from stepline.schemas.wire.events import Event, Intake
-from stepline.state.runs.run import Run
+from stepline.schemas.settings import KafkaNames
+from stepline.schemas.support import Shape
+from stepline.schemas.wire import Event, Intake
+from stepline.state.journal.entries import EVENT, Created
+from stepline.state.runs import Run
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.downstream.breaker import CircuitBreaker
 from stepline.tools.gateway import Gateway
 from stepline.tools.recording import Recording
+
+from .memory import TaskMemory
+from .models import routes, tool_schemas
+from .models.exchange import ReadyModel
+from .models.routes import StandIn
+from .models.steps import ModelSteps
+from .prompting.attachments import Attachments
 
 _DETAILS_PARAMETERS: dict[str, object] = {
     "type": "object",
@@ -53,6 +58,10 @@ class Program:
         for taken in self.details_tools.keys() & set(agent.tools):
             raise DefinitionError(f"Rename the tool '{taken}': key_fields generates one so named.")
         self.offers = {} if agent.handler else self._offers()
+
+    @cached_property
+    def names(self) -> KafkaNames:
+        return self.app.kafka_names(self.name)
 
     def _offers(self) -> dict[str, tool_schemas.Offered]:
         offers = {}
@@ -97,6 +106,9 @@ class Context:
         self.agent = program.agent
         self.run = run
         self.event = event
+        first = run.journal.replay or run.journal.find(EVENT, Created)
+        # Of the agent as it was when the task, or its replay, began.
+        self.version = (first and first.version) or program.version
         self.screen = program.catalogue.screen
         self.gateway = Gateway(program.catalogue, self.agent, run, event, shadow)
         self.memory = TaskMemory(self.agent.memory, run, event) if self.agent.memory else None

@@ -2,12 +2,6 @@
 
 from typing import Any
 
-from stepline.agents import admission
-from stepline.agents.handler.task import Task
-from stepline.agents.loop.turns import converse
-from stepline.agents.program import Context, Program
-from stepline.agents.records import ledger
-from stepline.agents.stored_tasks import EVENT, OUTCOME
 from stepline.schemas.definitions.agent import Fallback
 from stepline.schemas.errors import (
     ExpressionError,
@@ -19,45 +13,34 @@ from stepline.schemas.errors import (
     Suspended,
     UnusableJournal,
 )
-from stepline.schemas.support import clock, exact_json, expressions
-from stepline.schemas.support.logs import stack
-from stepline.schemas.support.secrets import brief, describe_in_code, scrub
-from stepline.schemas.wire.events import Event
+from stepline.schemas.support import brief, clock, exact_json, expressions, stack
+from stepline.schemas.support.secrets import describe_in_code, scrub
 from stepline.schemas.wire.messages import Outcome, Skip, Status
 from stepline.schemas.wire.records import bytes_to_json
-from stepline.state.journal.entries import Entry
-from stepline.state.journal.journal import UNCONFIRMED
-from stepline.state.runs.run import Run, Wait
+from stepline.state.journal import entries
+from stepline.state.runs import Wait
 from stepline.state.store import CANCEL
 from stepline.tools.calls import FALLBACK_PATH, task_variables
 from stepline.tools.policy.gates import first_unconfirmed
-from stepline.tools.recording import Recording
 from stepline.tools.writes.intents import unknown_writes
+
+from . import admission
+from .handler.task import Task
+from .loop.turns import converse
+from .program import Context
+from .records import ledger
 
 _NOT_CONFIRMED = "The information that is needed could not be confirmed."
 
 
 class Runner:
-    def __init__(
-        self,
-        program: Program,
-        run: Run,
-        event: Event,
-        has_newer: admission.HasNewer | None = None,
-        shadow: Recording | None = None,
-    ) -> None:
+    def __init__(self, context: Context, has_newer: admission.HasNewer) -> None:
+        self._context = context
         self._has_newer = has_newer
-        self._shadow = shadow
-        self._program = program
-        self._run = run
-        self._journal = run.journal
-        self._event = event
-        first = self._journal.get(EVENT)
-        self._version = (self._journal.replay or (first.value if first else {})).get(
-            "version", program.version
-        )
+        self._program, self._run, self._event = context.program, context.run, context.event
+        self._journal = context.run.journal
 
-    async def to_outcome(self) -> Entry:
+    async def to_outcome(self) -> entries.Ended:
         """Raises Suspended, OwnershipLost or UnusableJournal if there is none yet."""
         try:
             if not self._journal.cancel_requested:
@@ -77,11 +60,13 @@ class Runner:
         reason = f"Cancelled by {request.get('by')}. {request.get('reason') or ''}".strip()
         return await self._conclude("cancelled", cause="cancelled", reason=brief(reason))
 
-    async def fail(self, error: StepFailed) -> Entry:
-        status: Status = "insufficient_information" if error.cause == UNCONFIRMED else "failed"
+    async def fail(self, error: StepFailed) -> entries.Ended:
+        status: Status = (
+            "insufficient_information" if error.cause == entries.UNCONFIRMED else "failed"
+        )
         # A handler can raise this too, with any text.
         cause, reason = brief(str(error.cause)), brief(str(error))
-        output = self._message() if error.cause == UNCONFIRMED else None
+        output = self._message() if error.cause == entries.UNCONFIRMED else None
         return await self._conclude(
             status, output=output, cause=cause, reason=reason, step=error.step
         )
@@ -89,11 +74,13 @@ class Runner:
     def _message(self) -> str:
         """What stands in for an answer that rests on unconfirmed data."""
         failure = first_unconfirmed(self._journal)
-        return (failure.value.get("message") if failure else None) or _NOT_CONFIRMED
+        return (
+            failure.message if isinstance(failure, entries.CallFailure) else None
+        ) or _NOT_CONFIRMED
 
     async def _attempt(self) -> Any:
         try:
-            return await self._run.drive(self._code())
+            return await self._run.execute(self._code())
         except (StepFailed, Suspended, Skipped, OwnershipLost, UnusableJournal):
             raise
         except Exception as error:
@@ -101,7 +88,7 @@ class Runner:
 
     async def _code(self) -> Any:
         """Whatever the model or the handler makes of an unconfirmed reply, it ends the task."""
-        context = Context(self._program, self._run, self._event, self._shadow)
+        context = self._context
         await admission.admit(context, self._has_newer)
         try:
             output = await (self._handle(context) if context.agent.handler else converse(context))
@@ -121,8 +108,8 @@ class Runner:
         failure = first_unconfirmed(self._journal)
         if failure is None:
             return
-        cause, reason = failure.value["cause"], failure.value["reason"]
-        if cause == UNCONFIRMED and context.agent.fallback:
+        cause, reason = failure.cause, failure.reason
+        if cause == entries.UNCONFIRMED and context.agent.fallback:
             try:
                 await self._fall_back(context, context.agent.fallback)
             except (StepFailed, ExpressionError, JsonError) as error:
@@ -133,7 +120,7 @@ class Runner:
         gateway = context.gateway
         variables = task_variables(self._run, self._event, gateway.results)
         variables["message"] = self._message()
-        given = {name: expressions.evaluate(r, variables) for name, r in fallback.arguments.items()}
+        given = expressions.evaluate_all(fallback.arguments, variables)
         key = gateway.identify(FALLBACK_PATH, {})
         await gateway.call(FALLBACK_PATH, 0, fallback.tool, exact_json.round_trip(given)[1], key)
 
@@ -141,7 +128,7 @@ class Runner:
         program = self._program
         handler: Any = program.agent.handler
         try:
-            result = await handler(Task(context, self._version))
+            result = await handler(Task(context))
         except SystemExit as error:
             raise RuntimeError("the handler called sys.exit") from error
         except ExceptionGroup as group:
@@ -165,9 +152,11 @@ class Runner:
         if attempts > execution.max_retries:
             return StepFailed(reason, cause="handler_error")
         retry_at = self._journal.now_ms() + execution.backoff_ms(attempts)
-        details = {"reason": reason, "retry_at": retry_at}
-        await self._journal.append(f"/attempt{attempts}", "attempt", details)
-        self._run.waits = [Wait(reason, retry_at)]
+        attempt = entries.FailedAttempt(
+            path=f"/attempt{attempts}", reason=reason, retry_at=retry_at
+        )
+        await self._journal.append(attempt)
+        self._run.waiting.parked = [Wait(reason, retry_at)]
         return Suspended()
 
     def _about(self) -> dict[str, Any]:
@@ -183,11 +172,11 @@ class Runner:
             "finished_at": clock.to_text(self._journal.now_ms()),
         }
 
-    async def _conclude(self, status: Status, *, step: str = "", **details: Any) -> Entry:
+    async def _conclude(self, status: Status, *, step: str = "", **details: Any) -> entries.Ended:
         event, journal = self._event, self._journal
         details |= {
-            "agent_version": self._version,
-            "replay": journal.replay["id"] if journal.replay else None,
+            "agent_version": self._context.version,
+            "replay": journal.replay.id if journal.replay else None,
             "user": event.identity.user,
             "tenant": event.identity.tenant,
             "task_type": event.task_type,
@@ -198,8 +187,9 @@ class Runner:
         }
         return await self._record(Outcome.model_validate(self._about() | details), step)
 
-    async def _record(self, ending: Outcome | Skip, step: str) -> Entry:
-        # Kept as text, so that every delivery has the same bytes whichever release sends it.
+    async def _record(self, ending: Outcome | Skip, step: str) -> entries.Ended:
         message = exact_json.dumps(ending.model_dump()).decode()
-        value = {"status": ending.status, "step": step, "message": message}
-        return await self._run.record(OUTCOME, "outcome", value)
+        ended = entries.Ended(
+            path=entries.OUTCOME, status=ending.status, step=step, message=message
+        )
+        return await self._run.record(ended)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import orjson
 
-from stepline.schemas.wire.events import Event
-from stepline.state.journal.entries import Entry
+from stepline.schemas.wire import Event
+from stepline.state.journal.entries import AboutCall, AboutModel, CallFailure, CallResult, Entry
 
 # A row is named by task type, tenant, kind and name. Its last number is kept as a maximum.
 COLUMNS = {
@@ -21,17 +21,15 @@ COLUMNS = {
 def rows(event: Event, entries: Sequence[Entry], tasks: int = 1) -> list[bytes]:
     sums = {("task", ""): [tasks, 0]}
     for entry in entries:
-        if not entry.usage:
-            continue
-        if "model" in entry.value:
-            row = sums.setdefault(("model", entry.value["model"]), [0] * len(COLUMNS["model"]))
+        if isinstance(entry, AboutModel) and entry.usage:
+            row = sums.setdefault(("model", entry.model), [0] * len(COLUMNS["model"]))
             for place, column in enumerate(COLUMNS["model"]):
                 row[place] += entry.usage.get(column, 0)
-        else:
+        elif isinstance(entry, AboutCall) and entry.usage:
             # A model can make up any number of names.
-            known = entry.value.get("cause") != "unknown_tool"
-            row = sums.setdefault(("tool", entry.value["tool"] if known else ""), [0, 0, 0])
-            size = entry.value.get("bytes", 0)
+            unknown = isinstance(entry, CallFailure) and entry.cause == "unknown_tool"
+            row = sums.setdefault(("tool", "" if unknown else entry.tool), [0, 0, 0])
+            size = entry.size if isinstance(entry, CallResult) else 0
             row[:] = row[0] + 1, row[1] + size, max(row[2], size)
     labels = (event.task_type, event.identity.tenant)
     return [

@@ -3,27 +3,15 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from stepline.agents.program import Program
-from stepline.consumers import preflight
-from stepline.consumers.dispatch.executor import Executor, Observer
-from stepline.consumers.dispatch.heartbeat import Heartbeat
-from stepline.consumers.dispatch.quarantine import Quarantine
-from stepline.consumers.dispatch.scheduler import Scheduler
-from stepline.consumers.dispatch.supervisor import Supervisor
-from stepline.consumers.group.assignment import Assignment
-from stepline.consumers.group.member import Member
-from stepline.consumers.group.rewinds import Rewinds
-from stepline.consumers.output.announcer import Announcer
-from stepline.consumers.output.outbox import Outbox
-from stepline.consumers.replays.replayer import Replayer
-from stepline.producers.kafka.reader import Reader
-from stepline.producers.kafka.sender import Sender
-from stepline.schemas.settings import KafkaNames
-from stepline.schemas.support.logs import log
-from stepline.state.redis.store import RedisStore
-from stepline.tools.downstream.transport import Transport
+
+from .dispatch.executor import Executor, Observer
+from .dispatch.heartbeat import Heartbeat
+from .dispatch.supervisor import Supervisor
+from .group.member import Member
+from .process import Process
+from .replays.replayer import Replayer
 
 _COUNTS_INTERVAL_SECONDS = 10
 # Slow calls end after the group has been left, so that they do not hold whole partitions up.
@@ -32,70 +20,18 @@ _WEDGED_SECONDS = 120
 _ANSWERED_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Shared:
-    """What the agents of one process have in common."""
-
-    worker: str
-    servers: str
-    store: RedisStore
-    reader: Reader
-    sender: Sender
-    transport: Transport
-    quarantine: Quarantine
-
-
 class AgentWorker:
-    def __init__(
-        self, program: Program, names: KafkaNames, shared: Shared, observers: Sequence[Observer]
-    ) -> None:
-        self.program, self.names = program, names
-        app, agent = program.app, program.agent
-        self._log = log.bind(agent=program.name)
-        self._quarantine = shared.quarantine
-        self._drain_seconds = app.worker.drain_seconds
-        outbox = Outbox(shared.sender, program.name, names)
-        announcer = Announcer(program.name, outbox, app.approval_webhook, shared.transport)
-        store, worker, control = shared.store, shared.worker, shared.store.control(program.id)
-        rewinds = Rewinds(control)
-        executor = self._executor = Executor(
-            program, worker, store, outbox, announcer, shared.quarantine, rewinds, observers
-        )
-        scheduler = self._scheduler = Scheduler(executor, agent.max_in_flight)
-        executor.on_successor, executor.waiting_with = scheduler.wake, scheduler.waiting_with
-        self.counts, self._draining = executor.counts, False
-        detector, admin = store.loss_detector(program.id, worker), shared.reader.admin
-        self.supervisor = supervisor = Supervisor(
-            worker,
-            names.group,
-            admin,
-            control,
-            detector,
-            executor,
-            scheduler,
-            lambda: store.register_agent(program.id, preflight.facts(app, program.name)),
-            self._log,
-        )
+    def __init__(self, program: Program, process: Process, observers: Sequence[Observer]) -> None:
+        self.program = program
+        self._executor = executor = Executor(program, process, observers)
+        self._scheduler, self._log, self.counts = executor.scheduler, executor.log, executor.counts
+        self.supervisor = supervisor = Supervisor(executor)
         self._replayer = Replayer(
-            program,
-            names,
-            worker,
-            store,
-            shared.reader,
-            lambda: bool(supervisor.paused or self._draining),
+            program, process, lambda: bool(supervisor.paused or self._draining)
         )
+        self._member = Member(executor, supervisor)
+        self._drain_seconds, self._draining = program.app.worker.drain_seconds, False
         self._servers_back_at = time.monotonic()
-        self._heartbeat = Heartbeat(program, shared.worker, shared.store, executor, scheduler)
-        self._member = Member(
-            shared.servers,
-            names.group,
-            agent.topics,
-            app.worker.session_timeout_seconds,
-            lambda consumer, tps: Assignment(
-                consumer, tps, agent, scheduler, outbox, supervisor, rewinds, self._log
-            ),
-            self._log,
-        )
 
     def why_wedged(self) -> str | None:
         """What a restart would cure. An outage of a model, a tool, Kafka or Redis is not that."""
@@ -106,9 +42,9 @@ class AgentWorker:
             return None
         if min(self._member.silent_seconds, now - self._servers_back_at) > _WEDGED_SECONDS:
             return "it has stopped reading, although Kafka answers"
-        runs = list(filter(None, self._executor.attempts.values()))
+        runs = list(filter(None, self._executor.runs.values()))
         idle_ms = self.program.app.agent_session.idle_ttl_seconds * 1000
-        stuck = [r for r in runs if r.journal.now_ms() - r.moved_at > idle_ms]
+        stuck = [r for r in runs if r.journal.now_ms() - r.waiting.moved_at > idle_ms]
         return (
             "every slot holds a stalled task"
             if len(stuck) >= self.program.agent.max_in_flight
@@ -127,7 +63,7 @@ class AgentWorker:
         try:
             async with asyncio.TaskGroup() as group:
                 member = group.create_task(self._member.run())
-                parts = (self._heartbeat, self.supervisor, self._replayer)
+                parts = (Heartbeat(self._executor), self.supervisor, self._replayer)
                 helpers = [
                     group.create_task(job) for job in (*(p.run() for p in parts), self._report())
                 ]
@@ -144,7 +80,7 @@ class AgentWorker:
         self._log.info("draining")
         self._draining = True
         self._scheduler.close()
-        self._quarantine.hand_over_all()
+        self._executor.process.quarantine.hand_over_all()
         in_group = min(_DRAIN_IN_GROUP_SECONDS, self._drain_seconds)
         await self._scheduler.wait_idle(in_group)
         member.cancel()

@@ -7,12 +7,11 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 
-from stepline.consumers.group import positions
-from stepline.producers.kafka import topics
-from stepline.producers.kafka.connection import client_options
-from stepline.schemas.definitions.app import App
-from stepline.schemas.definitions.parts import DAY
+from stepline.producers.kafka import client_options, topics
+from stepline.schemas.definitions import DAY, App
 from stepline.schemas.errors import SteplineError
+
+from .group import positions
 
 KEPT_SECONDS = 30 * DAY
 

@@ -5,21 +5,20 @@ import contextlib
 from collections.abc import Collection
 
 from stepline.agents.program import Program
-from stepline.consumers import preflight
-from stepline.consumers.agent_worker import AgentWorker, Shared
-from stepline.consumers.dispatch.executor import Observer
-from stepline.consumers.dispatch.quarantine import Quarantine
-from stepline.consumers.replays.replayer import Replayer
-from stepline.consumers.telemetry import traces
-from stepline.producers.kafka.reader import Reader, reading
-from stepline.producers.kafka.sender import Sender
+from stepline.producers.kafka import Sender, reading
 from stepline.schemas import settings
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support.logs import log
+from stepline.schemas.support import log
 from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.downstream.transport import Transport
+
+from . import preflight
+from .agent_worker import AgentWorker
+from .dispatch.executor import Observer
+from .process import Process
+from .replays.replayer import Replayer
+from .telemetry import traces
 
 
 async def run_worker(
@@ -27,8 +26,8 @@ async def run_worker(
 ) -> None:
     """Work until `stop` is set, then drain. Metrics and probes are served at `listen`."""
     async with contextlib.AsyncExitStack() as stack:
-        programs, store, reader = await _connect(app, names, stack)
-        servers, catalogue = settings.kafka_servers(), programs[0].catalogue
+        programs, process = await _connect(app, names, stack)
+        servers, store, reader = settings.kafka_servers(), process.store, process.reader
         for risk in await store.durability_risks():
             log.warning("redis may lose journals", reason=risk)
 
@@ -38,61 +37,49 @@ async def run_worker(
             await preflight.refuse_unplanned_backlog(reader.admin, servers, app, name, group)
             await store.register_agent(app.agent_id(name), preflight.facts(app, name))
 
-        sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
-        shared = Shared(
-            settings.process_name(),
-            servers,
-            store,
-            reader,
-            sender,
-            catalogue.transport,
-            Quarantine(),
-        )
         observers: dict[str, list[Observer]] = {name: [] for name in names}
-        agents = [
-            AgentWorker(p, app.kafka_names(p.name), shared, observers[p.name]) for p in programs
-        ]
+        agents = [AgentWorker(program, process, observers[program.name]) for program in programs]
         if traces.is_configured():
             exporter = stack.enter_context(contextlib.closing(traces.Traces()))
             for name, own in observers.items():
                 own.append(exporter.observer(name, app.kafka_names(name).group))
         if listen:
-            from stepline.consumers.telemetry import metrics, monitoring
             from stepline.producers.serving import listening
+
+            from .telemetry import metrics, monitoring
 
             measures = metrics.Metrics(app)
             for name, own in observers.items():
                 own.append(measures.observer(name))
-            server = monitoring.routes(agents, shared, catalogue, measures)
+            server = monitoring.routes(agents, process, measures)
             await stack.enter_async_context(listening(server, *listen))
-        log.info("started", worker=shared.worker, agents=list(names))
+        log.info("started", worker=process.name, agents=list(names))
         await _run_all(agents, stop)
 
 
 async def run_shadow_worker(app: App, names: Collection[str], stop: asyncio.Event) -> None:
     """Serve the shadow runs of a definition that is not live. It takes no event and no task."""
     async with contextlib.AsyncExitStack() as stack:
-        programs, store, reader = await _connect(app, names, stack)
-        worker = settings.process_name()
-        log.info("started", worker=worker, versions={p.name: p.version for p in programs})
+        programs, process = await _connect(app, names, stack)
+        log.info("started", worker=process.name, versions={p.name: p.version for p in programs})
         for program in programs:
-            own = app.kafka_names(program.name)
-            replayer = Replayer(program, own, worker, store, reader, stop.is_set, only_shadow=True)
+            replayer = Replayer(program, process, stop.is_set, only_shadow=True)
             stack.callback(asyncio.create_task(replayer.run()).cancel)
         await stop.wait()
 
 
 async def _connect(
     app: App, names: Collection[str], stack: contextlib.AsyncExitStack
-) -> tuple[list[Program], RedisStore, Reader]:
+) -> tuple[list[Program], Process]:
     servers, redis_url = settings.kafka_servers(), settings.redis_url()
-    transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
-    catalogue = await stack.enter_async_context(contextlib.aclosing(Catalogue(app, transport)))
+    catalogue = await stack.enter_async_context(contextlib.aclosing(Catalogue(app)))
     await catalogue.start(names)
     programs = [Program(catalogue, name) for name in names]
     store = await RedisStore.open(redis_url, settings.namespace(), patient=True)
     stack.push_async_callback(store.aclose)
-    return programs, store, await stack.enter_async_context(reading(servers))
+    reader = await stack.enter_async_context(reading(servers))
+    sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
+    return programs, Process(settings.process_name(), store, reader, sender)
 
 
 async def _run_all(agents: list[AgentWorker], stop: asyncio.Event) -> None:

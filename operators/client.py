@@ -5,17 +5,17 @@ import os
 from collections.abc import Collection
 from typing import Any, Self
 
-from stepline.operators import costs, dead_letters, diagnosis, overview, reports, retrying
-from stepline.operators.reports import Report
-from stepline.operators.servers import Servers
 from stepline.schemas import settings
 from stepline.schemas.errors import JsonError, ShapeError, SteplineError
-from stepline.schemas.support import clock, exact_json
-from stepline.schemas.support.shapes import Shape
+from stepline.schemas.support import Shape, clock, exact_json
 from stepline.schemas.wire import task_ids
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import CANCEL
 from stepline.tools import audit
+
+from . import costs, dead_letters, diagnosis, overview, reports, retrying
+from .reports import Report
+from .servers import Servers
 
 _YES_OR_NO = ("approval", "confirmation", "budget")
 
@@ -111,7 +111,7 @@ class Client:
     async def diagnose(self, task_id: str) -> Report:
         """The count of each list of records at each hop, and the hop that lost any."""
         _, journal = await reports.journal_of(self._servers, task_id)
-        return diagnosis.diagnose(list(journal), (await self.task(task_id))["outcome"])
+        return diagnosis.diagnose(journal)
 
     async def contracts(self, tool: str | None = None) -> list[Report]:
         """For each tool, its contract's violations and the fields that are new."""

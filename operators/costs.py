@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from stepline.agents.spending import COLUMNS
-from stepline.operators import prices
-from stepline.operators.servers import Servers
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import clock
+
+from . import prices
+from .servers import Servers
 
 Row = dict[str, Any]
 DIMENSIONS = ("agent", "task_type", "tenant", "model", "tool")
@@ -63,27 +64,18 @@ async def report(servers: Servers, days: int, agent: str | None) -> Row:
     rows = [row for part in found for row in part]
     now, before = ([r for r in rows if r["day"] in half] for half in (span[days:], span[:days]))
     by = {dimension: _by(dimension, now, before) for dimension in DIMENSIONS}
-    wordiness = Counter(
-        {
-            r["name"]: (r["input_tokens"] + r["output_tokens"]) // r["tasks"]
-            for r in by["task_type"]
-            if r["tasks"] and r["name"]
-        }
-    )
-    largest = Counter({row["name"]: row["largest_result_bytes"] for row in by["tool"]})
+    types = [r for r in by["task_type"] if r["tasks"] and r["name"]]
+    per_task = {r["name"]: (r["input_tokens"] + r["output_tokens"]) // r["tasks"] for r in types}
+    wordiest = (+Counter(per_task)).most_common(_POINTED_OUT)
+    largest = +Counter({row["name"]: row["largest_result_bytes"] for row in by["tool"]})
     return {
         "from": _date(span[days]),
         "to": _date(today),
         "total": _sum(now) | {"before": _sum(before)},
         "days": [{"day": _date(d)} | _sum([r for r in rows if r["day"] == d]) for d in span],
         "by": by,
-        "wordiest": [
-            {"task_type": n, "tokens_per_task": v}
-            for n, v in (+wordiness).most_common(_POINTED_OUT)
-        ],
-        "largest_results": [
-            {"tool": n, "bytes": v} for n, v in (+largest).most_common(_POINTED_OUT)
-        ],
+        "wordiest": [{"task_type": n, "tokens_per_task": v} for n, v in wordiest],
+        "largest_results": [{"tool": n, "bytes": v} for n, v in largest.most_common(_POINTED_OUT)],
     }
 
 

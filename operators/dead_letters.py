@@ -7,21 +7,23 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection
 from typing import Any
 
-from stepline.operators import retrying
-from stepline.operators.replays import launching
-from stepline.operators.servers import Servers
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import clock, exact_json, scratch
-from stepline.schemas.wire.records import Record
+from stepline.schemas.wire import Record
+
+from . import retrying
+from .replays import launching
+from .servers import Servers
 
 Letter = dict[str, Any]
 # These have no event that could run: a redrive would do nothing.
 _WITHOUT_EVENT = ("records_lost", "partition_reset", "unreadable_record", "id_conflict")
 _RATE = 50
+_NOTE_IF_NEW = "INSERT OR IGNORE INTO seen VALUES (?)"
 
 
 def _letter(agent_id: str, record: Record) -> Letter:
-    letter = exact_json.loads(record.value or b"", max_depth=exact_json.ENVELOPE_DEPTH)
+    letter = exact_json.load_stored(record.value or b"")
     origin = [*letter["position"].values(), (letter["record"] or {}).get("timestamp")]
     own = {
         "id": f"{agent_id}:{record.partition}:{record.offset}",
@@ -46,14 +48,9 @@ async def _open_letters(
     for agent_id, facts in (await servers.agents(agent)).items():
         with scratch.database("seen (event PRIMARY KEY)") as seen:
             async for batch in reader.scan(await reader.bounds([facts["kafka"]["dead_letters"]])):
-                letters = [
-                    letter
-                    for letter in (_letter(agent_id, record) for record in batch)
-                    if cause in (None, letter["cause"])
-                    and seen.execute(
-                        "INSERT OR IGNORE INTO seen VALUES (?)", (letter["event"],)
-                    ).rowcount
-                ]
+                letters = [_letter(agent_id, record) for record in batch]
+                letters = [x for x in letters if cause in (None, x["cause"])]
+                letters = [x for x in letters if seen.execute(_NOTE_IF_NEW, (x["event"],)).rowcount]
                 states = await asyncio.gather(*(_is_open(servers, agent_id, x) for x in letters))
                 for letter, is_open in zip(letters, states, strict=True):
                     if is_open:

@@ -1,12 +1,11 @@
 """Walks a task's records from their source to its answer, and names the hop that lost any."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from stepline.agents.models import integrity
 from stepline.agents.records import ledger
 from stepline.schemas.wire.messages import RecordCounts
-from stepline.state.journal.entries import Entry
+from stepline.state.journal import Journal, entries
 
 Report = dict[str, Any]
 
@@ -29,94 +28,88 @@ _ADVICE = {
 }
 
 
-def diagnose(journal: Sequence[Entry], outcome: Report | None) -> Report:
-    """`journal` holds the entries that stand, without those that a retry has superseded."""
-    by_path = {entry.path: entry for entry in journal}
-    loss = _first_loss(journal, outcome)
-    turns = [e for e in journal if e.kind in ("model", "failure") and "sent" in e.value]
-    lists = [_follow(counts, by_path, turns) for counts in ledger.counts(journal)]
-    return {"lost": loss, "lists": lists, "requests": [_request(entry) for entry in turns]}
+def diagnose(journal: Journal) -> Report:
+    lists = [_follow(counts, journal) for counts in ledger.counts(journal)]
+    requests = list(map(_request, journal.all(entries.AboutModel)))
+    return {"lost": _first_loss(journal), "lists": lists, "requests": requests}
 
 
-def _first_loss(journal: Sequence[Entry], outcome: Report | None) -> Report | None:
-    failures = [(e.path, e.value) for e in journal if e.kind == "failure"]
-    if outcome and outcome["cause"]:
-        failures.append(("outcome", outcome))
-    for step, failure in failures:
-        incident: Report = failure.get("incident", {})
-        hop = incident.get("hop") or _HOP_OF_CAUSE.get(failure["cause"])
-        if hop:
-            found = {"hop": hop, "step": step, "reason": failure["reason"], "advice": _ADVICE[hop]}
-            return incident | found
+def _first_loss(journal: Journal) -> Report | None:
+    failures = [(e.path, e.cause, e.reason, e.incident or {}) for e in journal.all(entries.Failure)]
+    for outcome in (ended.outcome for ended in journal.all(entries.Ended)):
+        failures.append(("outcome", str(outcome.cause), str(outcome.reason), {}))
+    for step, cause, reason, incident in failures:
+        if hop := incident.get("hop") or _HOP_OF_CAUSE.get(cause):
+            return incident | {"hop": hop, "step": step, "reason": reason, "advice": _ADVICE[hop]}
     return None
 
 
-def _follow(counts: RecordCounts, journal: dict[str, Entry], turns: list[Entry]) -> Report:
-    first = journal[f"{counts.step}/fit1"].value
-    call = journal.get(counts.step)
-    source = call.value["source"] if call else first
-    own = [e for e in journal.values() if e.path.startswith(f"{counts.step}/")]
-    received = _received(counts, source["ids"], own)
-    cited = journal[ledger.CITED].value.get(counts.source, []) if ledger.CITED in journal else []
-    used = {*cited, *(i for e in own if e.kind == "batch" for i in e.value.get("verdicts", ()))}
-    marks = [e.path.rpartition("/")[2] for e in own if e.kind == "batch"]
-    planned = sum(len(e.value.get("batches", ())) for e in own if e.kind == "fit")
+def _follow(counts: RecordCounts, journal: Journal) -> Report:
+    below = f"{counts.step}/"
+    fits = [fit for fit in journal.all(entries.Fit) if fit.path.startswith(below)]
+    batches = [batch for batch in journal.all(entries.Batch) if batch.path.startswith(below)]
+    call = journal.find(counts.step, entries.CallResult)
+    source = call.source if call else None
+    ids = source["ids"] if source else fits[0].ids
+    received = _received(counts, ids, fits, journal)
+    used = {*ledger.cited(journal, counts.source), *(i for b in batches for i in b.verdicts)}
+    marks = [batch.path.rpartition("/")[2] for batch in batches]
     return counts.model_dump() | {
-        "stated_total": source.get("total"),
-        "is_counted": source.get("is_counted", True),
-        "pages": source.get("pages"),
-        "identity": source.get("identity"),
-        "parameters": source.get("parameters"),
-        "choices": [e.value["as"] for e in own if e.kind == "fit"],
+        "stated_total": source and source["total"],
+        "is_counted": source is None or source["is_counted"],
+        "pages": source and source["pages"],
+        "identity": source and source["identity"],
+        "parameters": source and source["parameters"],
+        "choices": [fit.form for fit in fits],
         "batches": {
-            "pending": planned - marks.count("started"),
+            "pending": sum(len(fit.batches or ()) for fit in fits) - marks.count("started"),
             "in_progress": marks.count("started") - marks.count("done"),
             "done": marks.count("done"),
         },
-        "control_characters": first.get("control_characters", 0),
-        "with_control_characters": first.get("with_control_characters", []),
-        "never_received": [i for i in source["ids"] if i not in received],
-        "received_but_not_used": [i for i in source["ids"] if i in received and i not in used],
-        "capture": _compare_captures(counts.source, own, turns, source["ids"]),
+        "control_characters": fits[0].control_characters,
+        "with_control_characters": fits[0].with_control_characters,
+        "never_received": [i for i in ids if i not in received],
+        "received_but_not_used": [i for i in ids if i in received and i not in used],
+        "capture": _compare_captures(counts, journal, ids),
     }
 
 
-def _received(counts: RecordCounts, ids: list[str], own: list[Entry]) -> set[str]:
+def _received(
+    counts: RecordCounts, ids: list[str], fits: list[entries.Fit], journal: Journal
+) -> set[str]:
     """The IDs in requests that passed every check."""
     if counts.shown_as != "batches":
         return set(ids if counts.in_requests else ())
-    plan = next(e for e in own if e.kind == "fit" and e.value["as"] == "batches")
-    paths, start, found = {entry.path for entry in own}, 0, set()
-    for number, size in enumerate(plan.value["batches"], 1):
-        if f"{plan.path}/batch{number}/done" in paths:
+    plan, start, found = next(fit for fit in fits if fit.form == "batches"), 0, set()
+    for number, size in enumerate(plan.batches or (), 1):
+        if journal.get(f"{plan.path}/batch{number}/done"):
             found.update(ids[start : start + size])
         start += size
     return found
 
 
-def _compare_captures(
-    name: str, own: list[Entry], turns: list[Entry], ids: list[str]
-) -> Report | None:
-    bodies = [turn.value["sent"]["body"] for turn in turns if "body" in turn.value["sent"]]
+def _compare_captures(counts: RecordCounts, journal: Journal, ids: list[str]) -> Report | None:
+    bodies = [turn.sent["body"] for turn in journal.all(entries.AboutModel) if "body" in turn.sent]
     if not bodies:
         return None
-    sent = {
-        integrity.id_of(r) for body in bodies for r in integrity.lists_in_body(body).get(name, [])
-    }
-    pages = [e.value for e in own if e.kind == "page" and "reply" in e.value]
+    lists = (integrity.lists_in_body(body).get(counts.source, []) for body in bodies)
+    sent = {integrity.id_of(record) for records in lists for record in records}
+    pages = [
+        p for p in journal.all(entries.Page) if p.parent == counts.step and p.reply is not None
+    ]
     return {
         "replies": len(pages),
-        "in_replies": sum(len(page["ids"]) for page in pages) if pages else len(ids),
+        "in_replies": sum(len(page.ids) for page in pages) if pages else len(ids),
         "in_requests": len(sent),
         "missing": [record_id for record_id in ids if record_id not in sent],
     }
 
 
-def _request(entry: Entry) -> Report:
-    sent = {name: value for name, value in entry.value["sent"].items() if name != "body"}
-    usage = entry.usage or {}
-    return {"step": entry.path, "model": entry.value["model"], **sent} | {
+def _request(turn: entries.AboutModel) -> Report:
+    sent = {name: value for name, value in turn.sent.items() if name != "body"}
+    usage = turn.usage or {}
+    return {"step": turn.path, "model": turn.model, **sent} | {
         "reported_tokens": usage.get("input_tokens"),
         "output_tokens": usage.get("output_tokens"),
-        "result": entry.value.get("cause", "ok"),
+        "result": (isinstance(turn, entries.Failure | entries.ModelTurn) and turn.cause) or "ok",
     }

@@ -11,24 +11,26 @@ from aiokafka.errors import KafkaError
 from stepline.agents.program import Program
 from stepline.consumers import preflight
 from stepline.consumers.dispatch import supervisor
-from stepline.operators import model_checks
-from stepline.producers.kafka import topics, unsupported
-from stepline.producers.kafka.reader import Reader, reading
+from stepline.producers.kafka import Reader, reading, topics, unsupported
 from stepline.schemas import settings
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import GrantGone, SteplineError, Uncertain
 from stepline.schemas.support import hosts, secrets
 from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.downstream.transport import Transport
 from stepline.tools.kinds.invoker import CallContext
+
+from . import model_checks
 
 _SECONDS = 20
 _FAULTS = (SteplineError, KafkaError, Uncertain, GrantGone, OSError)
 
 
+Level = Literal["ok", "warning", "error"]
+
+
 class Finding(NamedTuple):
-    level: Literal["ok", "warning", "error"]
+    level: Level
     subject: str
     text: str
 
@@ -40,8 +42,7 @@ async def examine(app: App, report: Callable[[Finding], None]) -> None:
         reader = await doctor.attempt("Kafka", doctor.kafka())
         for name in app.agents if reader else ():
             await doctor.attempt(f"agent {name}", doctor.agent(name, reader, store))
-        transport = await stack.enter_async_context(contextlib.aclosing(Transport()))
-        if catalogue := await doctor.attempt("tools", doctor.catalogue(transport)):
+        if catalogue := await doctor.attempt("tools", doctor.catalogue()):
             for name in app.agents:
                 await doctor.models(name, catalogue)
             for name in app.tools:
@@ -58,6 +59,9 @@ class _Doctor:
         self._report = report
         self._stack = stack
 
+    def _say(self, level: Level, subject: str, text: str) -> None:
+        self._report(Finding(level, subject, text))
+
     async def attempt(self, subject: str, check: Awaitable[Any], fix: str = "") -> Any:
         try:
             async with asyncio.timeout(_SECONDS):
@@ -65,11 +69,7 @@ class _Doctor:
         except _FAULTS as error:
             is_ours = isinstance(error, SteplineError | Uncertain)
             problem = secrets.brief(str(error)) if is_ours else secrets.describe(error)
-            self._report(
-                Finding(
-                    "error", subject, f"{problem.rstrip('.')}. {fix}".strip().replace("\n", " ")
-                )
-            )
+            self._say("error", subject, f"{problem.rstrip('.')}. {fix}".strip().replace("\n", " "))
             return None
 
     async def redis(self) -> RedisStore:
@@ -83,20 +83,17 @@ class _Doctor:
             ) from None
         risks = await store.durability_risks()
         for risk in risks:
-            self._report(Finding("warning", "Redis", risk))
-        self._report(
-            Finding(
-                "ok", "Redis", "It runs our scripts" + ", and keeps every write" * (not risks) + "."
-            )
+            self._say("warning", "Redis", risk)
+        self._say(
+            "ok", "Redis", "It runs our scripts" + ", and keeps every write" * (not risks) + "."
         )
         return store
 
     async def kafka(self) -> Reader:
         reader = await self._stack.enter_async_context(reading(settings.kafka_servers()))
-        ingested = [s.topic for s in (*self._app.streams.values(),)] + [
-            r.topic for r in self._app.webhooks.values()
-        ]
-        self._report(Finding("ok", "Kafka", "It answers, and accepts this client."))
+        ingested = [stream.topic for stream in self._app.streams.values()]
+        ingested += [route.topic for route in self._app.webhooks.values()]
+        self._say("ok", "Kafka", "It answers, and accepts this client.")
         await self.attempt("ingest", topics.require(reader.admin, ingested))
         return reader
 
@@ -111,70 +108,53 @@ class _Doctor:
         ):
             findings.append(("error", supervisor.LOST))
         for level, text in findings:
-            self._report(Finding(level, f"agent {name}", text))
+            self._say(level, f"agent {name}", text)
         await preflight.refuse_unplanned_backlog(admin, settings.kafka_servers(), app, name, group)
         if all(level != "error" for level, _ in findings):
-            self._report(
-                Finding("ok", f"agent {name}", "Its topics, group and rights are in order.")
-            )
+            self._say("ok", f"agent {name}", "Its topics, group and rights are in order.")
 
-    async def _topics(
-        self, name: str, reader: Reader
-    ) -> AsyncIterator[tuple[Literal["warning", "error"], str]]:
+    async def _topics(self, name: str, reader: Reader) -> AsyncIterator[tuple[Level, str]]:
         agent, own = self._app.agents[name], preflight.own_topics(self._app, name)
         existing, names = await topics.partition_counts(reader.admin), self._app.kafka_names(name)
         if missing := {topic: config for topic, config in own.items() if topic not in existing}:
             await topics.create_missing(reader.admin, missing, 1, only_check=True)
-        for problem in await unsupported.missing_rights(
-            reader.admin,
-            names.group,
-            [t for t in agent.topics if t in existing],
-            own.keys() & existing.keys(),
-        ):
+        read, written = [t for t in agent.topics if t in existing], own.keys() & existing.keys()
+        for problem in await unsupported.missing_rights(reader.admin, names.group, read, written):
             yield "error", problem
         window_ms = agent.deduplicate_seconds * 1000
-        for topic in [
-            t
-            for t in (*agent.topics, names.outcomes, names.journals, names.parked)
-            if t in existing
-        ]:
+        for topic in filter(
+            existing.get, (*agent.topics, names.outcomes, names.journals, names.parked)
+        ):
             kept_ms = await _retention_ms(reader, topic)
             if kept_ms is None:
-                yield (
-                    "warning",
-                    f"{topic} hides its retention. Allow DescribeConfigs on it.",
-                )
+                yield "warning", f"{topic} hides its retention. Allow DescribeConfigs on it."
             elif topic in own and kept_ms < window_ms:
+                short = f"{topic} is kept for less than deduplicate_seconds, so a recovery could"
                 yield (
                     "error",
-                    (
-                        f"{topic} is kept for less than deduplicate_seconds, so a recovery could "
-                        f"repeat writes. Set its retention.ms to {window_ms:.0f} or more."
-                    ),
+                    f"{short} repeat writes. Set its retention.ms to {window_ms:.0f} or more.",
                 )
             elif topic not in own and kept_ms > window_ms:
+                long = (
+                    f"{topic} is kept for longer than deduplicate_seconds, so setting offsets far"
+                )
                 yield (
                     "warning",
-                    (
-                        f"{topic} is kept for longer than deduplicate_seconds, so setting offsets "
-                        "far back pauses the agent. Raise that, or use `stepline replay`."
-                    ),
+                    f"{long} back pauses the agent. Raise that, or use `stepline replay`.",
                 )
 
     async def models(self, name: str, catalogue: Catalogue) -> None:
         try:
             program = Program(catalogue, name)
         except SteplineError as error:
-            self._report(Finding("error", f"agent {name}", str(error)))
+            self._say("error", f"agent {name}", str(error))
             return
         for model in program.models:
             async for level, text in model_checks.check(program, model):
-                self._report(Finding(level, f"model {model.definition.name}", text))
+                self._say(level, f"model {model.definition.name}", text)
 
-    async def catalogue(self, transport: Transport) -> Catalogue:
-        catalogue = await self._stack.enter_async_context(
-            contextlib.aclosing(Catalogue(self._app, transport))
-        )
+    async def catalogue(self) -> Catalogue:
+        catalogue = await self._stack.enter_async_context(contextlib.aclosing(Catalogue(self._app)))
         await catalogue.start(self._app.agents)
         return catalogue
 
@@ -190,7 +170,7 @@ class _Doctor:
                 CallContext("", name, 0, "", {}, scope=tuple(tool.definition.scope))
             )
             checked.append("it gets a token")
-        self._report(Finding("ok", f"tool {name}", f"{', and '.join(checked)}. It was not called."))
+        self._say("ok", f"tool {name}", f"{', and '.join(checked)}. It was not called.")
 
 
 async def _retention_ms(reader: Reader, topic: str) -> float | None:

@@ -11,9 +11,9 @@ from stepline.agents.models import replies, tokens
 from stepline.agents.models.endpoints import Endpoint
 from stepline.agents.models.exchange import ReadyModel, canary_for
 from stepline.agents.program import Program
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import SteplineError, Uncertain
-from stepline.schemas.support.secrets import brief
+from stepline.schemas.support import brief
 from stepline.tools.downstream.transport import Transport
 
 Remark = tuple[Literal["ok", "warning", "error"], str]
@@ -21,12 +21,8 @@ Remark = tuple[Literal["ok", "warning", "error"], str]
 
 async def check(program: Program, ready: ReadyModel) -> AsyncIterator[Remark]:
     model, prompt = ready.definition, canary_for(opening_prompt(program))
-    if (
-        model.wire_format == "chat"
-        and not model.api
-        and model.chat_only_options
-        and (model.vendor == "azure" or not model.base_url)
-    ):
+    may_respond = model.vendor == "azure" or not model.base_url
+    if model.wire_format == "chat" and not model.api and model.chat_only_options and may_respond:
         yield (
             "warning",
             f"It stays on chat completions, because only that API has its option "
@@ -47,12 +43,8 @@ async def check(program: Program, ready: ReadyModel) -> AsyncIterator[Remark]:
         yield "warning", "Even a short answer hit the limit on output. Raise max_output_tokens."
     sent = [f"its {len(prompt.tools)} tools" if len(prompt.tools) > 1 else "its tool"]
     sent = sent * bool(prompt.tools) + ["its output schema"] * bool(prompt.output_schema)
-    yield (
-        "ok",
-        f"It answers the agent '{program.name}'"
-        + f", with {' and '.join(sent)}" * bool(sent)
-        + ".",
-    )
+    carrying = f", with {' and '.join(sent)}" if sent else ""
+    yield "ok", f"It answers the agent '{program.name}'{carrying}."
 
 
 async def _listed_models(model: Model, transport: Transport) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from aiokafka.errors import KafkaError
 
-from stepline.operators.servers import Servers
 from stepline.schemas.errors import SteplineError
+
+from .servers import Servers
 
 _KAFKA_SECONDS = 2
 

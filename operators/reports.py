@@ -7,32 +7,27 @@ import re
 from collections.abc import AsyncIterator
 from typing import Any, get_args
 
-from stepline.agents.stored_tasks import EVENT, message_in, stored_event
-from stepline.consumers.output.announcer import full_request
+from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.replays import generations
-from stepline.operators.servers import Servers
-from stepline.producers.kafka.reader import Reader
+from stepline.producers.kafka import Reader
 from stepline.schemas.errors import SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json
-from stepline.schemas.wire import task_ids
-from stepline.schemas.wire.events import Event
-from stepline.schemas.wire.messages import Status
+from stepline.schemas.wire import Event, task_ids
+from stepline.schemas.wire.messages import Question, Status
 from stepline.schemas.wire.records import bytes_from_json
-from stepline.state.journal.entries import Entry
-from stepline.state.journal.journal import Journal
+from stepline.state.journal import Journal, codec
+from stepline.state.journal.entries import EVENT, Ended, Entry, TakenOver, Unreadable
 from stepline.state.redis.indexes import Indexes
-from stepline.state.redis.store import RedisStore
-from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, Claim, Location, StoredTask
+from stepline.state.redis.store import Location, RedisStore
+from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, Claim, StoredTask
+from stepline.tools.questions import full_request
+
+from .servers import Servers
 
 _STATUSES = (*UNFINISHED, "stalled", *get_args(Status))
 _MOST_MATCHES = 1000
-_INDEXES: dict[str | None, list[str]] = {
-    None: ["open", "done"],
-    "completed": ["done"],
-    "queued": ["open"],
-    "ready": ["open"],
-    "waiting": ["open"],
-}
+_INDEXES: dict[str | None, list[str]] = {None: ["open", "done"], "completed": ["done"]}
+_INDEXES |= {status: ["open"] for status in UNFINISHED}
 _QUEUED_EVENTS_SHOWN = 20
 
 Report = dict[str, Any]
@@ -143,7 +138,7 @@ async def _unarchive(reader: Reader, topics: dict[str, str], stored: StoredTask)
         snapshot.usage = exact_json.dumps(ending.get("usage", {})).decode()
     if stored.entries:
         snapshot.created = _readable(stored.entries[0], 0).at
-        snapshot.takeovers = sum(_readable(raw, 0).kind == "takeover" for raw in stored.entries)
+        snapshot.takeovers = sum(isinstance(_readable(raw, 0), TakenOver) for raw in stored.entries)
 
 
 async def journal_of(servers: Servers, task_id: str) -> tuple[Event, Journal]:
@@ -172,8 +167,8 @@ async def details(servers: Servers, task_id: str) -> Report:
         "outcome": _outcome(entries),
         "requests": await open_requests(servers.store, stored, location),
         "journal": [
-            {name: getattr(e, name) for name in ("path", "kind", "value", "duration_ms", "usage")}
-            | {"at": clock.to_text(e.at)}
+            {"path": e.path, "kind": e.KIND, "value": codec.value_of(e)}
+            | {"duration_ms": e.duration_ms, "usage": e.usage, "at": clock.to_text(e.at)}
             for e in entries
         ],
     }
@@ -194,8 +189,8 @@ async def list_requests(servers: Servers, agent: str | None, limit: int | None) 
 
 async def open_requests(store: RedisStore, stored: StoredTask, where: Location) -> list[Report]:
     task_id = stored.snapshot.task_id
-    asked = exact_json.loads(stored.snapshot.requests or "[]", max_depth=exact_json.ENVELOPE_DEPTH)
-    asked = [request for request in asked if request["id"] not in stored.signals]
+    asked = exact_json.load_stored(stored.snapshot.requests or "[]")
+    asked = [Question(**request) for request in asked if request["id"] not in stored.signals]
     if not asked or CANCEL in stored.signals:
         return []
     event = stored_event(task_id, _readable(stored.entries[0], 0))
@@ -210,13 +205,13 @@ async def open_requests(store: RedisStore, stored: StoredTask, where: Location) 
 
 def _readable(raw: bytes, index: int) -> Entry:
     try:
-        return Entry.decode(raw, index)
+        return codec.decode(raw, index)
     except UnusableJournal as error:
-        return Entry(f"/entry{index}", "unreadable", str(error), 0)
+        return Unreadable(path=f"/entry{index}", value=str(error))
 
 
 def _outcome(entries: list[Entry]) -> Report | None:
-    return message_in(entries[-1]) if entries and entries[-1].kind == "outcome" else None
+    return entries[-1].published if entries and isinstance(entries[-1], Ended) else None
 
 
 def _summarise(stored: StoredTask, where: Location) -> Report:

@@ -2,10 +2,12 @@
 
 from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.replays import generations
-from stepline.operators import reports
-from stepline.operators.servers import Servers
 from stepline.schemas.errors import SteplineError, UnusableJournal
-from stepline.state.journal.entries import Entry
+from stepline.state.journal import codec
+from stepline.state.journal.entries import Ended, Retried
+
+from . import reports
+from .servers import Servers
 
 RETRIABLE = ("failed", "cancelled", "insufficient_information")
 
@@ -25,11 +27,11 @@ async def retry(servers: Servers, task_id: str, by: str, only_after: int | None 
             "`stepline replay APP --mode rerun`, which asks before each write."
         )
     try:
-        first, last = (Entry.decode(stored.entries[at], at) for at in (0, -1))
-        event, terms = stored_event(task_id, first), {"by": by, "step": last.value["step"]}
+        first, last = (codec.decode(stored.entries[at], at) for at in (0, -1))
+        event = stored_event(task_id, first)
     except UnusableJournal as error:
         raise SteplineError(str(error)) from None
-    opening = generations.opening("retry", generation + 1, terms)
+    opening = Retried(by=by, step=last.step if isinstance(last, Ended) else "")
     is_wanted = only_after in (None, generation)
     if is_wanted and await generations.queue(
         servers.store, event, "", generation + 1, stored.entries, opening

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from typing import Any
 
-from stepline.producers.kafka.reader import Reader, reading
+from stepline.producers.kafka import Reader, reading
 from stepline.schemas import settings
 from stepline.schemas.errors import SteplineError
 from stepline.state.redis.store import RedisStore

@@ -3,19 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepline.producers.kafka.sender import Outgoing
 from stepline.schemas.errors import ExpressionError, SteplineError
-from stepline.schemas.support import exact_json, expressions
-from stepline.schemas.support.expressions import Expression
-from stepline.schemas.wire.events import (
-    EVENT_ID_HEADER,
-    MAX_EVENT_ID_CHARS,
-    MAX_KEY_BYTES,
-    MAX_LABEL_CHARS,
-    TRACEPARENT,
-)
+from stepline.schemas.support import Expression, exact_json, expressions
+from stepline.schemas.wire import events
 
-_LONGEST = {"key": MAX_KEY_BYTES, "event ID": MAX_EVENT_ID_CHARS}
+from .kafka import Outgoing
+
+_LONGEST = {"key": events.MAX_KEY_BYTES, "event ID": events.MAX_EVENT_ID_CHARS}
 
 
 def label(name: str, value: Any) -> bytes | None:
@@ -25,7 +19,7 @@ def label(name: str, value: Any) -> bytes | None:
     if isinstance(value, bool) or not isinstance(value, bytes | str | int | float) or value == "":
         raise SteplineError(f"The {name} must be text or a number, and not empty.")
     encoded = value if isinstance(value, bytes) else str(value).encode()
-    if len(encoded) > (limit := _LONGEST.get(name, MAX_LABEL_CHARS)):
+    if len(encoded) > (limit := _LONGEST.get(name, events.MAX_LABEL_CHARS)):
         raise SteplineError(f"The {name} is longer than {limit} bytes.")
     return encoded
 
@@ -54,9 +48,9 @@ def event_record(
     headers: Mapping[str, str] = {},
 ) -> Outgoing:
     """`data` in bytes is taken as JSON already."""
-    is_trace = traceparent and TRACEPARENT.fullmatch(traceparent.encode(errors="replace"))
+    is_trace = traceparent and events.TRACEPARENT.fullmatch(traceparent.encode(errors="replace"))
     named = {name: text.encode(errors="replace") for name, text in headers.items()} | {
-        EVENT_ID_HEADER: label("event ID", event_id),
+        events.EVENT_ID_HEADER: label("event ID", event_id),
         "stepline-user": label("user", user),
         "stepline-tenant": label("tenant", tenant),
         "traceparent": label("traceparent", traceparent) if is_trace else None,

@@ -10,16 +10,15 @@ from typing import Any, Self
 
 from aiokafka.partitioner import DefaultPartitioner
 
-from stepline.producers import outgoing
-from stepline.producers.kafka import topics
-from stepline.producers.kafka.reader import Ranges, Reader, reading
-from stepline.producers.kafka.sender import Sender
 from stepline.schemas import settings
 from stepline.schemas.errors import JsonError, ShapeError, SteplineError
-from stepline.schemas.support import clock, exact_json
-from stepline.schemas.support.shapes import Shape
+from stepline.schemas.support import Shape, clock, exact_json
 from stepline.schemas.wire.events import TRACEPARENT
 from stepline.schemas.wire.records import bytes_to_json
+
+from . import outgoing
+from .kafka import Reader, Sender, reading, topics
+from .kafka.reader import Ranges
 
 # Allows for clocks that differ. Earlier records are searched only if nothing comes soon.
 _SKEW_MS = 5000
@@ -175,7 +174,7 @@ async def _answer_in(reader: Reader, ranges: Ranges, receipt: Receipt) -> dict[s
         for record in batch:
             if record.key != receipt.key:
                 continue
-            message = exact_json.loads(record.value or b"", max_depth=exact_json.ENVELOPE_DEPTH)
+            message = exact_json.load_stored(record.value or b"")
             if "status" not in message:
                 if message["position"] == position and not message["task_id"]:
                     raise SteplineError(f"The event became a dead letter: {message['reason']}")

@@ -191,12 +191,8 @@ class BrokenContract(Exception):
 
     def __init__(self, *violations: Violation) -> None:
         self.violations = list(dict.fromkeys(violations))
-        super().__init__(
-            "; ".join(
-                f"{v.path or 'the reply'}: expected {v.expected}, got {v.actual}"
-                for v in self.violations
-            )
-        )
+        found = ((v.path or "the reply", v.expected, v.actual) for v in self.violations)
+        super().__init__("; ".join("{}: expected {}, got {}".format(*each) for each in found))
 
 
 class ReplyTooLarge(BrokenContract):

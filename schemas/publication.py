@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from stepline.schemas.definitions.app import App
-from stepline.schemas.support import json_schemas
-from stepline.schemas.wire import messages
+from .definitions import App
+from .support import json_schemas
+from .wire import messages
 
 FOLDER = Path(__file__).parent / "json"
 _MESSAGES: dict[str, type[BaseModel]] = {

@@ -1,13 +1,14 @@
 """Where the servers are, and the names that Stepline uses on them."""
 
+import dataclasses
 import os
 import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.support import secrets
+from .errors import SteplineError
+from .support import secrets
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 
@@ -74,14 +75,5 @@ class KafkaNames:
     def of(cls, namespace: str, agent_name: str, agent_id: str) -> "KafkaNames":
         prefix = f"{namespace}." if namespace else ""
         topic = f"{prefix}{agent_name}."
-        return cls(
-            group=prefix + agent_id,
-            outcomes=topic + "outcomes",
-            dead_letters=topic + "dead-letters",
-            parked=topic + "parked",
-            approvals=topic + "approvals",
-            audit=topic + "audit",
-            journals=topic + "journals",
-            skipped=topic + "skipped",
-            memory=topic + "memory",
-        )
+        kinds = (field.name for field in dataclasses.fields(cls) if field.name != "group")
+        return cls(prefix + agent_id, **{kind: topic + kind.replace("_", "-") for kind in kinds})

@@ -1,12 +1,12 @@
-"""What Stepline asks of a store. Every operation is atomic and safe to repeat."""
+"""What a running task asks of a store. Every operation is atomic and safe to repeat."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
-from stepline.state.redis.drift import Drift
-from stepline.state.redis.meters import Meters
+from .redis.drift import Drift
+from .redis.meters import Meters
 
 FORMAT_VERSION = 2
 # The name of the signal that asks a task to end.
@@ -59,6 +59,16 @@ class MemoryWrite:
 
 
 @dataclass(slots=True)
+class Append:
+    index: int
+    entry: bytes
+    step: str = ""  # Its path, if it is progress.
+    usage: str = ""
+    replicas: int = 0
+    memory: MemoryWrite | None = None
+
+
+@dataclass(slots=True)
 class Snapshot:
     """Where a task stands. Times are the store's, in milliseconds."""
 
@@ -92,16 +102,6 @@ class StoredTask:
 
 
 @dataclass(slots=True)
-class Location:
-    """What a task's neighbours say about why it is not moving."""
-
-    now: int
-    lease_ends: int | None
-    wakes_at: int | None
-    key_queue: list[str]
-
-
-@dataclass(slots=True)
 class Wake:
     """When a released task is to run again. A signal that it has not seen wakes it at once."""
 
@@ -122,13 +122,6 @@ class Ending:
     costs: Sequence[bytes] = ()
 
 
-@dataclass(slots=True)
-class Sweep:
-    now: int
-    due: list[str]  # Those that have been due longest come first.
-    held: list[Claim]
-
-
 class Store(Protocol):
     @property
     def meters(self) -> Meters | None:
@@ -137,22 +130,15 @@ class Store(Protocol):
     @property
     def drift(self) -> Drift | None: ...
 
+    def now_ms(self) -> int: ...
+
     async def claim(
         self, claim: Claim, stalls_after_ms: int, new: NewTask | None = None
     ) -> StoredTask | Denied:
         """Own a task if it is free to run. With `new`, store it first if it is unknown."""
 
-    async def append(
-        self,
-        claim: Claim,
-        index: int,
-        entry: bytes,
-        step: str,
-        usage: str,
-        replicas: int = 0,
-        memory: MemoryWrite | None = None,
-    ) -> bool:
-        """Add a journal entry; `step` names it if it is progress. True if asked to cancel."""
+    async def append(self, claim: Claim, new: Append) -> bool:
+        """True if the task is asked to cancel."""
 
     async def explain(
         self, claim: Claim, reason: str, *, alone: bool = False, requests: bytes = b""
@@ -165,11 +151,6 @@ class Store(Protocol):
     async def close(self, claim: Claim, ending: Ending) -> str | None:
         """End a task whose outcome is delivered. Returns the task that may now take its key."""
 
-    async def sweep(
-        self, agent_id: str, worker: str, lease_ms: int, *, lapsed_before: int, limit: int
-    ) -> Sweep:
-        """Renew a worker's lease, free the tasks of lapsed leases, and find those that are due."""
-
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:
         """Wake a task with a message. Returns the first of that name, or None if it has ended."""
 
@@ -179,9 +160,8 @@ class Store(Protocol):
     async def recall(self, agent_id: str, key: bytes) -> bytes | None:
         """A key's memory."""
 
-    async def read(self, task_id: str, *, last_entry: int = -1) -> StoredTask | None: ...
-
-    async def locate(self, task_id: str) -> Location: ...
+    async def status_of(self, task_id: str, asked_by: str) -> str | None:
+        """None if the task is unknown, or queued behind the one that asks."""
 
     async def get(self, name: str) -> bytes | None:
         """Read a value that tasks share, such as a business key."""

@@ -4,10 +4,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stepline.schemas.support import clock
-from stepline.schemas.wire import task_ids
-from stepline.schemas.wire.events import Event
-from stepline.schemas.wire.messages import AuditRecord
-from stepline.state.journal.entries import PUBLISHED, Entry
+from stepline.schemas.wire import Event, task_ids
+from stepline.schemas.wire.messages import AuditRecord, Decision
+from stepline.state.journal.entries import (
+    Answered,
+    Asked,
+    CallFailure,
+    CallResult,
+    Check,
+    Entry,
+    Intent,
+    Published,
+    Replayed,
+    Retried,
+)
 
 _REFUSALS = frozenset(
     {
@@ -19,10 +29,13 @@ _REFUSALS = frozenset(
 
 
 def trail(event: Event, entries: Sequence[Entry], start: int = 0) -> Iterator[AuditRecord]:
-    requests = {entry.path: entry.value for entry in entries if entry.kind == "request"}
+    questions = {entry.path: entry for entry in entries if isinstance(entry, Asked)}
     for index, entry in enumerate(entries[start:], start):
-        if found := _describe(entry, requests):
-            about, details = found
+        decision = entry.decision if isinstance(entry, Answered) else None
+        about = questions.get(entry.parent) if isinstance(entry, Answered) else entry
+        if isinstance(about, Asked | CallResult | CallFailure | Check | Intent) and (
+            described := _describe(entry)
+        ):
             yield AuditRecord(
                 id=f"{event.task_id}:{index}",
                 at=clock.to_text(entry.at),
@@ -31,39 +44,37 @@ def trail(event: Event, entries: Sequence[Entry], start: int = 0) -> Iterator[Au
                 trace_id=event.trace_id,
                 **event.identity.to_json(),
                 step=entry.path,
-                tool=about.get("tool"),
-                round=about.get("round"),
-                **details,
+                tool=about.tool,
+                round=about.round,
+                action=described[0],
+                result=described[1],
+                by=decision.by if decision else None,
             )
 
 
 def unpublished(event: Event, entries: Sequence[Entry]) -> list[AuditRecord]:
     # A retry follows an outcome, before which the trail was published.
-    marks = [n for n, entry in enumerate(entries) if entry.kind in (PUBLISHED, "retry", "replay")]
+    marks = [
+        n for n, entry in enumerate(entries) if isinstance(entry, Published | Retried | Replayed)
+    ]
     return list(trail(event, entries, max(marks, default=0)))
 
 
-def _describe(entry: Entry, requests: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    value = entry.value
-    if entry.kind in ("tool", "failure", "check") and "tool" in value:
-        result = value.get("cause") or ("cached" if value.get("cached") else "ok")
-        return value, {"action": "refusal" if result in _REFUSALS else "call", "result": result}
-    if entry.kind == "intent" and "tool" in value:
-        return value, {"action": "call", "result": "sending"}
-    if entry.kind == "request":
-        return value, {"action": "request", "result": value["kind"]}
-    if entry.kind == "answer" and (request := requests.get(entry.path.removesuffix("/answer"))):
-        return request, {
-            "action": "decision",
-            "result": _verdict(value),
-            "by": value and value["by"],
-        }
+def _describe(entry: Entry) -> tuple[Any, str] | None:
+    """The action and its result."""
+    match entry:
+        case CallResult():
+            return "call", "cached" if entry.cached else "ok"
+        case CallFailure() | Check():
+            return "refusal" if entry.cause in _REFUSALS else "call", entry.cause or "ok"
+        case Intent(tool=str()):
+            return "call", "sending"
+        case Asked():
+            return "request", entry.kind
+        case Answered(decision=None):
+            return "decision", "expired"
+        case Answered(decision=Decision(happened=bool(happened))):
+            return "decision", "happened" if happened else "did_not_happen"
+        case Answered(decision=Decision(approved=approved)):
+            return "decision", "approved" if approved else "rejected"
     return None
-
-
-def _verdict(answer: dict[str, Any] | None) -> str:
-    if answer is None:
-        return "expired"
-    if "happened" in answer:
-        return "happened" if answer["happened"] else "did_not_happen"
-    return "approved" if answer["approved"] else "rejected"

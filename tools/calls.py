@@ -1,25 +1,24 @@
 """One call of one tool by one task, as the parts of the gateway see it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from stepline.schemas.definitions.agent import Agent
-from stepline.schemas.definitions.app import ToolExecution
-from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.definitions import Agent, Tool, ToolExecution
 from stepline.schemas.errors import StepFailed
-from stepline.schemas.support import expressions
-from stepline.schemas.support.expressions import Expression
-from stepline.schemas.wire.events import Event
-from stepline.state.runs.run import Run
-from stepline.tools.contracts.check import ContractCheck
-from stepline.tools.contracts.drift import DriftWatch
-from stepline.tools.downstream.breaker import CircuitBreaker
-from stepline.tools.downstream.credentials import Credentials
-from stepline.tools.downstream.quotas import Limiter
-from stepline.tools.kinds.invoker import CallContext, Invoker
-from stepline.tools.policy.screening import Screen
+from stepline.schemas.wire import Event
+from stepline.state.journal.entries import Asked
+from stepline.state.runs import Run
+
+from . import questions
+from .contracts.check import ContractCheck
+from .contracts.drift import DriftWatch
+from .downstream.breaker import CircuitBreaker
+from .downstream.credentials import Credentials
+from .downstream.quotas import Limiter
+from .kinds.invoker import CallContext, Invoker
+from .policy.screening import Screen
 
 FALLBACK_PATH = "/fallback"
 
@@ -64,36 +63,26 @@ class Call:
     run: Run
     event: Event
     agent: Agent
-    execution: ToolExecution
     screen: Screen
+    # The latest result of each tool in this task.
+    results: dict[str, Any]
+    # Calls a read tool on this call's behalf. Takes this call, a path, the tool and its arguments.
+    read_with: Callable[..., Awaitable[Any]]
+    execution: ToolExecution
     path: str
     round: int
     name: str
     arguments: Any
     idempotency_key: str
-    # The latest result of each tool in this task.
-    results: dict[str, Any]
-    # Calls a read tool on this call's behalf. Takes this call, then as `ask_helper` does.
-    read_with: Callable[..., Awaitable[Any]]
 
     def variables(self, **more: Any) -> dict[str, Any]:
         """What a rule can see."""
         own = {"arguments": self.arguments, "idempotency_key": self.idempotency_key}
         return task_variables(self.run, self.event, self.results) | own | more
 
-    def as_question(self) -> dict[str, Any]:
-        return {"tool": self.name, "round": self.round, "arguments": self.arguments}
-
-    async def ask_helper(
-        self,
-        path: str,
-        tool: str,
-        rules: Mapping[str, Expression],
-        variables: dict[str, Any],
-        **options: Any,
-    ) -> Any:
-        arguments = {name: expressions.evaluate(rule, variables) for name, rule in rules.items()}
-        return await self.read_with(self, path, tool, arguments, **options)
+    async def ask(self, question: Asked, expires_at: int | None) -> None:
+        question.tool, question.round, question.arguments = self.name, self.round, self.arguments
+        await questions.ask(self.run, question, expires_at)
 
     def context(self, tool: Tool) -> CallContext:
         task_id, identity = self.event.task_id, self.event.identity

@@ -3,33 +3,32 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from stepline.schemas.definitions.app import App, ToolExecution
-from stepline.schemas.definitions.contract import Contract, ContractField
-from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.definitions import App, Contract, ContractField, Tool, ToolExecution
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.support import extras
 from stepline.schemas.support.hosts import AllowedHosts
-from stepline.tools.calls import ReadyTool
-from stepline.tools.contracts.check import ContractCheck
-from stepline.tools.contracts.drift import DriftWatch
-from stepline.tools.downstream.breaker import CircuitBreaker
-from stepline.tools.downstream.credentials import Credentials
-from stepline.tools.downstream.quotas import Limiter
-from stepline.tools.downstream.transport import Transport
-from stepline.tools.kinds.http_tool import HttpTool
-from stepline.tools.kinds.invoker import Invoker
-from stepline.tools.kinds.python_tool import PythonTool
-from stepline.tools.policy.screening import Screen
-from stepline.tools.reads.downloads import Downloads
+
+from .calls import ReadyTool
+from .contracts.check import ContractCheck
+from .contracts.drift import DriftWatch
+from .downstream.breaker import CircuitBreaker
+from .downstream.credentials import Credentials
+from .downstream.quotas import Limiter
+from .downstream.transport import Transport
+from .kinds.http_tool import HttpTool
+from .kinds.invoker import Invoker
+from .kinds.python_tool import PythonTool
+from .policy.screening import Screen
+from .reads.downloads import Downloads
 
 if TYPE_CHECKING:
-    from stepline.tools.kinds.mcp_servers import Connector
+    from .kinds.mcp_servers import Connector
 
 
 class Catalogue:
-    def __init__(self, app: App, transport: Transport) -> None:
+    def __init__(self, app: App) -> None:
         self.app = app
-        self.transport = transport
+        self.transport = transport = Transport()
         self.screen = Screen(app.screening)
         self.downloads = Downloads(transport, AllowedHosts(app.allowed_hosts), app.tool_execution)
         self._limiters: dict[str, Limiter] = {}
@@ -48,6 +47,7 @@ class Catalogue:
     async def aclose(self) -> None:
         for connector in self._connectors.values():
             await connector.aclose()
+        await self.transport.aclose()
 
     def limiter(self, downstream: str) -> Limiter:
         if downstream not in self._limiters:
@@ -59,36 +59,32 @@ class Catalogue:
         invoker, contract = self._invoker(name, tool, execution), tool.contract
         if tool.smtp:
             contract = Contract(fields={"message_id": ContractField(path="/message_id")})
-        return ReadyTool(
-            tool,
-            execution,
-            invoker,
-            ContractCheck(contract, invoker.returns),
-            Credentials(tool.auth, execution, self.transport)
-            if tool.auth and not tool.smtp
-            else None,
+        logs_in = tool.auth if not tool.smtp else None
+        credentials = Credentials(logs_in, execution, self.transport) if logs_in else None
+        checks = ContractCheck(contract, invoker.returns)
+        way = (
             self.limiter(self.app.downstream_of(name)),
             CircuitBreaker(f"tool {name}", execution),
-            DriftWatch(name),
         )
+        return ReadyTool(tool, execution, invoker, checks, credentials, *way, DriftWatch(name))
 
     def _invoker(self, name: str, tool: Tool, execution: ToolExecution) -> Invoker:
         if callable(tool.python):
             return PythonTool(name, tool, execution.timeout_seconds)
         if tool.smtp:
-            from stepline.tools.kinds.smtp_tool import SmtpTool
+            from .kinds.smtp_tool import SmtpTool
 
             return SmtpTool(tool.smtp, tool.auth.basic if tool.auth else None, execution)
         if tool.mcp:
             connector = self._connector(tool.mcp.server)
-            from stepline.tools.kinds.mcp_tool import McpTool
+            from .kinds.mcp_tool import McpTool
 
             return McpTool(tool.mcp.tool, tool, connector, execution)
         return HttpTool(tool, execution, self.transport, AllowedHosts(self.app.allowed_hosts))
 
     def _connector(self, name: str) -> "Connector":
         extras.require("mcp", "mcp", f"The MCP server '{name}'")
-        from stepline.tools.kinds.mcp_servers import HttpConnector, ProcessConnector
+        from .kinds.mcp_servers import HttpConnector, ProcessConnector
 
         if name not in self._connectors:
             server = self.app.mcp_servers[name]

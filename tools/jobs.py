@@ -2,28 +2,19 @@
 
 from typing import Any
 
-from stepline.schemas.definitions.parts import DAY
+from stepline.schemas import errors
+from stepline.schemas.definitions import DAY
 from stepline.schemas.definitions.tool import Job, JobCheck
-from stepline.schemas.errors import (
-    BrokenContract,
-    ExpressionError,
-    Refused,
-    StepFailed,
-    TryAgain,
-    Unavailable,
-    Uncertain,
-    Violation,
-)
-from stepline.schemas.support import exact_json, expressions
-from stepline.schemas.support.secrets import brief
-from stepline.state.journal.entries import Entry
-from stepline.state.runs.run import Wait
+from stepline.schemas.support import brief, exact_json, expressions
+from stepline.state.journal.entries import JobCreated
+from stepline.state.runs import Wait
 from stepline.state.store import Store
-from stepline.tools.calls import Call
+
+from .calls import Call
 
 _CHECK_FAULTS = (
-    *(Refused, Unavailable, TryAgain, Uncertain),
-    *(BrokenContract, StepFailed, ExpressionError),
+    *(errors.Refused, errors.Unavailable, errors.TryAgain, errors.Uncertain),
+    *(errors.BrokenContract, errors.StepFailed, errors.ExpressionError),
 )
 
 
@@ -52,19 +43,21 @@ class Mailbox:
             joined = (waiting or b"") + b" " + task_id.encode()
             waiting = await self._store.swap(name, waiting, joined, self._keep_ms)
         stored = await self._store.get(self._name) or b"[]"
-        return list(exact_json.loads(stored, max_depth=exact_json.ENVELOPE_DEPTH))
+        return list(exact_json.load_stored(stored))
 
 
-async def wait_for(call: Call, job: Job, created: Entry) -> Any:
+async def wait_for(call: Call, job: Job, created: JobCreated) -> Any:
     run, journal = call.run, call.run.journal
     try:
-        variables = {"arguments": call.arguments, "result": created.value["data"]}
+        variables = {"arguments": call.arguments, "result": created.data}
         job_id = expressions.evaluate(job.id, variables)
-    except ExpressionError:
-        raise BrokenContract(Violation("rule `job.id`", "the new job's ID", "an error")) from None
+    except errors.ExpressionError:
+        raise errors.BrokenContract(
+            errors.Violation("rule `job.id`", "the new job's ID", "an error")
+        ) from None
 
     path = f"{call.path}/deadline{journal.generation}"
-    deadline = await run.deadline(path, job.deadline_seconds)
+    deadline = await run.waiting.deadline(path, job.deadline_seconds)
     if job.callback:
         mailbox = Mailbox(journal.store, call.name, job, job_id)
         for result in await mailbox.collect(call.event.task_id):
@@ -73,26 +66,25 @@ async def wait_for(call: Call, job: Job, created: Entry) -> Any:
     reason, wake_at = f"waiting for job {brief(str(job_id))} of {call.name}", deadline
     if job.check:
         try:
-            for result in await _check(call, job.check, job_id, created.value["data"]):
+            for result in await _check(call, job.check, job_id, created.data):
                 return result
         except _CHECK_FAULTS as error:
             reason += f"; the last check failed: {brief(str(error))}"
         wake_at = min(deadline, journal.now_ms() + int(job.check.every_seconds * 1000))
     if journal.now_ms() >= deadline:
-        raise StepFailed(
+        raise errors.StepFailed(
             f"Job {brief(str(job_id))} was created but did not finish in time. "
             "It may still finish; do not create it again.",
             cause="job_deadline",
         )
-    await run.park(Wait(reason, wake_at))
+    await run.waiting.park(Wait(reason, wake_at))
 
 
 async def _check(call: Call, check: JobCheck, job_id: Any, created: Any) -> list[Any]:
     variables = call.variables(job_id=job_id, result=created)
     url = str(expressions.evaluate(check.url, variables)) if check.url else None
     # One attempt only: waiting out an outage here would miss the callback and the deadline.
-    result = await call.ask_helper(
-        f"{call.path}/check", check.tool, check.arguments, variables, url=url, retry=False
-    )
+    path, arguments = f"{call.path}/check", expressions.evaluate_all(check.arguments, variables)
+    result = await call.read_with(call, path, check.tool, arguments, url=url, retry=False)
     done = expressions.holds(check.done, call.variables(job_id=job_id, result=result))
     return [result] if done else []

@@ -1,25 +1,31 @@
 """Asks a person, and parks the task until the answer is there."""
 
-from typing import Any
-
 from stepline.schemas.support import clock
-from stepline.state.runs.run import Run, Wait
+from stepline.schemas.wire import Event
+from stepline.schemas.wire.messages import Decision, Question, Request
+from stepline.state.journal.entries import Asked
+from stepline.state.runs import Run, Wait
 
 
-async def record(run: Run, path: str, expires_at: int | None, **request: Any) -> None:
+async def ask(run: Run, question: Asked, expires_at: int | None) -> None:
     """Journal a question, unless it has been asked. The worker announces it."""
-    if not run.journal.get(path):
-        times = {
-            "asked_at": clock.to_text(run.journal.now_ms()),
-            "expires_at": clock.to_text(expires_at) if expires_at else None,
-        }
-        await run.record(path, "request", {"id": path, **request, **times})
+    if not run.journal.get(question.path):
+        question.id, question.asked_at = question.path, clock.to_text(run.journal.now_ms())
+        question.expires_at = clock.to_text(expires_at) if expires_at else None
+        await run.record(question)
 
 
-async def answer(run: Run, path: str, why: str) -> tuple[dict[str, Any], Any]:
-    """The question as it was asked, and its answer, which is None if it expired."""
-    entry = run.journal.get(path)
-    assert entry, "the question has been recorded"
-    expires_at = entry.value["expires_at"]
-    wait = Wait(why, clock.from_text(expires_at) if expires_at else None, entry.value)
-    return entry.value, await run.receive(path, wait)
+async def answer(run: Run, path: str, why: str) -> tuple[Asked, Decision | None]:
+    """The question as it was asked, and the decision, which is None if it expired."""
+    asked = run.journal.find(path, Asked)
+    assert asked, "the question has been recorded"
+    wait = Wait(why, clock.from_text(asked.expires_at) if asked.expires_at else None, asked)
+    return asked, (await run.waiting.receive(path, wait)).decision
+
+
+def full_request(agent: str, event: Event, asked: Question) -> Request:
+    own = {name: getattr(asked, name) for name in Question.model_fields}
+    key = event.record.key_text
+    return Request(
+        **own, task_id=event.task_id, agent=agent, event_id=event.id, key=key, event=event.data
+    )

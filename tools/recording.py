@@ -5,21 +5,30 @@ from typing import Any
 
 from stepline.schemas.errors import Refused, StepFailed
 from stepline.schemas.support import exact_json, secrets
-from stepline.state.journal.entries import Entry
-from stepline.tools.calls import Call, ReadyTool
+from stepline.state.journal.entries import (
+    CallFailure,
+    CallResult,
+    Entry,
+    Failure,
+    Intent,
+    Result,
+    StepResult,
+)
+
+from .calls import Call, ReadyTool
 
 KEY_CHARS = 12
 
 
-def calls_in(entries: Sequence[Entry]) -> list[Entry]:
-    return [e for e in entries if e.kind in ("tool", "failure") and "key" in e.value]
+def calls_in(entries: Sequence[Entry]) -> list[CallResult | CallFailure]:
+    return [e for e in entries if isinstance(e, CallResult | CallFailure) and e.key]
 
 
-def earlier_write(call: Call) -> dict[str, Any] | None:
+def earlier_write(call: Call) -> Result | None:
     """The result that this very write had before the task was run again."""
     for entry in reversed(calls_in(call.run.journal.before_replay)):
-        if entry.kind == "tool" and entry.value["key"] == call.idempotency_key[:KEY_CHARS]:
-            return {"data": entry.value["data"], "done_by": call.event.task_id}
+        if isinstance(entry, CallResult) and entry.key == call.idempotency_key[:KEY_CHARS]:
+            return Result(data=entry.data, done_by=call.event.task_id)
     return None
 
 
@@ -28,17 +37,17 @@ def reason_to_ask(call: Call) -> str | None:
     journal = call.run.journal
     if journal.replay is None:
         return None
-    intents = (entry.value for entry in journal.before_replay if entry.kind == "intent")
-    if any(intent["key"] == call.idempotency_key for intent in intents):
+    intents = (entry for entry in journal.before_replay if isinstance(entry, Intent))
+    if any(intent.key == call.idempotency_key for intent in intents):
         return "An earlier generation tried this very write, and it may have happened."
-    if journal.replay["send_writes"]:
+    if journal.replay.send_writes:
         return None
-    if not journal.replay["history_known"]:
+    if not journal.replay.history_known:
         return "This is a replay, and what the task wrote before is no longer known."
     done = [
-        exact_json.dumps(entry.value["arguments"]).decode()
+        exact_json.dumps(entry.arguments).decode()
         for entry in calls_in(journal.before_replay)
-        if entry.kind == "tool" and entry.value["tool"] == call.name
+        if isinstance(entry, CallResult) and entry.tool == call.name
     ]
     before = f"It has called {call.name} before, with {', '.join(done)}" if done else "This is new"
     return secrets.brief(f"The task is being replayed. {before}.")
@@ -49,29 +58,28 @@ class Recording:
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._calls = calls_in(entries)[::-1]
-        self._steps = {e.path: e for e in entries if e.kind in ("step", "failure")}
+        self._steps = {e.path: e for e in entries if isinstance(e, StepResult | Failure)}
         self.unrecorded: list[dict[str, Any]] = []
 
-    def answer(self, call: Call, tool: ReadyTool, proposed: Any) -> tuple[str, dict[str, Any]]:
-        """The kind and value of the call's entry."""
-        own = [entry for entry in self._calls if entry.value["tool"] == call.name]
-        same = [e for e in own if e.value["key"] == call.idempotency_key[:KEY_CHARS]]
+    def answer(self, call: Call, tool: ReadyTool, proposed: Any) -> Result | CallFailure:
+        own = [entry for entry in self._calls if entry.tool == call.name]
+        same = [e for e in own if e.key == call.idempotency_key[:KEY_CHARS]]
         content = exact_json.digest(proposed)
-        for entry in same or (e for e in own if exact_json.digest(e.value["arguments"]) == content):
-            return entry.kind, entry.value
+        for entry in same or (e for e in own if exact_json.digest(e.arguments) == content):
+            return entry.model_copy()
         tool.check(call.arguments)
         self.unrecorded.append({"tool": call.name, "arguments": proposed})
         if tool.definition.effect == "read":
             raise StepFailed("The tool is not available for these arguments.", cause="not_recorded")
         # A reworded write seems to go as the original did, so that the run can be compared.
-        results = (entry.value["data"] for entry in own if entry.kind == "tool")
-        return "tool", {"data": next(results, tool.contract.placeholder)}
+        results = (entry.data for entry in own if isinstance(entry, CallResult))
+        return Result(data=next(results, tool.contract.placeholder))
 
     def step(self, path: str) -> Any:
         entry = self._steps.get(path)
         if entry is None:
             self.unrecorded.append({"step": path})
             raise Refused("nothing was recorded for it")
-        if entry.kind == "failure":
-            raise Refused(entry.value["reason"])
+        if isinstance(entry, Failure):
+            raise Refused(entry.reason)
         return entry.value

@@ -17,10 +17,8 @@ from stepline.agents.prompting import answers, attachments, documents
 from stepline.agents.prompting.attachments import Source
 from stepline.schemas.definitions.parts import MAX_SECONDS
 from stepline.schemas.errors import DefinitionError, JsonError, Refused, Uncertain, WrongAnswer
-from stepline.schemas.support import exact_json, secrets
-from stepline.schemas.support.secrets import brief
-from stepline.schemas.support.shapes import Shape
-from stepline.state.journal.entries import Entry
+from stepline.schemas.support import Shape, brief, exact_json, secrets
+from stepline.state.journal.entries import Entry, StepResult
 from stepline.tools.kinds.functions import call_function
 
 _inside_step: ContextVar[bool] = ContextVar("inside_step", default=False)
@@ -33,7 +31,7 @@ class Task:
     finished returns its journaled result. So keep clocks, randomness and I/O inside them.
     """
 
-    def __init__(self, context: Context, version: str) -> None:
+    def __init__(self, context: Context) -> None:
         program, run, event = context.program, context.run, context.event
         self.id = event.task_id
         self.event: Any = program.intake.typed(event.data)
@@ -41,7 +39,7 @@ class Task:
         self.key = event.record.key_text
         self.attributes = event.attributes
         self.user, self.tenant = event.identity.user, event.identity.tenant
-        self.version = version
+        self.version = context.version
         self.memory: dict[str, Any] = copy.deepcopy(event.memory) if event.memory else {}
         self._context = context
         self._program = program
@@ -87,16 +85,16 @@ class Task:
                 shadow = self._gateway.shadow
                 result = shadow.step(path) if shadow else await breaker.call(run, path, attempt)
                 ms = int((time.monotonic() - started) * 1000)
-                entry = await run.record(path, "step", result, duration_ms=ms)
+                entry: Entry = await run.record(StepResult(path=path, value=result, duration_ms=ms))
             except (Uncertain, Refused) as error:
                 entry = await run.fail(path, "step_failed", f"'{name}' failed: {brief(str(error))}")
             except JsonError as error:
                 reason = f"'{name}' ran, but its result cannot be stored as JSON: {error}"
                 entry = await run.fail(path, "unstorable_result", reason)
-            run.log.debug("step", step=path, result="ok" if entry.kind == "step" else "failed")
+            run.log.debug("step", step=path, result="ok" if entry.KIND == "step" else "failed")
             return entry
 
-        return await self._run.step(path, "step", record)
+        return (await self._run.step(path, StepResult, record)).value
 
     async def call(self, tool: str, /, **arguments: Any) -> Any:
         """Call one of the agent's tools, and return its checked result as JSON data."""
@@ -105,7 +103,7 @@ class Task:
         key = self._gateway.identify(tool, given)
         # The arguments are in the path, so parallel branches may reach their calls in any order.
         path = f"{tool}@{key[:12]}"
-        return (await self._gateway.call(path, next(self._rounds), tool, given, key))["data"]
+        return (await self._gateway.call(path, next(self._rounds), tool, given, key)).data
 
     async def ask(
         self, prompt: str, *, data: Any = None, schema: Any = None, files: Sequence[Source] = ()
@@ -161,7 +159,9 @@ class Task:
 
         async def record() -> Entry:
             if not self._gateway.shadow:
-                await run.sleep_until(await run.deadline(f"{path}/timer", seconds), "sleeping")
-            return await run.record(path, "step", None)
+                await run.waiting.sleep_until(
+                    await run.waiting.deadline(f"{path}/timer", seconds), "sleeping"
+                )
+            return await run.record(StepResult(path=path))
 
-        await run.step(path, "step", record)
+        await run.step(path, StepResult, record)

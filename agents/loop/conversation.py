@@ -5,15 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepline.agents.models import integrity, tokens
-from stepline.agents.models.prompts import (
-    CheckedPrompt,
-    Message,
-    ToolCall,
-    ToolResult,
-    Turn,
-    UserMessage,
-)
+from stepline.agents.models import integrity, prompts, tokens
 from stepline.agents.models.provider_errors import OVERFLOW
 from stepline.agents.program import EVENT_LIST, Context, Program
 from stepline.agents.prompting import answers, attachments, documents
@@ -21,17 +13,10 @@ from stepline.agents.prompting.documents import Document
 from stepline.agents.records import ledger, lists
 from stepline.agents.records.fitting import Fitting
 from stepline.agents.records.lists import Listing
-from stepline.schemas.errors import (
-    BrokenContract,
-    BusinessError,
-    PromptTooLarge,
-    RecordsLost,
-    StepFailed,
-)
-from stepline.schemas.support.secrets import brief
-from stepline.schemas.wire.files import File
-from stepline.state.journal.entries import Entry
-from stepline.state.journal.journal import UNCONFIRMED
+from stepline.schemas import errors
+from stepline.schemas.support import brief
+from stepline.schemas.wire import File
+from stepline.state.journal import entries
 
 # A list leaves some of the window to the turns that follow it.
 _SHARE_OF_ROOM = 0.75
@@ -41,14 +26,14 @@ _SHARE_OF_ROOM = 0.75
 class Observation:
     """The event, or the result of a call."""
 
-    call: ToolCall | None
+    call: prompts.ToolCall | None
     document: Document
     is_error: bool = False
     listing: Listing | None = None
     files: Sequence[File] = ()
 
 
-def opening_prompt(program: Program) -> CheckedPrompt:
+def opening_prompt(program: Program) -> prompts.CheckedPrompt:
     """What every task of an agent begins with."""
     agent, shape = program.agent, program.output_shape
     if agent.handler:
@@ -73,7 +58,7 @@ class Conversation:
         if spec:
             try:
                 data, ids, items = lists.split_event(spec, data)
-            except BrokenContract as error:
+            except errors.BrokenContract as error:
                 await self._refuse_event(error)
             listing = Listing.of(EVENT_LIST, EVENT_LIST, spec, ids, items, context.screen)
             self._listings.append((EVENT_LIST, listing))
@@ -85,27 +70,31 @@ class Conversation:
         self._background = attachments.Shown(document, files=shown.files)
         return Observation(None, document, listing=listing, files=shown.files)
 
-    async def _refuse_event(self, error: BrokenContract) -> NoReturn:
+    async def _refuse_event(self, error: errors.BrokenContract) -> NoReturn:
         reason = f"The event's records could not be confirmed: {brief(str(error))}"
-        incident = error.details if isinstance(error, RecordsLost) else {"hop": "source"}
-        failure = {"cause": UNCONFIRMED, "reason": reason, "incident": incident}
-        await self._context.run.note(EVENT_LIST, "failure", failure)
-        raise StepFailed(reason, cause=UNCONFIRMED, step=EVENT_LIST)
+        incident = error.details if isinstance(error, errors.RecordsLost) else {"hop": "source"}
+        failure = entries.Failure(
+            path=EVENT_LIST, cause=entries.UNCONFIRMED, reason=reason, incident=incident
+        )
+        await self._context.run.note(failure)
+        raise errors.StepFailed(reason, cause=entries.UNCONFIRMED, step=EVENT_LIST)
 
-    async def observe(self, path: str, call: ToolCall, result: Any) -> Observation:
+    async def observe(
+        self, path: str, call: prompts.ToolCall, result: entries.CallResult | errors.StepFailed
+    ) -> Observation:
         screen, name = self._context.screen, call.name
         tool = self._context.program.app.tools.get(name)
-        if isinstance(result, StepFailed):
-            is_error = not isinstance(result, BusinessError)
+        if isinstance(result, errors.StepFailed):
+            is_error = not isinstance(result, errors.BusinessError)
             return Observation(call, documents.of_error(screen, result, tool), is_error)
-        if "source" not in result:
-            shown = await self._context.attachments.show(result["data"])
+        if result.source is None:
+            shown = await self._context.attachments.show(result.data)
             return Observation(call, documents.of_result(screen, result, shown), files=shown.files)
 
         self._names[name] += 1
         label = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
-        source, spec = result["source"], tool.records if tool else None
-        listing = Listing.of(label, path, spec, source["ids"], result["data"], screen)
+        source, spec = result.source, tool.records if tool else None
+        listing = Listing.of(label, path, spec, source["ids"], result.data, screen)
         listing.is_search = bool(spec and spec.limit)
         if source["more"]:
             listing.remarks = {"more_exist": True} | (
@@ -114,7 +103,7 @@ class Conversation:
         self._listings.append((name, listing))
         return Observation(call, {"status": "ok"}, listing=listing)
 
-    async def details(self, path: str, round: int, tool: str, arguments: Any) -> Any:
+    async def details(self, path: str, round: int, tool: str, arguments: Any) -> entries.CallResult:
         """The generated tool that gives one record whole. Nothing leaves the process."""
         run, source = self._context.run, self._context.program.details_tools[tool]
         wanted = str(arguments.get("id")) if isinstance(arguments, dict) else None
@@ -122,19 +111,18 @@ class Conversation:
             x.records[wanted] for s, x in self._listings if s == source and wanted in x.records
         ]
 
-        async def record() -> Entry:
-            failure = {
-                "cause": "invalid_arguments",
-                "reason": f"No record from {source} has this id.",
-            }
-            value = {"tool": tool, "round": round} | ({"data": found[-1]} if found else failure)
+        async def record() -> entries.Entry:
+            about: Any = {"path": path, "tool": tool, "round": round, "usage": {"tool_calls": 1}}
+            if found:
+                return await run.record(entries.CallResult(**about, data=found[-1]))
+            reason = f"No record from {source} has this id."
             return await run.record(
-                path, "tool" if found else "failure", value, usage={"tool_calls": 1}
+                entries.CallFailure(**about, cause="invalid_arguments", reason=reason)
             )
 
-        return await run.step(path, "tool", record)
+        return await run.step(path, entries.CallResult, record)
 
-    async def next_turn(self, path: str, round: int, news: list[Observation]) -> Turn:
+    async def next_turn(self, path: str, round: int, news: list[Observation]) -> prompts.Turn:
         fittings = {
             position: Fitting(self._context, item.listing, self._background, round)
             for position, item in enumerate(news)
@@ -153,7 +141,7 @@ class Conversation:
                 turn = await self._context.model.turn(
                     step, round, prompt, [OVERFLOW] * bool(fittings)
                 )
-            except PromptTooLarge:
+            except errors.PromptTooLarge:
                 attempt += 1
                 largest = max(in_order, key=lambda fitting: fitting.size)
                 await largest.fit(largest.size // 2, overflowed=True)
@@ -165,19 +153,19 @@ class Conversation:
         room = tokens.room_left(self._context.model.definition, self._with(news, fittings))
         return room * _SHARE_OF_ROOM if self.prompt.tools else room
 
-    def _with(self, news: list[Observation], fittings: dict[int, Fitting]) -> CheckedPrompt:
+    def _with(self, news: list[Observation], fittings: dict[int, Fitting]) -> prompts.CheckedPrompt:
         """The prompt as it would be with the news, and with the lists that have been fitted."""
         fitted = {position: fitting for position, fitting in fittings.items() if fitting.document}
-        messages: list[Message] = []
+        messages: list[prompts.Message] = []
         results = []
         for position, item in enumerate(news):
             part = fitted[position].document if position in fitted else {}
             if item.call is None:
                 text = documents.render(item.document | ({"records": part} if part else {}))
-                messages.append(UserMessage(text, item.files))
+                messages.append(prompts.UserMessage(text, item.files))
             else:
                 text = documents.render(item.document | part)
-                results.append(ToolResult(item.call, text, item.is_error, item.files))
+                results.append(prompts.ToolResult(item.call, text, item.is_error, item.files))
         return dataclasses.replace(
             self.prompt,
             messages=[*self.prompt.messages, *messages, *([results] if results else [])],
@@ -187,4 +175,4 @@ class Conversation:
     async def note_cited(self, answer: str) -> None:
         if self._listings:
             cited = {x.name: integrity.cited(x.records, answer) for _, x in self._listings}
-            await self._context.run.note(ledger.CITED, "note", cited)
+            await self._context.run.note(entries.Note(path=ledger.CITED, value=cited))

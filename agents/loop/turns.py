@@ -5,14 +5,15 @@ import contextlib
 import itertools
 from typing import Any
 
-from stepline.agents.loop.conversation import Conversation, Observation
 from stepline.agents.models.prompts import ToolCall
 from stepline.agents.program import Context
 from stepline.agents.prompting import answers
 from stepline.schemas.errors import JsonError, StepFailed, WrongAnswer
 from stepline.schemas.support import exact_json
 from stepline.schemas.wire import files
-from stepline.state.journal.journal import VIOLATION
+from stepline.state.journal.entries import VIOLATION
+
+from .conversation import Conversation, Observation
 
 _END_THE_TASK = (VIOLATION, files.TOO_LARGE, files.UNSUPPORTED)
 
@@ -61,7 +62,7 @@ async def _act(
             key = context.gateway.identify(name, arguments)
             pending.append(context.gateway.call(path, round, name, arguments, key))
     # Every call ends before a failure ends the task, so that no write is left half-way.
-    results = await asyncio.gather(*pending, return_exceptions=True)
+    results: list[Any] = await asyncio.gather(*pending, return_exceptions=True)
     for result in results:
         is_for_the_model = isinstance(result, StepFailed) and result.cause not in _END_THE_TASK
         if isinstance(result, BaseException) and not is_for_the_model:

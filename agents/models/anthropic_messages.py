@@ -4,21 +4,15 @@ import re
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from stepline.agents.models import replies
-from stepline.agents.models.prompts import (
-    Message,
-    Prompt,
-    Stop,
-    ToolCall,
-    Turn,
-    UserMessage,
-    make_ids_distinct,
-)
-from stepline.agents.models.provider_errors import values_named
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import JsonError
 from stepline.schemas.support import exact_json
-from stepline.schemas.wire.files import PDF, File
+from stepline.schemas.wire import File
+from stepline.schemas.wire.files import PDF
+
+from . import replies
+from .prompts import Message, Prompt, Stop, ToolCall, Turn, UserMessage, make_ids_distinct
+from .provider_errors import values_named
 
 NEGOTIABLE: Mapping[str, str] = {
     "output_limit": "max_tokens",
@@ -30,9 +24,7 @@ NEGOTIABLE: Mapping[str, str] = {
 _OUTPUT_TOKENS, _FEWEST_OUTPUT_TOKENS = 16_384, 4096
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 _STOPS: dict[str, Stop] = {
-    "end_turn": "finished",
-    "tool_use": "finished",
-    "stop_sequence": "finished",
+    **dict.fromkeys(("end_turn", "tool_use", "stop_sequence"), "finished"),
     "refusal": "refused",
     "max_tokens": "cut_off",
     "model_context_window_exceeded": "overflow",

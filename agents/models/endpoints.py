@@ -6,11 +6,12 @@ from urllib.parse import quote
 
 import httpx
 
-from stepline.agents.models import logins
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import BrokenContract, DefinitionError, Uncertain
 from stepline.schemas.support import secrets
 from stepline.tools.downstream.transport import Reply, Transport, build_request
+
+from . import logins
 
 _CONNECT_SECONDS = 10
 _HOMES = {

@@ -2,36 +2,20 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
-from stepline.agents.models import file_sizes, integrity, reasoning, tokens
-from stepline.agents.models.prompts import (
-    CheckedPrompt,
-    Message,
-    Prompt,
-    Turn,
-    UserMessage,
-    files_in,
-    texts_of,
-)
-from stepline.agents.models.provider_errors import OVERFLOW
-from stepline.agents.models.routes import Inspect, Route
-from stepline.schemas.definitions.model import Model
-from stepline.schemas.errors import (
-    NoReply,
-    RateLimited,
-    Rejected,
-    StepFailed,
-    TryAgain,
-    Unavailable,
-    Uncertain,
-)
+from stepline.schemas import errors
+from stepline.schemas.definitions import Model
 from stepline.schemas.support import secrets
-from stepline.schemas.wire import files
-from stepline.schemas.wire.events import Event
-from stepline.state.runs.run import Run
+from stepline.schemas.wire import Event, files
+from stepline.state.journal.entries import Sent
+from stepline.state.runs import Run
 from stepline.tools.downstream.breaker import CircuitBreaker
 from stepline.tools.downstream.quotas import Limiter
+
+from . import file_sizes, integrity, reasoning, tokens
+from .prompts import CheckedPrompt, Message, Prompt, Turn, UserMessage, files_in, texts_of
+from .provider_errors import OVERFLOW
+from .routes import Inspect, Route
 
 CUT_OFF, TRUNCATED = "output_cut_off", "truncated_at_server"
 MAX_PROMPT_FILE_BYTES = 20 * 1024 * 1024
@@ -67,7 +51,7 @@ class Exchange:
     event: Event
     capture: bool
     # The request's measures and what it cost, which are journaled whatever comes of it.
-    sent: dict[str, Any] = field(default_factory=dict)
+    sent: Sent = field(default_factory=Sent)
     usage: Counter[str] = field(default_factory=Counter)
     turns_without_reasoning: int = 0
 
@@ -86,16 +70,16 @@ class Exchange:
         definition = self.model.definition
         most, room = tokens.bounds(definition, prompt).most, tokens.answer_room(definition)
         fewest = tokens.fewest_to_report(definition, prompt)
-        self.sent.update(bytes=0, fewest_tokens=fewest, most_tokens=most)
+        self.sent = Sent(bytes=0, fewest_tokens=fewest, most_tokens=most)
         if sum(len(file.data) for file in files_in(prompt)) > MAX_PROMPT_FILE_BYTES:
             reason = (
                 f"The files of one prompt may take {MAX_PROMPT_FILE_BYTES // 2**20} MiB in all."
             )
-            raise StepFailed(reason, cause=files.TOO_LARGE)
+            raise errors.StepFailed(reason, cause=files.TOO_LARGE)
         if window := definition.context_tokens:
-            self.sent.update(window=window, answer_room=room)
+            self.sent |= Sent(window=window, answer_room=room)
             if most + room > window:
-                raise StepFailed(
+                raise errors.StepFailed(
                     f"The request may take {most} tokens and its answer {room}, but context_tokens "
                     f"is {window}. Nothing was cut to make it fit. Its largest part is "
                     f"{_largest_part(prompt)}; list fewer fields, declare `records`, or use a "
@@ -109,15 +93,17 @@ class Exchange:
             turn = await self._request(
                 prompt, self.sent["most_tokens"], lambda body: self._inspect(body, prompt)
             )
-        except Rejected as rejection:
+        except errors.Rejected as rejection:
             # What the digest cannot know: a new key or account, or a turn of an older release.
             has_reasoning = any(isinstance(m, Turn) and m.native for m in prompt.messages)
             if not (has_reasoning and reasoning.is_refused_in(rejection.complaint)):
                 raise
             self.turns_without_reasoning = len(reasoning.turns_in(whole))
-            raise TryAgain from None
+            raise errors.TryAgain from None
         if turn.stop == "malformed":
-            raise Uncertain("it wrote a call or an answer that its provider threw away", own=True)
+            raise errors.Uncertain(
+                "it wrote a call or an answer that its provider threw away", own=True
+            )
         return turn
 
     async def _request(self, prompt: Prompt, most_tokens: int, inspect: Inspect) -> Turn:
@@ -127,19 +113,19 @@ class Exchange:
             try:
                 with permit.sending():
                     turn = await model.route(prompt, inspect)
-            except NoReply:
+            except errors.NoReply:
                 self.usage["lost_calls"] += 1
                 raise
-            except RateLimited as limited:
+            except errors.RateLimited as limited:
                 self._refuse_if_beyond(limited)
                 raise
             permit.tokens = tokens.total(turn.usage) or permit.tokens
         self.usage.update(turn.usage, model_calls=1)
         return turn
 
-    def _refuse_if_beyond(self, limited: RateLimited) -> None:
+    def _refuse_if_beyond(self, limited: errors.RateLimited) -> None:
         if limited.token_limit and self.sent["fewest_tokens"] > limited.token_limit:
-            raise StepFailed(
+            raise errors.StepFailed(
                 f"The request takes at least {self.sent['fewest_tokens']} tokens, and the "
                 f"account's rate limit is {limited.token_limit}, so it can never pass: {limited}",
                 cause=OVERFLOW,
@@ -160,7 +146,7 @@ class Exchange:
         canary = canary_for(prompt)
         try:
             await self._request(canary, tokens.bounds(self.model.definition, canary).most, len)
-        except (StepFailed, Unavailable, Uncertain, TryAgain):
+        except (errors.StepFailed, errors.Unavailable, errors.Uncertain, errors.TryAgain):
             return False
         return True
 
@@ -179,14 +165,16 @@ def _largest_part(prompt: CheckedPrompt) -> str:
 def _check_usable(model: Model, turn: Turn, fewest: int) -> None:
     reported = turn.usage.get("input_tokens", 0)
     if model.detect_truncation and tokens.was_truncated(fewest, reported):
-        raise StepFailed(
+        raise errors.StepFailed(
             f"At least {fewest} tokens were sent, but the server read {reported}: it or a gateway "
             "truncated the prompt, so its answer was not used. See `stepline tasks diagnose`.",
             cause=TRUNCATED,
         )
     if turn.stop == "refused":
         reason = f"The model refused to answer. {secrets.brief(turn.text)}".strip()
-        raise StepFailed(reason, cause="model_refused")
+        raise errors.StepFailed(reason, cause="model_refused")
     if turn.stop not in ("finished", "paused", "empty"):
         cause, why = _UNUSABLE.get(turn.stop, _UNUSABLE["unknown"])
-        raise StepFailed(f"None of the model's reply was used, because it {why}.", cause=cause)
+        raise errors.StepFailed(
+            f"None of the model's reply was used, because it {why}.", cause=cause
+        )

@@ -5,8 +5,7 @@ import math
 from weakref import WeakKeyDictionary
 
 from stepline.schemas.errors import StepFailed
-from stepline.schemas.wire import files
-from stepline.schemas.wire.files import File
+from stepline.schemas.wire import File, files
 
 # Claude counts a token for 750 pixels, and OpenAI up to 2.5 for a patch of 1,024.
 _PIXELS_PER_TOKEN = 400

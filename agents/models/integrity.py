@@ -9,10 +9,11 @@ from typing import Any
 
 import orjson
 
-from stepline.agents.models.prompts import CheckedPrompt, ShownList, outside_parts
 from stepline.schemas.errors import Dropped, JsonError, name_some
 from stepline.schemas.support import exact_json
-from stepline.schemas.wire.files import File
+from stepline.schemas.wire import File
+
+from .prompts import CheckedPrompt, ShownList, outside_parts
 
 _THE_MODELS_OWN = ("assistant", "model", "function_call", "reasoning")
 _WORD = re.compile(r"[A-Za-z0-9_]+(?:[-.:/][A-Za-z0-9_]+)*")
@@ -59,7 +60,7 @@ def lists_in(texts: Iterable[str]) -> dict[str, list[Any]]:
     found = {}
     for text in (text for text in texts if text.startswith("{")):
         with contextlib.suppress(JsonError):
-            match exact_json.loads(text, max_depth=exact_json.ENVELOPE_DEPTH):
+            match exact_json.load_stored(text):
                 case {"list": str(name), "data": list(records)}:
                     found[name] = records
                 case {"records": {"list": str(name), "data": list(records)}}:

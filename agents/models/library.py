@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import anyio.to_thread
@@ -16,24 +17,15 @@ from pydantic_ai import direct, messages, models
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from stepline.agents.models import anthropic_messages, replies
-from stepline.agents.models.endpoints import Endpoint
-from stepline.agents.models.options import with_options
-from stepline.agents.models.prompts import (
-    Message,
-    Prompt,
-    Stop,
-    ToolCall,
-    ToolResult,
-    Turn,
-    UserMessage,
-    files_in,
-)
-from stepline.agents.models.provider_errors import values_named
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import StepFailed, Uncertain
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.secrets import describe
+from stepline.schemas.support import describe, exact_json
+
+from . import anthropic_messages, replies
+from .endpoints import Endpoint
+from .options import with_options
+from .prompts import Message, Prompt, Stop, ToolCall, ToolResult, Turn, UserMessage, files_in
+from .provider_errors import values_named
 
 _Relay = Callable[[bytes], Awaitable[bytes]]
 _relay: ContextVar[tuple[_Relay, asyncio.AbstractEventLoop]] = ContextVar("relay")
@@ -45,6 +37,7 @@ _STOPS: dict[str | None, Stop] = {
     "content_filter": "refused",
     "error": "malformed",
 }
+_COUNTS = ("input", "output", "cache_read", "cache_write")
 _JSON = {"content-type": "application/json"}
 # The clients want an address and a key. Neither is used.
 _NOWHERE, _NO_KEY = "https://unused.invalid", "unused"
@@ -112,7 +105,7 @@ class LibraryRoute:
 
         async def relay(written: bytes) -> bytes:
             try:
-                fields = exact_json.loads(written, max_depth=exact_json.ENVELOPE_DEPTH)
+                fields = exact_json.load_stored(written)
                 inspect(body := with_options(fields, self._model.options))
                 reply = await self._endpoint.post(body)
                 documents = replies.documents_in(reply, has_files=bool(files_in(prompt)))
@@ -143,22 +136,18 @@ class LibraryRoute:
             history.insert(
                 0, messages.ModelRequest([messages.SystemPromptPart(prompt.instructions)])
             )
+        offer = partial(ToolDefinition, strict=False)
         tools = [
-            ToolDefinition(
-                name=tool.name,
-                description=tool.description or tool.name,
-                parameters_json_schema=tool.parameters,
-                strict=False,
+            offer(
+                name=t.name,
+                description=t.description or t.name,
+                parameters_json_schema=t.parameters,
             )
-            for tool in prompt.tools
+            for t in prompt.tools
         ]
-        return await direct.model_request(
-            self._codec,
-            history,
-            model_settings=self._settings,
-            model_request_parameters=models.ModelRequestParameters(function_tools=tools),
-            instrument=False,
-        )
+        offered = models.ModelRequestParameters(function_tools=tools)
+        request = partial(direct.model_request, model_settings=self._settings, instrument=False)
+        return await request(self._codec, history, model_request_parameters=offered)
 
 
 def _message(message: Message) -> messages.ModelMessage:
@@ -193,19 +182,12 @@ def _turn(response: messages.ModelResponse, documents: list[Any]) -> Turn:
     if reason is None and response.finish_reason is None:
         raise ValueError("the reply has not ended")
     texts = (part.content for part in response.parts if isinstance(part, messages.TextPart))
-    turn = Turn(
-        replies.without_thinking("".join(texts)),
-        _calls(response, documents),
-        "overflow"
-        if "context_window" in str(reason)
-        else _STOPS.get(response.finish_reason, "unknown"),
-        replies.usage(
-            counts.input_tokens,
-            counts.output_tokens,
-            counts.cache_read_tokens,
-            counts.cache_write_tokens,
-        ),
+    stop: Stop | None = (
+        "overflow" if "context_window" in str(reason) else _STOPS.get(response.finish_reason)
     )
+    usage = replies.usage(*(getattr(counts, f"{name}_tokens") for name in _COUNTS))
+    text = replies.without_thinking("".join(texts))
+    turn = Turn(text, _calls(response, documents), stop or "unknown", usage)
     if any(isinstance(p, messages.ThinkingPart) or p.provider_details for p in response.parts):
         bare = dataclasses.replace(response, provider_details=None, provider_url=None)
         (turn.native,) = messages.ModelMessagesTypeAdapter.dump_python(

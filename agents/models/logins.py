@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any
 
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import DefinitionError, Refused, Unavailable, Uncertain
 from stepline.schemas.support import extras, secrets
 from stepline.tools.downstream.credentials import checked_token
@@ -24,12 +24,8 @@ KEY_VARIABLES = {
     "bedrock": ("AWS_BEARER_TOKEN_BEDROCK",),
     "vertex": (),
 }
-_KEY_HEADERS = {
-    "anthropic": "x-api-key",
-    "azure": "api-key",
-    "gemini": "x-goog-api-key",
-    "vertex": "x-goog-api-key",
-}
+_KEY_HEADERS = {"anthropic": "x-api-key", "azure": "api-key"}
+_KEY_HEADERS |= dict.fromkeys(("gemini", "vertex"), "x-goog-api-key")
 _CLOUD_HOSTS = {
     "azure": (".azure.com", ".azure.us", ".azure.cn"),
     "bedrock": (".amazonaws.com", ".amazonaws.com.cn", ".api.aws"),

@@ -1,20 +1,15 @@
 """OpenAI's chat completions, as the many compatible servers speak it."""
 
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import asdict
 from typing import Any
 
-from stepline.agents.models import openai_common, replies
-from stepline.agents.models.prompts import (
-    Message,
-    Prompt,
-    Stop,
-    ToolCall,
-    Turn,
-    UserMessage,
-    make_ids_distinct,
-)
-from stepline.schemas.definitions.model import Model
-from stepline.schemas.wire.files import PDF, File
+from stepline.schemas.definitions import Model
+from stepline.schemas.wire import File
+from stepline.schemas.wire.files import PDF
+
+from . import openai_common, replies
+from .prompts import Message, Prompt, Stop, ToolCall, Turn, UserMessage, make_ids_distinct
 
 NEGOTIABLE: Mapping[str, str] = openai_common.CACHE_FIELDS | {
     "output_limit": r"max_(completion_)?tokens",
@@ -27,18 +22,11 @@ NEGOTIABLE: Mapping[str, str] = openai_common.CACHE_FIELDS | {
 _SENT_BACK = ("reasoning_content", "reasoning_details", "extra_content", "thought_signature")
 _STREAMED_TEXTS = ("content", "reasoning_content", "refusal")
 _STOPS: dict[str, Stop] = {
-    "stop": "finished",
-    "tool_calls": "finished",
-    "function_call": "finished",
-    "eos": "finished",
-    "eos_token": "finished",
-    "stop_sequence": "finished",
-    "": "finished",
-    "content_filter": "refused",
-    "sensitive": "refused",
+    **dict.fromkeys(("stop", "tool_calls", "function_call", "stop_sequence"), "finished"),
+    **dict.fromkeys(("eos", "eos_token", ""), "finished"),
+    **dict.fromkeys(("content_filter", "sensitive"), "refused"),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), "overflow"),
     "length": "cut_off",
-    "model_length": "overflow",
-    "model_context_window_exceeded": "overflow",
 }
 _SERVER_FAULTS = ("error", "network_error", "insufficient_system_resource")
 
@@ -53,17 +41,7 @@ def request(model: Model, prompt: Prompt, refused: Set[str]) -> dict[str, Any]:
         is_newer = openai_common.is_openais_own(model) != ("output_limit" in refused)
         body["max_completion_tokens" if is_newer else "max_tokens"] = model.max_output_tokens
     if prompt.tools:
-        body["tools"] = [
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": tool.parameters,
-                },
-            }
-            for tool in prompt.tools
-        ]
+        body["tools"] = [{"type": "function", "function": asdict(tool)} for tool in prompt.tools]
     # Beside tools, some servers refuse a response format and others stop calling tools.
     elif schema := openai_common.answer_schema(prompt):
         if "json_schema" not in refused:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Set
 from typing import Any
 
-from stepline.agents.models.prompts import Prompt
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.support import exact_json
+
+from .prompts import Prompt
 
 BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 CACHE_FIELDS = {"breakpoint": "prompt_cache_breakpoint", "cache_key": "prompt_cache_key"}

@@ -1,20 +1,15 @@
 """OpenAI's Responses API, used without any state on the server."""
 
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import asdict
 from typing import Any
 
-from stepline.agents.models import openai_common, replies
-from stepline.agents.models.prompts import (
-    Message,
-    Prompt,
-    Stop,
-    ToolCall,
-    Turn,
-    UserMessage,
-    make_ids_distinct,
-)
-from stepline.schemas.definitions.model import Model
-from stepline.schemas.wire.files import PDF, File
+from stepline.schemas.definitions import Model
+from stepline.schemas.wire import File
+from stepline.schemas.wire.files import PDF
+
+from . import openai_common, replies
+from .prompts import Message, Prompt, Stop, ToolCall, Turn, UserMessage, make_ids_distinct
 
 NEGOTIABLE: Mapping[str, str] = openai_common.CACHE_FIELDS | {
     "include": r"encrypted.content is not supported|\binclude\b",
@@ -37,16 +32,7 @@ def request(model: Model, prompt: Prompt, refused: Set[str]) -> dict[str, Any]:
         body["max_output_tokens"] = model.max_output_tokens
     # Strict mode is this API's default, and would make every optional argument required.
     if prompt.tools:
-        body["tools"] = [
-            {
-                "type": "function",
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.parameters,
-                "strict": False,
-            }
-            for tool in prompt.tools
-        ]
+        body["tools"] = [{"type": "function", **asdict(t), "strict": False} for t in prompt.tools]
     # Beside tools, a format makes some compatible servers stop calling them.
     is_safe = openai_common.is_openais_own(model) or not prompt.tools
     if (schema := openai_common.answer_schema(prompt)) and is_safe and "json_schema" not in refused:
@@ -60,14 +46,8 @@ def _items(message: Message) -> list[dict[str, Any]]:
     if isinstance(message, Turn):
         # A turn that was taken on chat completions has a message here, and no list of items.
         return message.native if isinstance(message.native, list) else _plain(message)
-    return [
-        {
-            "type": "function_call_output",
-            "call_id": result.call.id,
-            "output": _content(result.text, result.files),
-        }
-        for result in message
-    ]
+    outputs = ({"call_id": r.call.id, "output": _content(r.text, r.files)} for r in message)
+    return [{"type": "function_call_output", **output} for output in outputs]
 
 
 def _content(text: str, files: Sequence[File]) -> str | list[dict[str, str]]:
@@ -82,15 +62,8 @@ def _content(text: str, files: Sequence[File]) -> str | list[dict[str, str]]:
 
 def _plain(turn: Turn) -> list[dict[str, Any]]:
     said = [{"role": "assistant", "content": turn.text}] if turn.text else []
-    return said + [
-        {
-            "type": "function_call",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": call.arguments,
-        }
-        for call in turn.calls
-    ]
+    calls = ({"call_id": c.id, "name": c.name, "arguments": c.arguments} for c in turn.calls)
+    return said + [{"type": "function_call", **call} for call in calls]
 
 
 def turn(reply: Any) -> Turn:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from stepline.schemas.wire.files import File
+from stepline.schemas.wire import File
 
 Stop = Literal[
     "finished",

@@ -7,16 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepline.schemas.errors import (
-    Barred,
-    RateLimited,
-    Rejected,
-    StepFailed,
-    Unavailable,
-    Uncertain,
-)
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.secrets import brief
+from stepline.schemas import errors
+from stepline.schemas.support import brief, exact_json
 from stepline.schemas.wire.files import UNSUPPORTED
 from stepline.tools.downstream.statuses import retry_after
 
@@ -54,16 +46,12 @@ _ABOUT_A_FILE = re.compile(
 )
 _TOKEN_FIGURES = re.compile(r"\blimit:? (\d+).{0,40}?\brequested:? ~?(\d+)")
 _STATUS_OF_CODE = {
-    "authentication_error": 401,
-    "invalid_api_key": 401,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "model_not_found": 404,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "overloaded_error": 529,
-    "server_is_overloaded": 529,
     "invalid_request_error": 400,
+    **dict.fromkeys(("authentication_error", "invalid_api_key"), 401),
+    "permission_error": 403,
+    **dict.fromkeys(("not_found_error", "model_not_found"), 404),
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded"), 429),
+    **dict.fromkeys(("overloaded_error", "server_is_overloaded"), 529),
 }
 # Google reports a bad key as 400, and Amazon its quotas and a bad key as 400 and 403.
 _OUTAGE_OF_CODE = {
@@ -115,38 +103,40 @@ def classify(
     complaint = f"{code} {error.get('param') or ''} {words}"
 
     if "tool_use_failed" in code:  # The model wrote a bad call; it may do better next time.
-        return Uncertain(message, own=True)
+        return errors.Uncertain(message, own=True)
     if status == 403 and "prompt caching" in words:
-        return Unavailable(f"it refuses prompt_caching; turn that off ({message})")
+        return errors.Unavailable(f"it refuses prompt_caching; turn that off ({message})")
     is_filtered = _FILTERED_CODE.search(code) or (status == 400 and "content filtering" in words)
     if is_filtered or values_named(error, "flagged_input"):
-        return StepFailed(f"The provider filtered the request. {message}", cause="model_refused")
+        return errors.StepFailed(
+            f"The provider filtered the request. {message}", cause="model_refused"
+        )
     if _NO_CREDIT_CODE.search(code) or (status in (400, 403) and _NO_CREDIT_TEXT.search(words)):
         status = 402
     is_refusal = status in (400, 404, 415, 422) or (status == 500 and "support" in words)
     is_refusal &= "model_not_found" not in code
     if status == 400 and str(error.get("param")).startswith("tools"):  # Every task sends these.
-        return Rejected(message, complaint)
+        return errors.Rejected(message, complaint)
     if status == 413 or _OVERFLOW_CODE.search(code) or _is_beyond_any_window(status, words):
         return _overflow(message)
     if has_files and is_refusal and _ABOUT_A_FILE.search(complaint):
-        return StepFailed(f"The model cannot take a file. {message}", cause=UNSUPPORTED)
+        return errors.StepFailed(f"The model cannot take a file. {message}", cause=UNSUPPORTED)
     if status in _OUTAGES:
         return _outage(status, message, error, headers)
     if _OVERFLOW_TEXT.search(words):
         return _overflow(message)
     if _BODY_CUT.search(words) and "tool" not in words and status in (400, 422, 500):
         reason = f"The request left as valid JSON, so a gateway has cut it. {message}"
-        return StepFailed(reason, cause="truncated_at_gateway")
+        return errors.StepFailed(reason, cause="truncated_at_gateway")
     if status < 400 or status == 405:
-        return Unavailable(f"base_url does not name a model server ({message})")
+        return errors.Unavailable(f"base_url does not name a model server ({message})")
     if status >= 500 or status in (408, 409, 424, 499):
-        return Uncertain(message, retry_after=_wait(error, headers))
-    return Rejected(message, complaint)
+        return errors.Uncertain(message, retry_after=_wait(error, headers))
+    return errors.Rejected(message, complaint)
 
 
-def _overflow(message: str) -> StepFailed:
-    return StepFailed(f"The prompt does not fit the model. {message}", cause=OVERFLOW)
+def _overflow(message: str) -> errors.StepFailed:
+    return errors.StepFailed(f"The prompt does not fit the model. {message}", cause=OVERFLOW)
 
 
 def _is_beyond_any_window(status: int, words: str) -> bool:
@@ -158,11 +148,15 @@ def _is_beyond_any_window(status: int, words: str) -> bool:
     return is_over or words.startswith("request too large")
 
 
-def _outage(status: int, message: str, error: Error, headers: Mapping[str, str]) -> Unavailable:
+def _outage(
+    status: int, message: str, error: Error, headers: Mapping[str, str]
+) -> errors.Unavailable:
     reason, wait = f"{_OUTAGES[status]} ({message})", _wait(error, headers)
     if status != 429:
-        return (Barred if status in (403, 404) else Unavailable)(reason, retry_after=wait)
-    limited = RateLimited(reason, retry_after=wait)
+        return (errors.Barred if status in (403, 404) else errors.Unavailable)(
+            reason, retry_after=wait
+        )
+    limited = errors.RateLimited(reason, retry_after=wait)
     quotas = (
         q for group in values_named(error, "violations") if isinstance(group, list) for q in group
     )

@@ -8,9 +8,10 @@ import dataclasses
 import re
 from typing import TypeVar
 
-from stepline.agents.models.prompts import JournaledTurn, Prompt, files_in, texts_of
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.support import exact_json
+
+from .prompts import JournaledTurn, Prompt, files_in, texts_of
 
 P = TypeVar("P", bound=Prompt)
 

@@ -6,11 +6,12 @@ from typing import Any
 import httpx
 from httpx_sse import EventSource
 
-from stepline.agents.models import provider_errors
-from stepline.agents.models.prompts import Turn
 from stepline.schemas.errors import JsonError
 from stepline.schemas.support import exact_json
 from stepline.tools.downstream.transport import Reply
+
+from . import provider_errors
+from .prompts import Turn
 
 TOKEN_COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 UNREADABLE = "its reply is incomplete or not in this provider's format"

@@ -6,17 +6,17 @@ import re
 from collections.abc import Awaitable, Callable, Mapping, Set
 from typing import Any, Protocol, get_args
 
-from stepline.agents.models import anthropic_messages, openai_chat, openai_responses, replies
-from stepline.agents.models.endpoints import Endpoint
-from stepline.agents.models.options import with_options
-from stepline.agents.models.prompts import Prompt, Provider, Stop, ToolCall, Turn, files_in
-from stepline.agents.models.provider_errors import OVERFLOW
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import JsonError, NoReply, Refused, Rejected, StepFailed, Uncertain
-from stepline.schemas.support import exact_json, extras
-from stepline.schemas.support.secrets import brief
+from stepline.schemas.support import brief, exact_json, extras
 from stepline.tools.downstream.transport import Reply, Transport
 from stepline.tools.kinds.functions import call_function
+
+from . import anthropic_messages, openai_chat, openai_responses, replies
+from .endpoints import Endpoint
+from .options import with_options
+from .prompts import Prompt, Provider, Stop, ToolCall, Turn, files_in
+from .provider_errors import OVERFLOW
 
 # Is given a request's body just before it leaves, and raises to stop it.
 Inspect = Callable[[bytes], object]
@@ -55,7 +55,7 @@ def connect(model: Model, transport: Transport) -> Route:
         extras.require("pydantic_ai.models.google", "google", model.name)
     else:
         extras.require("pydantic_ai.models.bedrock", "bedrock", model.name)
-    from stepline.agents.models.library import LibraryRoute
+    from .library import LibraryRoute
 
     return LibraryRoute(model, Endpoint(model, transport))
 

@@ -5,16 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stepline.agents.models import file_sizes
-from stepline.agents.models.prompts import (
-    CheckedPrompt,
-    JournaledTurn,
-    ToolOffer,
-    files_in,
-    texts_of,
-)
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.support import exact_json
+
+from . import file_sizes
+from .prompts import CheckedPrompt, JournaledTurn, ToolOffer, files_in, texts_of
 
 # No tokenizer spends less than one token on a word, a run of marks, or a few digits or CJK
 # characters.

@@ -10,9 +10,10 @@ from typing import Any
 
 from jsonpointer import resolve_pointer
 
-from stepline.agents.models.prompts import ToolOffer
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.support import exact_json, json_schemas
+
+from .prompts import ToolOffer
 
 Schema = dict[str, Any]
 

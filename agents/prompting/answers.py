@@ -5,9 +5,9 @@ from typing import Any
 
 from stepline.agents.models.prompts import CheckedPrompt, Message, Prompt, Turn, UserMessage
 from stepline.schemas.errors import JsonError, StepFailed, WrongAnswer
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.shapes import Shape
-from stepline.state.runs.run import Run
+from stepline.schemas.support import Shape, exact_json
+from stepline.state.journal.entries import Note
+from stepline.state.runs import Run
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL)
 
@@ -47,7 +47,8 @@ class Answers:
                 raise StepFailed(reason, cause="invalid_output", step=path)
         self._retries_left -= 1
         text = f"That answer is not valid: {problem}. Answer again."
-        prompt.messages.append(UserMessage(await self._run.note(correction_path, "note", text)))
+        correction = await self._run.note(Note(path=correction_path, value=text))
+        prompt.messages.append(UserMessage(correction.value))
         raise WrongAnswer
 
     def _parse(self, turn: Turn) -> Any:

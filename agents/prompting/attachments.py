@@ -9,13 +9,10 @@ from typing import Any
 
 from stepline.agents.models import file_sizes
 from stepline.schemas.errors import ExpressionError, Refused, StepFailed
-from stepline.schemas.support import exact_json, expressions
-from stepline.schemas.support.expressions import Expression
-from stepline.schemas.wire import files
-from stepline.schemas.wire.events import Event
-from stepline.schemas.wire.files import File
-from stepline.state.journal.entries import Entry
-from stepline.state.runs.run import Run
+from stepline.schemas.support import Expression, exact_json, expressions
+from stepline.schemas.wire import Event, File, files
+from stepline.state.journal.entries import Entry, StepResult
+from stepline.state.runs import Run
 from stepline.tools.reads.downloads import UNAVAILABLE, Downloads
 from stepline.tools.recording import Recording
 
@@ -99,9 +96,9 @@ class Attachments:
 
         async def record() -> Entry:
             # A link may have expired by the time of a replay.
-            earlier = (e for e in run.journal.before_replay if (e.path, e.kind) == (path, "step"))
+            earlier = (e for e in run.journal.before_replay if isinstance(e, StepResult))
             try:
-                if entry := next(earlier, None):
+                if entry := next((e for e in earlier if e.path == path), None):
                     file = entry.value
                 elif self._shadow:
                     file = self._shadow.step(path)
@@ -111,10 +108,10 @@ class Attachments:
                 return await run.fail(path, UNAVAILABLE, f"A file was not fetched: {error}.")
             except StepFailed as error:
                 return await run.fail(path, error.cause, str(error))
-            return await run.record(path, "step", file)
+            return await run.record(StepResult(path=path, value=file))
 
         async with self._fetching[path]:
-            return await run.step(path, "step", record)
+            return (await run.step(path, StepResult, record)).value
 
 
 def _is_inline(source: Source) -> bool:

@@ -3,13 +3,14 @@
 import re
 from typing import Any
 
-from stepline.agents.prompting.attachments import Shown
-from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.definitions import Tool
 from stepline.schemas.errors import BusinessError, StepFailed
 from stepline.schemas.support import exact_json
-from stepline.schemas.wire.events import Event
-from stepline.state.journal.journal import UNCONFIRMED
+from stepline.schemas.wire import Event
+from stepline.state.journal.entries import UNCONFIRMED, Result
 from stepline.tools.policy.screening import WARNING, Screen
+
+from .attachments import Shown
 
 Document = dict[str, Any]
 
@@ -67,11 +68,11 @@ def of_event(screen: Screen, event: Event, shown: Shown) -> Document:
     return of_data(screen, {"source": "event"}, shown, **attributes, **memory)
 
 
-def of_result(screen: Screen, result: dict[str, Any], shown: Shown) -> Document:
+def of_result(screen: Screen, result: Result, shown: Shown) -> Document:
     marks = {"status": "ok"}
-    if notes := [note for name, note in _NOTES.items() if name in result]:
+    if notes := [note for name, note in _NOTES.items() if name in result.given()]:
         marks["note"] = " ".join(notes)
-    edits = {"arguments": result["edited_to"]} if "edited_to" in result else {}
+    edits = {} if result.edited_to is None else {"arguments": result.edited_to}
     document = of_data(screen, marks, shown)
     return screened(screen, document, **edits) if edits else document
 
@@ -84,10 +85,6 @@ def of_error(screen: Screen, error: StepFailed, tool: Tool | None) -> Document:
         instead = tool.instead
     # The details of a broken contract are for operators: counts and paths invite a guess.
     message = "The reply could not be confirmed." if error.cause == UNCONFIRMED else str(error)
-    marks = {
-        "status": "error",
-        "cause": error.cause,
-        "retry_can_help": can_retry,
-        "instead": instead,
-    }
+    advice = {"retry_can_help": can_retry, "instead": instead}
+    marks = {"status": "error", "cause": error.cause} | advice
     return screened(screen, marks, message=message)

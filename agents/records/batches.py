@@ -17,9 +17,9 @@ from stepline.agents.prompting import answers, documents
 from stepline.agents.prompting.attachments import Shown
 from stepline.schemas.errors import JsonError, PromptTooLarge, ShapeError, StepFailed, name_some
 from stepline.schemas.support import exact_json, json_schemas
+from stepline.state.journal.entries import Batch
 
 Items = dict[str, Any]
-Done = dict[str, Any]
 
 _AT_ONCE = 4
 _NOTE_WORDS = 120
@@ -93,13 +93,13 @@ class Batches:
             sizes[-1], read, written = sizes[-1] + 1, read + to_read, written + to_write
         return sizes
 
-    async def read(self, items: Items, sizes: list[int]) -> list[Done]:
+    async def read(self, items: Items, sizes: list[int]) -> list[Batch]:
         if sum(sizes) != len(items):
             reason = f"{self._name} has changed since its batches were planned."
             raise StepFailed(reason, cause="records_dropped", step=self._path)
         rest = iter(items.items())
         pending = ((n, dict(itertools.islice(rest, size))) for n, size in enumerate(sizes, 1))
-        done: dict[int, Done] = {}
+        done: dict[int, Batch] = {}
         failures: list[StepFailed] = []
 
         async def work() -> None:
@@ -116,16 +116,16 @@ class Batches:
             raise failures[0]
         return [done[number] for number in sorted(done)]
 
-    async def _batch(self, path: str, items: Items) -> Done:
+    async def _batch(self, path: str, items: Items) -> Batch:
         run = self._run
-        if finished := run.journal.get(f"{path}/done"):
-            return dict(finished.value)
-        await run.note(f"{path}/started", "batch", {"list": self._name, "count": len(items)})
+        if finished := run.journal.find(f"{path}/done", Batch):
+            return finished
+        await run.note(Batch(path=f"{path}/started", name=self._name, count=len(items)))
         notes, verdicts = await self._ask(path, items)
-        done = {"list": self._name, "count": len(items), "notes": notes}
+        done = Batch(path=f"{path}/done", name=self._name, count=len(items), notes=notes)
         if self._shape:
-            done["verdicts"] = {record_id: verdicts[record_id] for record_id in items}
-        return dict(await run.note(f"{path}/done", "batch", done))
+            done.verdicts = {record_id: verdicts[record_id] for record_id in items}
+        return await run.note(done)
 
     async def _ask(self, path: str, items: Items) -> tuple[str, Items]:
         """Notes and verdicts. Asks again about records without one, and halves what overflows."""

@@ -1,7 +1,6 @@
 """Chooses how a list reaches the model: whole, slimmed, or in batches and then as their notes."""
 
 from collections import Counter
-from typing import Any
 
 from stepline.agents.models import tokens
 from stepline.agents.models.prompts import ShownList
@@ -10,12 +9,13 @@ from stepline.agents.program import EVENT_LIST, Context
 from stepline.agents.prompting import documents
 from stepline.agents.prompting.attachments import Shown
 from stepline.agents.prompting.documents import Document
-from stepline.agents.records.batches import Batches
-from stepline.agents.records.lists import Listing
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.support import exact_json
-from stepline.state.journal.entries import Entry
+from stepline.state.journal.entries import Entry, Fit
 from stepline.tools.policy.screening import WARNING
+
+from .batches import Batches
+from .lists import Listing
 
 _MOST_LEVELS = 8
 _VERDICTS_TALLIED = 12
@@ -53,21 +53,21 @@ class Fitting:
                     choice = self._choose(path, room, room if overflowed else float("inf"))
                 except StepFailed as error:
                     return await run.fail(path, error.cause, str(error))
-                return await run.record(path, "fit", self._facts() | choice)
+                return await run.record(choice)
 
-            choice = await run.step(path, "fit", record)
-            if "batches" not in choice:
-                return self._show(choice["as"])
-            await self._read_in_batches(path, choice["batches"])
+            choice = await run.step(path, Fit, record)
+            if choice.batches is None:
+                return self._show(choice.form)
+            await self._read_in_batches(path, choice.batches)
 
-    def _facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"list": self._name_of_items(), "count": len(self._items)}
+    def _choice(self, path: str, form: str) -> Fit:
+        fit = Fit(path=path, name=self._name_of_items(), count=len(self._items), form=form)
         if self._choices == 1 and self.listing.name == EVENT_LIST:
-            facts["ids"] = list(self._items)  # A tool's are in its result.
+            fit.ids = list(self._items)  # A tool's are in its result.
         if self._choices == 1 and (counts := self.listing.control_characters()):
-            facts["control_characters"] = sum(counts.values())
-            facts["with_control_characters"] = list(counts)[:_IDS_JOURNALED]
-        return facts
+            fit.control_characters = sum(counts.values())
+            fit.with_control_characters = list(counts)[:_IDS_JOURNALED]
+        return fit
 
     def _wants_verdicts(self) -> bool:
         has_schema = self._context.program.verdict_shape is not None
@@ -78,12 +78,12 @@ class Fitting:
         job = "verdicts" if self._wants_verdicts() else "summary" if self._level else "notes"
         return Batches(self._context, path, self._round, name, self._background, job)
 
-    def _choose(self, path: str, room: float, batch_room: float) -> dict[str, Any]:
+    def _choose(self, path: str, room: float, batch_room: float) -> Fit:
         forms = ["notes"] if self._level else ["whole", "slim"][: 1 + bool(self.listing.key_fields)]
         for form in [] if self._wants_verdicts() and self._items else forms:
             self._show(form)
             if self.size <= room:
-                return {"as": form}
+                return self._choice(path, form)
         size = tokens.most_in(list(self._items.values()))
         stuck = self._level > 1 and size >= self._summarised_size
         if stuck or not self._items or self._level >= _MOST_LEVELS:
@@ -93,21 +93,22 @@ class Fitting:
                 "use a larger model, or shorter instructions and fewer tools.",
                 cause=OVERFLOW,
             )
-        sizes = self._batches(path).plan(self._items, batch_room)
-        return {"as": "summaries" if self._level else "batches", "batches": sizes}
+        choice = self._choice(path, "summaries" if self._level else "batches")
+        choice.batches = self._batches(path).plan(self._items, batch_room)
+        return choice
 
     async def _read_in_batches(self, path: str, sizes: list[int]) -> None:
         done = await self._batches(path).read(self._items, sizes)
         self._summarised_size = tokens.most_in(list(self._items.values()))
         self._level += 1
         for batch in done:
-            verdicts = batch.get("verdicts", {}).values()
+            verdicts = batch.verdicts.values()
             self._tally.update(exact_json.dumps(verdict).decode() for verdict in verdicts)
         screen = self._context.screen
         self._items = {
-            f"part {number}": {"id": f"part {number}", "notes": screen.apply(batch["notes"])[0]}
+            f"part {number}": {"id": f"part {number}", "notes": screen.apply(batch.notes)[0]}
             for number, batch in enumerate(done, 1)
-            if batch["notes"]
+            if batch.notes
         }
 
     def _name_of_items(self) -> str:

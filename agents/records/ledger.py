@@ -1,54 +1,43 @@
 """The count of each list at each hop, read off the journal."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from stepline.schemas.wire.messages import RecordCounts, Verdict
-from stepline.state.journal.entries import Entry
+from stepline.state.journal import Journal
+from stepline.state.journal.entries import Batch, CallResult, Fit, ModelTurn, Note
 
 # The entry that says which records the final answer names.
 CITED = "answer/cited"
 
 
-def counts(entries: Iterable[Entry]) -> list[RecordCounts]:
-    journal = {entry.path: entry for entry in entries}
-    firsts = [e for e in journal.values() if e.kind == "fit" and e.path.endswith("/fit1")]
-    return [_count(first, journal) for first in firsts]
+def counts(journal: Journal) -> list[RecordCounts]:
+    return [_count(fit, journal) for fit in journal.all(Fit) if fit.path.endswith("/fit1")]
 
 
-def _count(first: Entry, journal: dict[str, Entry]) -> RecordCounts:
-    name, step = first.value["list"], first.path.removesuffix("/fit1")
-    own = [e for e in journal.values() if e.kind in ("fit", "batch") and e.value["list"] == name]
-    done = [e.value for e in own if e.path.endswith("/done")]
-    shown_as = [e.value["as"] for e in own if e.kind == "fit"][-1]
-    if shown_as == "batches":
-        in_requests = sum(batch["count"] for batch in done)
-    else:
-        turns = (e.value for e in journal.values() if e.kind == "model" and "cause" not in e.value)
-        in_requests = max(
-            (turn["sent"].get("records", {}).get(name, 0) for turn in turns), default=0
-        )
-    call, cited = journal.get(step), journal.get(CITED)
-    judged = sum(len(batch.get("verdicts", ())) for batch in done)
+def _count(first: Fit, journal: Journal) -> RecordCounts:
+    name = first.name
+    done = [b for b in journal.all(Batch) if b.name == name and b.path.endswith("/done")]
+    shown_as = [fit.form for fit in journal.all(Fit) if fit.name == name][-1]
+    sent = (turn.sent.get("records", {}) for turn in journal.all(ModelTurn) if not turn.cause)
+    in_turns = max((records.get(name, 0) for records in sent), default=0)
+    call = journal.find(first.parent, CallResult)
     return RecordCounts(
         source=name,
-        step=step,
-        at_source=len(call.value["source"]["ids"]) if call else first.value["count"],
-        after_contract=first.value["count"],
-        in_requests=in_requests,
-        in_answer=judged or (len(cited.value.get(name, ())) if cited else 0),
+        step=first.parent,
+        at_source=len(call.source["ids"]) if call and call.source else first.count,
+        after_contract=first.count,
+        in_requests=sum(batch.count for batch in done) if shown_as == "batches" else in_turns,
+        in_answer=sum(len(batch.verdicts) for batch in done) or len(cited(journal, name)),
         shown_as=shown_as,
     )
 
 
-def verdicts(entries: Iterable[Entry]) -> list[Verdict]:
-    done = [e for e in entries if e.kind == "batch" and "verdicts" in e.value]
+def cited(journal: Journal, name: str) -> list[str]:
+    note = journal.find(CITED, Note)
+    return note.value.get(name, []) if note else []
+
+
+def verdicts(journal: Journal) -> list[Verdict]:
     return [
-        Verdict(source=entry.value["list"], id=record_id, verdict=verdict)
-        for entry in sorted(done, key=_in_list_order)
-        for record_id, verdict in entry.value["verdicts"].items()
+        Verdict(source=batch.name, id=record_id, verdict=verdict)
+        for batch in sorted(journal.all(Batch), key=lambda b: (b.name, len(b.path), b.path))
+        for record_id, verdict in batch.verdicts.items()
     ]
-
-
-def _in_list_order(entry: Entry) -> tuple[Any, ...]:
-    return entry.value["list"], len(entry.path), entry.path

@@ -8,7 +8,7 @@ from jsonpointer import set_pointer
 
 from stepline.agents.models.integrity import id_of
 from stepline.agents.prompting.documents import CONTROL_CHARACTER
-from stepline.schemas.definitions.records import RecordList
+from stepline.schemas.definitions import RecordList
 from stepline.schemas.errors import RecordsLost, Violation
 from stepline.tools.policy.screening import Screen
 from stepline.tools.reads import record_lists

@@ -2,24 +2,23 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from stepline.agents.program import Program
 from stepline.schemas.errors import BadEvent
-from stepline.schemas.wire.events import Event
-from stepline.schemas.wire.records import Record
-from stepline.state.store import Store
+from stepline.schemas.wire import Event, Record
+from stepline.state.redis.store import RedisStore
 
 _LOOKED_AT = 20
 
 
 async def has_newer(
-    program: Program, store: Store, event: Event, waiting_with: Callable[[bytes], Iterable[Record]]
+    program: Program, store: RedisStore, event: Event, waiting: Iterable[Record]
 ) -> bool:
     """A record that is bad, filtered, a duplicate or a replay supersedes nothing."""
     if not event.record.key:
         return False
-    for record in list(itertools.islice(waiting_with(event.record.key), _LOOKED_AT)):
+    for record in list(itertools.islice(waiting, _LOOKED_AT)):
         with contextlib.suppress(BadEvent):
             later = None if record.value is None else program.intake.read(record)
             if later and not await store.read(later.task_id, last_entry=0):

@@ -5,13 +5,12 @@ import contextlib
 import time
 import weakref
 
-from stepline.agents.program import Program
-from stepline.consumers.dispatch.executor import Executor
-from stepline.consumers.dispatch.scheduler import Scheduler
-from stepline.schemas.support.logs import log, stack
+from stepline.schemas.support import log, stack
 from stepline.schemas.wire import task_ids
-from stepline.state.runs.run import Run
-from stepline.state.store import Store, Wake
+from stepline.state.runs import Run
+from stepline.state.store import Wake
+
+from .executor import Executor
 
 _INTERVAL_SECONDS = 0.2
 _SHORTEST_INTERVAL_SECONDS = 0.01
@@ -22,14 +21,11 @@ _IN_TOUCH_SECONDS = 2.0
 
 
 class Heartbeat:
-    def __init__(
-        self, program: Program, worker: str, store: Store, executor: Executor, scheduler: Scheduler
-    ) -> None:
-        self._program = program
-        self._worker = worker
-        self._store = store
+    def __init__(self, executor: Executor) -> None:
+        self._program = program = executor.program
+        self._store = executor.process.store
         self._executor = executor
-        self._scheduler = scheduler
+        self._scheduler = executor.scheduler
         self._per_bucket = 1 + 2 * program.agent.max_in_flight // len(task_ids.BUCKETS)
         self._reported_stalled: weakref.WeakSet[Run] = weakref.WeakSet()
 
@@ -53,16 +49,11 @@ class Heartbeat:
 
     async def _sweep(self, lapsed_before: int) -> tuple[int, bool]:
         executor = self._executor
-        sweep = await self._store.sweep(
-            self._program.id,
-            self._worker,
-            executor.lease_ms,
-            lapsed_before=lapsed_before,
-            limit=self._per_bucket,
-        )
+        lease = (self._program.id, executor.process.name, executor.lease_ms)
+        sweep = await self._store.sweep(*lease, lapsed_before=lapsed_before, limit=self._per_bucket)
         self._scheduler.wake(sweep.due)
         # Our lease would otherwise keep a task whose run has ended in an unexpected error.
-        forgotten = [claim for claim in sweep.held if claim.token not in executor.attempts]
+        forgotten = [claim for claim in sweep.held if claim.token not in executor.runs]
         await asyncio.gather(*(self._store.release(claim, Wake(0, "", 0)) for claim in forgotten))
         return sweep.now, bool(sweep.due)
 
@@ -77,7 +68,7 @@ class Heartbeat:
 
     def _report_stalled(self) -> None:
         idle_seconds = self._program.app.agent_session.idle_ttl_seconds
-        for run in filter(None, self._executor.attempts.values()):
+        for run in filter(None, self._executor.runs.values()):
             stalled = run.journal.now_ms() - run.journal.touched_at > idle_seconds * 1000
             if stalled and run not in self._reported_stalled:
                 self._reported_stalled.add(run)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from stepline.state.runs.run import Run
+from stepline.state.runs import Run
 
 
 class Quarantine:
@@ -13,6 +13,7 @@ class Quarantine:
         self._empty = asyncio.Event()
         self._empty.set()
         self._door = asyncio.Lock()
+        self._suspect: Run | None = None
         self._closing = False
 
     def hand_over_all(self) -> None:
@@ -22,34 +23,27 @@ class Quarantine:
 
     def _interrupt(self) -> None:
         for run in self._runs:
-            run.handing_over = True
+            run.activity.handing_over = True
 
     @contextlib.asynccontextmanager
     async def enter(self, run: Run, *, alone: bool) -> AsyncIterator[None]:
-        await self._door.acquire()
-        holding = True
-
-        def open_door() -> None:
-            nonlocal holding
-            if holding:
-                holding = False
-                self._door.release()
-
         try:
-            if alone and not self._closing:
-                self._interrupt()
-                await self._empty.wait()
-                await run.journal.explain("running alone after two crashes", alone=True)
-                run.log.warning("running alone")
-                run.on_harmless = open_door
-            else:
-                open_door()
-            run.handing_over = self._closing
-            self._runs.add(run)
-            self._empty.clear()
+            async with self._door:
+                if self._suspect:
+                    await self._suspect.activity.is_harmless.wait()
+                self._suspect = run if alone and not self._closing else None
+                if self._suspect:
+                    self._interrupt()
+                    await self._empty.wait()
+                    await run.journal.explain("running alone after two crashes", alone=True)
+                    run.log.warning("running alone")
+                # A pause may have come while it waited here.
+                run.activity.handing_over |= self._closing
+                self._runs.add(run)
+                self._empty.clear()
             yield
         finally:
-            open_door()
+            run.activity.is_harmless.set()
             self._runs.discard(run)
             if not self._runs:
                 self._empty.set()

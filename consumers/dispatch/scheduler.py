@@ -2,19 +2,19 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from stepline.consumers.dispatch.lanes import Lanes
+from stepline.agents.driver import Placed
 from stepline.consumers.group.progress import Progress
-from stepline.schemas.support.logs import log, stack
-from stepline.schemas.wire.records import Record
+from stepline.schemas.support import log, stack
+from stepline.schemas.wire import Record
+
+from .lanes import Lanes
 
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
-# Called once a record has its place in Redis, with whether it is left to wait there.
-Placed = Callable[[bool], None]
 
 
 class Work(Protocol):

@@ -4,17 +4,14 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
 
-from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
-from stepline.consumers.dispatch.executor import Executor
-from stepline.consumers.dispatch.scheduler import Scheduler
+from stepline.consumers import preflight
 from stepline.producers.kafka import topics
-from stepline.schemas.support.logs import Logger, stack
-from stepline.state.redis.control import Control
-from stepline.state.redis.loss_detection import LossDetector
+from stepline.schemas.support import stack
+
+from .executor import Executor
 
 LOST = (
     "Redis is empty, or older than what workers stored in it. "
@@ -26,73 +23,52 @@ _REASONS_SHOWN = 5
 
 
 class Supervisor:
-    def __init__(
-        self,
-        worker: str,
-        group: str,
-        admin: AIOKafkaAdminClient,
-        control: Control,
-        detector: LossDetector,
-        executor: Executor,
-        scheduler: Scheduler,
-        register: Callable[[], Awaitable[None]],
-        log: Logger,
-    ) -> None:
-        self._register = register
-        self._worker = worker
-        self._group = group
-        self._admin = admin
-        self._control = control
-        self._detector = detector
+    def __init__(self, executor: Executor) -> None:
+        self._program, self._process = program, process = executor.program, executor.process
+        self._control = process.store.control(program.id)
         self._executor = executor
-        self._scheduler = scheduler
-        self._log = log
-        self._runs_vouched_for = -1
+        self._log = executor.log
+        self.detector = process.store.loss_detector(program.id, process.name)
         self.paused: str | None = None
         self.kafka_answered_at = self.redis_answered_at = 0.0
 
     async def check(self) -> None:
         """Raises KafkaError if the group's commits cannot be read."""
         async with asyncio.timeout(_KAFKA_SECONDS):
-            committed = await topics.group_offsets(self._admin, self._group)
+            committed = await topics.group_offsets(
+                self._process.reader.admin, self._program.names.group
+            )
         self.kafka_answered_at = time.monotonic()
         await self._judge([offset.metadata or "" for offset in committed.values()])
 
     async def _judge(self, watermarks: list[str]) -> None:
-        intact = await self._detector.is_intact(watermarks)
-        if intact and not all(count for _, count in self._detector.known.values()):
-            intact = await self._detector.watermark() is not None
+        intact = await self.detector.is_intact(watermarks)
+        if intact and not all(count for _, count in self.detector.known.values()):
+            intact = await self.detector.watermark() is not None
         self._executor.rewinds.flags = flags = await self._control.flags()
         self.redis_answered_at = time.monotonic()
         by_operator = flags.get("paused")
         reason = by_operator and f"{by_operator['by']} paused it. {by_operator['reason']}".strip()
         self._set_paused(reason if intact else LOST)
-        if not intact:
-            await self._register()  # Or no command could say what is wrong.
+        if not intact:  # Or no command could say what is wrong.
+            facts = preflight.facts(self._program.app, self._program.name)
+            await self._process.store.register_agent(self._program.id, facts)
 
     def _set_paused(self, reason: str | None) -> None:
         if reason != self.paused:
             report = self._log.error if reason == LOST else self._log.warning
             report("paused" if reason else "resumed", service="agent", reason=reason)
         self.paused = reason
-        self._scheduler.set_paused(reason is not None)
-        for run in filter(None, self._executor.attempts.values()) if reason else ():
-            run.handing_over = True
-
-    @property
-    def has_news(self) -> bool:
-        """Whether work has been done that no offset commit vouches for."""
-        executor = self._executor
-        return bool(executor.attempts) or executor.runs_ended != self._runs_vouched_for
-
-    async def watermark(self) -> str | None:
-        self._runs_vouched_for = self._executor.runs_ended
-        return await self._detector.watermark()
+        self._executor.scheduler.set_paused(reason is not None)
+        for run in filter(None, self._executor.runs.values()) if reason else ():
+            run.activity.handing_over = True
 
     @property
     def held_up(self) -> list[str]:
-        runs = filter(None, self._executor.attempts.values())
-        reasons = Counter(filter(None, [self._executor.held_up_by, *(r.held_up_by for r in runs)]))
+        runs = filter(None, self._executor.runs.values())
+        reasons = Counter(
+            filter(None, [self._executor.held_up_by, *(r.waiting.held_up_by for r in runs)])
+        )
         return [self.paused] if self.paused else [r for r, _ in reasons.most_common(_REASONS_SHOWN)]
 
     async def run(self) -> None:
@@ -106,11 +82,11 @@ class Supervisor:
         finally:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(0.5):
-                    await self._control.report_status(self._worker, None)
+                    await self._control.report_status(self._process.name, None)
 
     async def _round(self) -> None:
-        status = {"running": len(self._executor.attempts), "held_up": self.held_up}
-        await self._control.report_status(self._worker, status)
+        status = {"running": len(self._executor.runs), "held_up": self.held_up}
+        await self._control.report_status(self._process.name, status)
         try:
             await self.check()
         except (KafkaError, TimeoutError):

@@ -7,17 +7,14 @@ from collections.abc import Collection
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
-from stepline.consumers.dispatch.scheduler import Scheduler
+from stepline.consumers.dispatch.executor import Executor
 from stepline.consumers.dispatch.supervisor import Supervisor
-from stepline.consumers.group import positions
-from stepline.consumers.group.progress import Progress
-from stepline.consumers.group.rewinds import Rewinds
-from stepline.consumers.output.outbox import Outbox
 from stepline.producers.kafka.reader import record_of
-from stepline.schemas.definitions.agent import Agent
-from stepline.schemas.support.logs import Logger
-from stepline.schemas.support.secrets import describe
-from stepline.schemas.wire.records import Record
+from stepline.schemas.support import describe
+from stepline.schemas.wire import Record
+
+from . import positions
+from .progress import Progress
 
 # Records that wait for a slot or for their key, shared out among the partitions.
 BUFFER_RECORDS = 2000
@@ -34,21 +31,16 @@ class Assignment:
         self,
         consumer: AIOKafkaConsumer,
         partitions: Collection[TopicPartition],
-        agent: Agent,
-        scheduler: Scheduler,
-        outbox: Outbox,
+        executor: Executor,
         supervisor: Supervisor,
-        rewinds: Rewinds,
-        log: Logger,
     ) -> None:
         self._consumer = consumer
         self._partitions = partitions
-        self._agent = agent
-        self._scheduler = scheduler
-        self._outbox = outbox
+        self._executor = executor
+        self._scheduler, self._rewinds = executor.scheduler, executor.rewinds
         self._supervisor = supervisor
-        self._rewinds = rewinds
-        self._log = log
+        self._log = executor.log
+        self._runs_vouched_for = -1
         # When it last polled. None while it has no room for records.
         self.polled_at: float | None = time.monotonic()
         self._progress: dict[TopicPartition, Progress] = {}
@@ -74,7 +66,7 @@ class Assignment:
             return
         consumer, count = self._consumer, len(self._partitions)
         committed = await positions.committed_after_start(
-            consumer, self._partitions, self._agent.start
+            consumer, self._partitions, self._executor.program.agent.start
         )
         added = [tp for tp in self._partitions if tp not in committed]
         starts = committed | (await consumer.beginning_offsets(added) if added else {})
@@ -161,7 +153,9 @@ class Assignment:
 
     async def _report(self, tp: TopicPartition, offset: int, cause: str, reason: str) -> None:
         self._log.error(cause.replace("_", " "), reason=reason)
-        await self._outbox.dead_letter(Record(tp.topic, tp.partition, offset), cause, reason)
+        await self._executor.outbox.dead_letter(
+            Record(tp.topic, tp.partition, offset), cause, reason
+        )
 
     async def _keep_committing(self) -> None:
         while True:
@@ -169,7 +163,9 @@ class Assignment:
             await self._commit()
 
     async def _commit(self) -> None:
-        has_news = self._supervisor.has_news
+        runs_ended = self._executor.runs_ended
+        # Work that moves no offset still needs a commit, whose watermark would show its loss.
+        has_news = self._executor.runs or runs_ended != self._runs_vouched_for
         moved = [
             (tp, p, p.safe_offset)
             for tp, p in self._progress.items()
@@ -179,7 +175,7 @@ class Assignment:
             return
         try:
             async with asyncio.timeout(_COMMIT_SECONDS):
-                if (watermark := await self._supervisor.watermark()) is None:
+                if (watermark := await self._supervisor.detector.watermark()) is None:
                     return
                 await self._consumer.commit({tp: (at, watermark) for tp, _, at in moved})
                 await self._rewinds.note({tp: at for tp, p, at in moved if at != p.committed})
@@ -191,5 +187,6 @@ class Assignment:
             # Routine in a rebalance. Whoever reads these records again finds their tasks finished.
             self._log.info("commit failed", reason=describe(error))
             return
+        self._runs_vouched_for = runs_ended
         for _, progress, offset in moved:
             progress.committed = offset

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError
 
-from stepline.consumers.group.assignment import Assignment
-from stepline.producers.kafka.connection import client_options
+from stepline.consumers.dispatch.executor import Executor
+from stepline.consumers.dispatch.supervisor import Supervisor
+from stepline.producers.kafka import client_options
+from stepline.schemas import settings
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support.logs import Logger
-from stepline.schemas.support.secrets import describe
+from stepline.schemas.support import describe
+
+from .assignment import Assignment
 
 _REBALANCE_MS = 15_000
 _REQUEST_MS = 40_000
@@ -21,8 +24,6 @@ _NO_POLL_LIMIT_MS = 2**31 - 1
 # New partitions are noticed this often.
 _METADATA_MS = 30_000
 _STOP_SECONDS = 3
-
-NewAssignment = Callable[[AIOKafkaConsumer, Collection[TopicPartition]], Assignment]
 
 
 class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
@@ -41,21 +42,12 @@ class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
 
 
 class Member:
-    def __init__(
-        self,
-        servers: str,
-        group: str,
-        topics: list[str],
-        session_seconds: float,
-        new_assignment: NewAssignment,
-        log: Logger,
-    ) -> None:
-        self._servers = servers
-        self._group = group
-        self._topics = topics
-        self._session_ms = int(session_seconds * 1000)
-        self._new_assignment = new_assignment
-        self._log = log
+    def __init__(self, executor: Executor, supervisor: Supervisor) -> None:
+        self._executor = executor
+        self._supervisor = supervisor
+        self._group, self._topics = executor.program.names.group, executor.program.agent.topics
+        self._session_ms = executor.lease_ms
+        self._log = executor.log
         self._consumer: AIOKafkaConsumer = None
         self._current: tuple[Assignment, asyncio.Task[None]] | None = None
         self._changed = asyncio.Event()
@@ -95,7 +87,7 @@ class Member:
 
     def _new_consumer(self) -> AIOKafkaConsumer:
         return AIOKafkaConsumer(
-            **client_options(self._servers),
+            **client_options(settings.kafka_servers()),
             group_id=self._group,
             enable_auto_commit=False,
             auto_offset_reset="none",
@@ -123,7 +115,7 @@ class Member:
                 raise SteplineError("the group gave this worker no assignment in time") from None
 
     def begin_assignment(self, assigned: Collection[TopicPartition]) -> None:
-        assignment = self._new_assignment(self._consumer, assigned)
+        assignment = Assignment(self._consumer, assigned, self._executor, self._supervisor)
         task = asyncio.create_task(assignment.run())
         task.add_done_callback(lambda _: self._changed.set())
         self._current = (assignment, task)

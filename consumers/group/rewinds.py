@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from stepline.schemas.support import clock
-from stepline.schemas.wire.records import Record
+from stepline.schemas.wire import Record
 from stepline.state.redis.control import Control
 
 

@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 from typing import Any
 
-from stepline.producers.kafka import archive
-from stepline.producers.kafka.sender import Headers, Outgoing, Sender
+from stepline.producers.kafka import Outgoing, Sender, archive
+from stepline.producers.kafka.sender import Headers
 from stepline.schemas.errors import TooLarge, Unavailable
 from stepline.schemas.settings import KafkaNames
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.logs import log
-from stepline.schemas.wire.events import EVENT_ID_HEADER, MAX_KEY_BYTES, Event
+from stepline.schemas.support import exact_json, log
+from stepline.schemas.wire import Event, Record
+from stepline.schemas.wire.events import EVENT_ID_HEADER, MAX_KEY_BYTES
 from stepline.schemas.wire.messages import AuditRecord, DeadLetter, ParkedTask, Position, Request
-from stepline.schemas.wire.records import Record
 
 _HEADERS = [("content-type", b"application/json")]
 _AT_POSITION = "The record was too large to copy here. It is at `position`."
@@ -45,15 +44,10 @@ class Outbox:
         }
         headers = _HEADERS + [(name, text.encode()) for name, text in carried.items() if text]
         with contextlib.suppress(TooLarge):
-            first, *_ = await self._sender.send_all(
-                [
-                    *archive.records(
-                        names.journals, event.task_id, journal, piece, _PIECE_BYTES[0]
-                    ),
-                    *(Outgoing(names.audit, key, _encoded(record), _HEADERS) for record in trail),
-                    Outgoing(names.outcomes, key, message, headers),
-                ]
-            )
+            pieces = archive.records(names.journals, event.task_id, journal, piece, _PIECE_BYTES[0])
+            audits = (Outgoing(names.audit, key, _encoded(record), _HEADERS) for record in trail)
+            outcome = Outgoing(names.outcomes, key, message, headers)
+            first, *_ = await self._sender.send_all([*pieces, *audits, outcome])
             return f"{first.partition}:{first.offset}"
         await self.audit(event, trail)
         shortened = {"output": None, "verdicts": None, "omitted": _IN_JOURNAL}
@@ -125,7 +119,7 @@ class Outbox:
         try:
             sent = await self._sender.send(Outgoing(topic, key, message, headers))
         except TooLarge:
-            whole = exact_json.loads(message, max_depth=exact_json.ENVELOPE_DEPTH)
+            whole = exact_json.load_stored(message)
             usable_key = key if len(key or b"") <= MAX_KEY_BYTES else None
             sent = await self._sender.send(
                 Outgoing(topic, usable_key, exact_json.dumps(whole | shortened), headers)

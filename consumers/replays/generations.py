@@ -1,13 +1,11 @@
 """Finds a task's journal wherever it is, and queues the task's next generation."""
 
-from typing import Any
-
 from stepline.agents import stored_tasks
-from stepline.producers.kafka import archive
-from stepline.producers.kafka.reader import Reader
+from stepline.producers.kafka import Reader, archive
 from stepline.schemas.support import clock
-from stepline.schemas.wire.events import Event
-from stepline.state.journal.entries import Entry
+from stepline.schemas.wire import Event
+from stepline.state.journal import codec
+from stepline.state.journal.entries import Replayed, Retried
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import StoredTask
 
@@ -22,9 +20,10 @@ async def journal_of(
     return await archive.read(reader, topic, task_id, pointer) if pointer else []
 
 
-def opening(kind: str, generation: int, terms: dict[str, Any]) -> bytes:
+def opening(entry: Retried | Replayed, generation: int) -> bytes:
     """The entry with which a retry or a replay begins."""
-    return Entry(f"/generation{generation}", kind, terms, clock.now_ms()).encode()
+    entry.path, entry.at = f"/generation{generation}", clock.now_ms()
+    return codec.encode(entry)
 
 
 async def queue(
@@ -33,10 +32,9 @@ async def queue(
     version: str,
     generation: int,
     entries: list[bytes],
-    opened_by: bytes,
+    opened_by: Retried | Replayed,
 ) -> bool:
     """False if that generation has begun already."""
     new = stored_tasks.new_task(event, version)
-    return await store.restore(
-        event.task_id, new, [*(entries or [new.first_entry]), opened_by], generation
-    )
+    journal = [*(entries or [new.first_entry]), opening(opened_by, generation)]
+    return await store.restore(event.task_id, new, journal, generation)

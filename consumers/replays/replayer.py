@@ -8,18 +8,16 @@ from typing import Any
 
 from stepline.agents import stored_tasks
 from stepline.agents.program import Program
-from stepline.consumers.replays import generations, shadow
-from stepline.producers.kafka.reader import Reader
+from stepline.consumers.process import Process
 from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
-from stepline.schemas.settings import KafkaNames
-from stepline.schemas.support import clock, exact_json
-from stepline.schemas.support.logs import log, stack
-from stepline.schemas.wire.events import Event
-from stepline.schemas.wire.records import Record
-from stepline.state.journal.entries import Entry
+from stepline.schemas.support import clock, exact_json, log, stack
+from stepline.schemas.wire import Event, Record
+from stepline.state.journal import codec
+from stepline.state.journal.entries import Replayed
 from stepline.state.redis.leases import while_holding
-from stepline.state.redis.store import RedisStore
 from stepline.state.store import UNFINISHED
+
+from . import generations, shadow
 
 Json = dict[str, Any]
 # What to add to the replay's counts, and the change that a shadow run found.
@@ -37,22 +35,16 @@ class Replayer:
     def __init__(
         self,
         program: Program,
-        names: KafkaNames,
-        worker: str,
-        store: RedisStore,
-        reader: Reader,
+        process: Process,
         is_paused: Callable[[], bool],
         *,
         only_shadow: bool = False,
     ) -> None:
         self._lines = [program.version] if only_shadow else ["", program.version]
         self._program = program
-        self._names = names
-        self._worker = worker
-        self._store = store
-        self._reader = reader
+        self._worker, self._store, self._reader = process.name, process.store, process.reader
         self._is_paused = is_paused
-        self._control = store.control(program.id)
+        self._control = process.store.control(program.id)
         self._next_start = 0.0
 
     async def run(self) -> None:
@@ -107,32 +99,31 @@ class Replayer:
         if task_id and mode in ("rerun", "shadow"):
             pointer = item.get("archive", "")
             entries = await generations.journal_of(
-                self._reader, self._names.journals, task_id, stored, pointer
+                self._reader, self._program.names.journals, task_id, stored, pointer
             )
             generation = max(item["generation"], stored.snapshot.generation if stored else 0)
         if task_id and entries:
-            event = stored_tasks.stored_event(task_id, Entry.decode(entries[0], 0))
+            event = stored_tasks.stored_event(task_id, codec.decode(entries[0], 0))
         elif mode == "shadow":
             raise _NotRun("no_journal")
         else:
             event = await self._event_of(item)
         # The batch may have begun before, on a worker that has since gone.
-        marks = (Entry.decode(raw, 0) for raw in entries if replay["id"].encode() in raw)
-        if mode == "shadow" or any(mark.kind == "replay" for mark in marks):
+        marks = (codec.decode(raw, 0) for raw in entries if replay["id"].encode() in raw)
+        if mode == "shadow" or any(isinstance(mark, Replayed) for mark in marks):
             return event, entries
         if mode == "rerun" and stored and stored.snapshot.status in UNFINISHED:
             raise _NotRun("unfinished")
         age_ms = clock.now_ms() - event.record.timestamp
         is_young = age_ms < self._program.agent.deduplicate_seconds * 1000
         is_known = bool(entries) or (item["never_ran"] and is_young)
-        terms = {
-            "id": replay["id"],
-            "by": replay["by"],
-            "version": self._program.version,
-            "history_known": is_known,
-            "send_writes": replay["send_writes"] or (is_known and mode != "rerun"),
-        }
-        opening = generations.opening("replay", generation + 1, terms)
+        opening = Replayed(
+            id=replay["id"],
+            by=replay["by"],
+            version=self._program.version,
+            history_known=is_known,
+            send_writes=replay["send_writes"] or (is_known and mode != "rerun"),
+        )
         await generations.queue(
             self._store, event, self._program.version, generation + 1, entries, opening
         )

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from stepline.schemas.definitions.app import App
-from stepline.schemas.wire.events import Event
-from stepline.state.journal.journal import UNCONFIRMED, VIOLATION, Journal
+from stepline.schemas.definitions import App
+from stepline.schemas.wire import Event
+from stepline.state.journal import Journal, entries
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
 _STATUSES = ("completed", "insufficient_information", "failed", "cancelled", "skipped")
 _PASSED_OVER = ("filtered", "tombstones", "already_finished", "dead_letters")
+_TOKENS = ("input", "output", "cached", "cache_write")
 _INTEGRITY = (
     *("records_dropped", "records_unanswered", "truncated_at_gateway", "truncated_at_server"),
     *("context_overflow", "output_cut_off"),
@@ -54,7 +55,7 @@ class Metrics:
         for name in app.agents:
             for tool in app.tools_used_by(name):
                 self._contracts.labels(name, tool)
-            for cause in (*_INTEGRITY, UNCONFIRMED):
+            for cause in (*_INTEGRITY, entries.UNCONFIRMED):
                 self._integrity.labels(name, cause)
         limits = gauge("quota_per_second", "Tightest shared quota.", "downstream", "unit")
         for quota in sorted(app.quotas, key=lambda q: -(q.calls or q.tokens or 0) / q.seconds):
@@ -81,26 +82,28 @@ class Metrics:
     def observer(self, agent: str) -> Callable[[Journal, Event, int], None]:
         def observe(journal: Journal, _: Event, first_new: int) -> None:
             for entry in journal.since_published(first_new):
-                if entry.kind not in ("step", "model", "tool", "failure"):
-                    continue
-                value = {} if entry.kind == "step" else entry.value
-                tool = value["tool"] if value.get("tool") in self._app.tools else ""
-                kind = "model" if "model" in value else "tool" if "tool" in value else "step"
-                self._steps.labels(agent, kind, value.get("model", tool)).observe(
-                    entry.duration_ms / 1000
-                )
-                if kind == "model" and entry.usage and "model_calls" in entry.usage:
-                    counts = {
-                        n: entry.usage.get(f"{n}_tokens", 0)
-                        for n in ("input", "output", "cached", "cache_write")
-                    }
-                    counts |= {n: value["sent"][f"{n}_tokens"] for n in ("fewest", "most")}
-                    for name, count in counts.items():
-                        self._tokens.labels(agent, value["model"], name).inc(count)
-                if entry.kind == "failure":
-                    if value["cause"] in (UNCONFIRMED, VIOLATION) and tool:
-                        self._contracts.labels(agent, tool).inc()
-                    if value["cause"] in _INTEGRITY or "incident" in value:
-                        self._integrity.labels(agent, value["cause"]).inc()
+                if isinstance(
+                    entry,
+                    entries.StepResult | entries.ModelTurn | entries.CallResult | entries.Failure,
+                ):
+                    self._observe_step(agent, entry)
 
         return observe
+
+    def _observe_step(self, agent: str, entry: entries.Entry) -> None:
+        kind, name = "step", ""
+        if isinstance(entry, entries.AboutCall):
+            kind, name = "tool", entry.tool if entry.tool in self._app.tools else ""
+        elif isinstance(entry, entries.AboutModel):
+            kind, name = "model", entry.model
+            if entry.usage and "model_calls" in entry.usage:
+                counts = {n: entry.usage.get(f"{n}_tokens", 0) for n in _TOKENS}
+                counts |= {"fewest": entry.sent["fewest_tokens"], "most": entry.sent["most_tokens"]}
+                for unit, count in counts.items():
+                    self._tokens.labels(agent, name, unit).inc(count)
+        self._steps.labels(agent, kind, name).observe(entry.duration_ms / 1000)
+        if isinstance(entry, entries.Failure):
+            if entry.cause in (entries.UNCONFIRMED, entries.VIOLATION) and kind == "tool" and name:
+                self._contracts.labels(agent, name).inc()
+            if entry.cause in _INTEGRITY or entry.incident:
+                self._integrity.labels(agent, entry.cause).inc()

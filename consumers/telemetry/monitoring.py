@@ -8,17 +8,18 @@ from aiohttp import web
 from aiokafka.errors import KafkaError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from stepline.consumers.agent_worker import AgentWorker, Shared
+from stepline.consumers.agent_worker import AgentWorker
 from stepline.consumers.dispatch.supervisor import LOST
-from stepline.consumers.telemetry.metrics import Metrics
-from stepline.tools.catalogue import Catalogue
+from stepline.consumers.process import Process
+
+from .metrics import Metrics
 
 _SCRAPE_SECONDS = 2
 
 
-def routes(
-    agents: Sequence[AgentWorker], shared: Shared, catalogue: Catalogue, metrics: Metrics
-) -> web.Application:
+def routes(agents: Sequence[AgentWorker], process: Process, metrics: Metrics) -> web.Application:
+    catalogue = agents[0].program.catalogue
+
     def probe(problem_of: Callable[[AgentWorker], str | None]) -> web.Response:
         found = [f"{a.program.name}: {problem}" for a in agents if (problem := problem_of(a))]
         return web.Response(status=503 if found else 200, text="\n".join(found) or "ok")
@@ -31,12 +32,12 @@ def routes(
 
     async def read_backlog(agent: AgentWorker) -> None:
         name, program = agent.program.name, agent.program
-        counts = await shared.store.indexes(program.id).counts()
+        counts = await process.store.indexes(program.id).counts()
         metrics.oldest.labels(name).set(counts["oldest_unfinished_seconds"])
         for state in ("running", "ready", "waiting", "asking"):
             metrics.tasks.labels(name, state).set(counts[state])
         metrics.lag.labels(name).set(
-            await shared.reader.lag(agent.names.group, program.agent.topics)
+            await process.reader.lag(program.names.group, program.agent.topics)
         )
 
     async def scrape(_: web.Request) -> web.Response:

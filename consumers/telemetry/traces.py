@@ -4,13 +4,23 @@ Span IDs follow from the task and the step, so spans from different workers make
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from stepline.schemas.errors import SteplineError
-from stepline.schemas.wire.events import Event
-from stepline.state.journal.entries import Entry
-from stepline.state.journal.journal import Journal
+from stepline.schemas.support import extras
+from stepline.schemas.wire import Event
+from stepline.state.journal import Journal
+from stepline.state.journal.entries import (
+    AboutCall,
+    AboutModel,
+    CallResult,
+    Ended,
+    Entry,
+    Failure,
+    ModelTurn,
+    StepResult,
+)
 
 _NS = 1_000_000
 _EVENTS = ("takeover", "attempt", "request", "answer", "doubt", "retry", "replay")
@@ -22,6 +32,16 @@ _TOKENS = {
 }
 
 
+@dataclass(slots=True)
+class _Span:
+    name: str
+    kind: str
+    attributes: dict[str, Any]
+    path: str
+    parent_path: str | None = ""
+    notes: Sequence[Entry] = ()
+
+
 def is_configured() -> bool:
     endpoints = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     return any(map(os.environ.get, endpoints))
@@ -29,14 +49,11 @@ def is_configured() -> bool:
 
 class Traces:
     def __init__(self) -> None:
-        try:
-            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-            from opentelemetry.sdk.resources import Resource
-            from opentelemetry.sdk.trace.export import BatchSpanProcessor
-        except ModuleNotFoundError:
-            raise SteplineError(
-                "Exporting traces needs Stepline's extra `otel`. Install it."
-            ) from None
+        extras.require("opentelemetry.exporter.otlp.proto.http", "otel", "Exporting traces")
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
         self._processor = BatchSpanProcessor(OTLPSpanExporter(), max_queue_size=50_000)
         self._resource = Resource.create(
             {"service.name": os.environ.get("OTEL_SERVICE_NAME", "stepline")}
@@ -47,84 +64,18 @@ class Traces:
 
     def observer(self, agent: str, group: str) -> Callable[[Journal, Event, int], None]:
         def observe(journal: Journal, event: Event, first_new: int) -> None:
-            entries = journal.this_generation
+            entries, generation = journal.this_generation, journal.generation
             # A worker that died exported nothing since the task last waited.
             for entry in journal.since_published(first_new):
-                if step := _step(entry):
-                    self._emit(
-                        event,
-                        journal.generation,
-                        entry.path,
-                        "",
-                        entry.at - entry.duration_ms,
-                        entry,
-                        *step,
-                    )
-            if entries[-1].kind == "outcome":
-                self._emit_task(agent, group, event, journal.generation, entries)
+                if isinstance(entry, ModelTurn | CallResult | StepResult | Failure):
+                    self._emit(event, generation, _step(entry), entry.at - entry.duration_ms, entry)
+            if isinstance(last := entries[-1], Ended):
+                for span in _task(agent, group, event, last.status, entries):
+                    self._emit(event, generation, span, entries[0].at, last)
 
         return observe
 
-    def _emit_task(
-        self, agent: str, group: str, event: Event, generation: int, entries: list[Entry]
-    ) -> None:
-        record, began, last = event.record, entries[0].at, entries[-1]
-        status = last.value["status"]
-        shared = {"stepline.task.id": event.task_id, "stepline.task.status": status}
-        shared |= {"error.type": status} if status == "failed" else {}
-        messaging = {
-            "messaging.system": "kafka",
-            "messaging.operation.name": "process",
-            "messaging.operation.type": "process",
-            "messaging.destination.name": record.topic,
-            "messaging.destination.partition.id": str(record.partition),
-            "messaging.consumer.group.name": group,
-            "messaging.message.id": event.id,
-            "messaging.kafka.offset": record.offset,
-        }
-        self._emit(
-            event,
-            generation,
-            "/",
-            None,
-            began,
-            last,
-            f"process {record.topic}",
-            "CONSUMER",
-            shared | messaging,
-        )
-        invocation = {
-            "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.agent.name": agent,
-            "gen_ai.conversation.id": event.task_id,
-        }
-        notes = [entry for entry in entries if entry.kind in _EVENTS]
-        self._emit(
-            event,
-            generation,
-            "",
-            "/",
-            began,
-            last,
-            f"invoke_agent {agent}",
-            "INTERNAL",
-            shared | invocation,
-            notes,
-        )
-
-    def _emit(
-        self,
-        event: Event,
-        generation: int,
-        path: str,
-        parent_path: str | None,
-        began: int,
-        end: Entry,
-        name: str,
-        kind: str,
-        attributes: dict[str, Any],
-        notes: list[Entry] | None = None,
-    ) -> None:
+    def _emit(self, event: Event, generation: int, span: _Span, began: int, end: Entry) -> None:
         from opentelemetry.sdk import trace as sdk
         from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
@@ -133,42 +84,64 @@ class Traces:
             return SpanContext(int(event.trace_id, 16), int(span_id, 16), False, sampled)
 
         producer = event.parent[1] if event.parent else None
-        parent = producer if parent_path is None else event.span_id(generation, parent_path)
-        span = sdk.ReadableSpan(
-            name,
-            context(event.span_id(generation, path)),
+        above = span.parent_path
+        parent = producer if above is None else event.span_id(generation, above)
+        status = StatusCode.ERROR if "error.type" in span.attributes else StatusCode.UNSET
+        readable = sdk.ReadableSpan(
+            span.name,
+            context(event.span_id(generation, span.path)),
             context(parent) if parent else None,
             self._resource,
-            attributes,
-            [sdk.Event(e.kind, {"stepline.step": e.path}, e.at * _NS) for e in notes or ()],
-            kind=SpanKind[kind],
-            status=Status(StatusCode.ERROR if "error.type" in attributes else StatusCode.UNSET),
+            span.attributes,
+            [sdk.Event(e.KIND, {"stepline.step": e.path}, e.at * _NS) for e in span.notes],
+            kind=SpanKind[span.kind],
+            status=Status(status),
             start_time=began * _NS,
             end_time=end.at * _NS,
         )
-        self._processor.on_end(span)
+        self._processor.on_end(readable)
 
 
-def _step(entry: Entry) -> tuple[str, str, dict[str, Any]] | None:
-    """The name, kind and attributes of a step's span. They hold no content."""
-    if entry.kind not in ("model", "tool", "step", "failure"):
-        return None
-    value = {} if entry.kind == "step" else entry.value
-    attributes = {"stepline.step": entry.path} | (
-        {"error.type": value["cause"]} if "cause" in value else {}
+def _task(agent: str, group: str, event: Event, status: str, entries: list[Entry]) -> list[_Span]:
+    record, shared = (
+        event.record,
+        {"stepline.task.id": event.task_id, "stepline.task.status": status},
     )
-    if "model" in value:
-        provider, _, model = value["model"].partition(":")
-        attributes |= {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": provider,
-            "gen_ai.request.model": model,
-        }
-        attributes |= {
-            _TOKENS[n]: count for n, count in (entry.usage or {}).items() if n in _TOKENS
-        }
-        return f"chat {model}", "CLIENT", attributes
-    if "tool" in value:
-        attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": value["tool"]}
-        return f"execute_tool {value['tool']}", "INTERNAL", attributes
-    return "step", "INTERNAL", attributes
+    shared |= {"error.type": status} if status == "failed" else {}
+    messaging = {
+        "messaging.system": "kafka",
+        "messaging.operation.name": "process",
+        "messaging.operation.type": "process",
+        "messaging.destination.name": record.topic,
+        "messaging.destination.partition.id": str(record.partition),
+        "messaging.consumer.group.name": group,
+        "messaging.message.id": event.id,
+        "messaging.kafka.offset": record.offset,
+    }
+    invocation = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": agent,
+        "gen_ai.conversation.id": event.task_id,
+    }
+    notes = [entry for entry in entries if entry.KIND in _EVENTS]
+    return [
+        _Span(f"process {record.topic}", "CONSUMER", shared | messaging, "/", None),
+        _Span(f"invoke_agent {agent}", "INTERNAL", shared | invocation, "", "/", notes),
+    ]
+
+
+def _step(entry: Entry) -> _Span:
+    """It holds no content."""
+    attributes: dict[str, Any] = {"stepline.step": entry.path}
+    if isinstance(entry, Failure | ModelTurn) and entry.cause:
+        attributes["error.type"] = entry.cause
+    if isinstance(entry, AboutModel):
+        provider, _, model = entry.model.partition(":")
+        attributes |= {_TOKENS[n]: v for n, v in (entry.usage or {}).items() if n in _TOKENS}
+        attributes |= {"gen_ai.provider.name": provider, "gen_ai.request.model": model}
+        attributes["gen_ai.operation.name"] = "chat"
+        return _Span(f"chat {model}", "CLIENT", attributes, entry.path)
+    if isinstance(entry, AboutCall):
+        attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": entry.tool}
+        return _Span(f"execute_tool {entry.tool}", "INTERNAL", attributes, entry.path)
+    return _Span("step", "INTERNAL", attributes, entry.path)

@@ -5,7 +5,9 @@ import sys
 
 import click
 
-from stepline.operators.cli import (
+from stepline.schemas.errors import SteplineError
+
+from . import (
     agents,
     authoring,
     checking,
@@ -16,7 +18,6 @@ from stepline.operators.cli import (
     serving,
     tasks,
 )
-from stepline.schemas.errors import SteplineError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -40,17 +41,9 @@ def stepline(log_level: str) -> None:
 
 
 for command in (
-    *authoring.COMMANDS,
-    *serving.COMMANDS,
-    *checking.COMMANDS,
-    tasks.tasks,
-    agents.agents,
-    agents.costs,
-    dead_letters.dead_letters,
-    publishing.publish,
-    replaying.replay,
-    replaying.replays,
-    decisions.approvals,
+    *(*authoring.COMMANDS, *serving.COMMANDS, *checking.COMMANDS, publishing.publish),
+    *(tasks.tasks, agents.agents, agents.costs, decisions.approvals),
+    *(dead_letters.dead_letters, replaying.replay, replaying.replays),
 ):
     stepline.add_command(command)
 for command in (*decisions.TASK_COMMANDS, checking.diagnose):

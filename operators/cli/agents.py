@@ -4,40 +4,27 @@ from typing import Any
 
 import click
 
-from stepline.operators.cli.decisions import by_option
-from stepline.operators.cli.output import (
-    json_option,
-    money,
-    print_columns,
-    shown,
-    to_json,
-    with_client,
-)
+from . import output
+from .decisions import by_option
 
 _ROWS_SHOWN = 15
 
 
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def agents(context: click.Context, as_json: bool) -> None:
-    """Look at agents, and pause or resume them."""
-    if context.invoked_subcommand is None:
-        context.invoke(list_agents, as_json=as_json)
+agents = output.listing_group("agents", "Look at agents, and pause or resume them.")
 
 
 @agents.command("list")
-@json_option
+@output.json_option
 def list_agents(as_json: bool) -> None:
     """List each agent's lag, tasks and workers, and what holds it up."""
-    found = with_client(lambda client: client.agents())
-    if as_json or not found:
-        return click.echo(to_json(found) if as_json else "No agent has run here yet.")
+    found = output.unless_json(
+        output.with_client(lambda client: client.agents()), as_json, "No agent has run here yet."
+    )
     columns = ["agent", "lag", "last_minute", "running", "waiting", "asking", "failed", "workers"]
-    print_columns([agent | {"workers": len(agent["workers"])} for agent in found], columns)
+    output.print_columns([agent | {"workers": len(agent["workers"])} for agent in found], columns)
     for agent in found:
         for reason in agent["held_up"]:
-            click.echo(shown(f"{agent['agent']}: {reason}"))
+            click.echo(output.shown(f"{agent['agent']}: {reason}"))
 
 
 @agents.command()
@@ -46,7 +33,7 @@ def list_agents(as_json: bool) -> None:
 @by_option
 def pause(agent: str, reason: str, by: str) -> None:
     """Stop an agent on all workers. Calls in flight are journaled first."""
-    with_client(lambda client: client.pause(agent, by=by, reason=reason))
+    output.with_client(lambda client: client.pause(agent, by=by, reason=reason))
     click.echo(f"Workers stop within about a second. Undo with: stepline agents resume {agent}")
 
 
@@ -55,7 +42,7 @@ def pause(agent: str, reason: str, by: str) -> None:
 @by_option
 def resume(agent: str, by: str) -> None:
     """Let a paused agent go on."""
-    with_client(lambda client: client.resume(agent, by=by))
+    output.with_client(lambda client: client.resume(agent, by=by))
     click.echo("Workers go on within about a second.")
 
 
@@ -63,14 +50,14 @@ def resume(agent: str, by: str) -> None:
 @click.option("--days", type=int, default=7, show_default=True, help="UTC days, up to today.")
 @click.option("--agent", help="Only this agent.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@json_option
+@output.json_option
 def costs(as_csv: bool, as_json: bool, **options: Any) -> None:
     """Report tokens and money, against as many days before."""
     from stepline.operators.costs import as_csv as to_csv
 
-    report = with_client(lambda client: client.costs(**options))
+    report = output.with_client(lambda client: client.costs(**options))
     if as_csv or as_json:
-        return click.echo(to_csv(report) if as_csv else to_json(report), nl=as_json)
+        return click.echo(to_csv(report) if as_csv else output.to_json(report), nl=as_json)
     total = _row(report["total"])
     click.echo(
         f"{report['from']} to {report['to']}: {total['tasks']} tasks, "
@@ -88,7 +75,7 @@ def costs(as_csv: bool, as_json: bool, **options: Any) -> None:
             if dimension == "tool":
                 columns = ["tool_calls", "calls_before", "result_bytes", "largest_result_bytes"]
             click.echo()
-            print_columns(
+            output.print_columns(
                 [_row(r) | {dimension: r["name"]} for r in rows[:_ROWS_SHOWN]],
                 [dimension, *columns],
             )
@@ -107,7 +94,11 @@ def costs(as_csv: bool, as_json: bool, **options: Any) -> None:
         ],
     }
     click.echo(
-        "".join(f"\n{title}: {shown(', '.join(items))}." for title, items in notes.items() if items)
+        "".join(
+            f"\n{title}: {output.shown(', '.join(items))}."
+            for title, items in notes.items()
+            if items
+        )
     )
 
 
@@ -117,6 +108,6 @@ def _row(row: dict[str, Any]) -> dict[str, Any]:
         "tokens": row["input_tokens"] + row["output_tokens"],
         "tokens_before": before["input_tokens"] + before["output_tokens"],
         "calls_before": before["tool_calls"],
-        "cost": money(row["cost"]),
-        "cost_before": money(before["cost"]),
+        "cost": output.money(row["cost"]),
+        "cost_before": output.money(before["cost"]),
     }

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stepline.operators.cli.output import describe_entry, json_option, parse_json, shown, to_json
 from stepline.schemas.errors import SteplineError
 
+from .output import app_argument, json_option, parse_json, shown, to_json
+
 if TYPE_CHECKING:
+    from stepline.schemas.definitions import App
     from stepline.state.journal.entries import Entry
     from stepline.tools.calls import ReadyTool
 
@@ -36,7 +38,7 @@ def init(folder: Path) -> None:
 
 
 @click.command("try")
-@click.argument("app")
+@app_argument
 @click.argument("event")
 @click.option("--agent", help="Which agent, if the app has several.")
 @click.option("--key", help="The event's Kafka key.")
@@ -45,7 +47,7 @@ def init(folder: Path) -> None:
 @click.option("--send-writes", is_flag=True, help="Really send writes, asking for approvals here.")
 @json_option
 def try_event(
-    app: str,
+    app: "App",
     event: str,
     agent: str | None,
     key: str | None,
@@ -61,12 +63,13 @@ def try_event(
     import asyncio
 
     from stepline.operators.trials.simulation import Simulation, identity_headers
-    from stepline.schemas.definitions.loading import load_app
     from stepline.schemas.support import logs
 
+    from . import timeline
+
     def print_entry(entry: "Entry") -> None:
-        if entry.kind not in ("outcome", "answer") and (send_writes or entry.kind != "intent"):
-            text = describe_entry(entry.kind, entry.value, 300)
+        if entry.KIND not in ("outcome", "answer") and (send_writes or entry.KIND != "intent"):
+            text = timeline.describe(entry, 300)
             click.echo(f"{shown(entry.path.removeprefix('/')):<20}  {text}", err=as_json)
 
     def approve(request: Any) -> bool:
@@ -75,9 +78,7 @@ def try_event(
 
     logs.configure("error")  # Each step says what the warnings would.
     data = _one_event(event)
-    simulation = Simulation(
-        load_app(app), agent, approve=approve, on_entry=print_entry, describe_first=True
-    )
+    simulation = Simulation(app, agent, approve=approve, on_entry=print_entry, describe_first=True)
     if not send_writes:
         simulation.replace_tools = _withhold_writes
     result = asyncio.run(simulation.run(data, key, identity_headers(**who)))

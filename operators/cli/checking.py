@@ -7,19 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stepline.operators.cli.decisions import by_option
-from stepline.operators.cli.output import (
+from .decisions import by_option
+from .output import (
+    app_argument,
     json_option,
     print_columns,
     print_table,
     shown,
     to_json,
+    unless_json,
     with_client,
     with_task,
 )
 
 if TYPE_CHECKING:
     from stepline.operators.client import Client
+    from stepline.schemas.definitions import App
 
 offline_option = click.option("--offline", is_flag=True, help="Use a stand-in for the model.")
 _IDS_SHOWN = 10
@@ -39,7 +42,7 @@ def rehearse(app: str, samples: tuple[Path, ...], offline: bool, as_json: bool) 
     import asyncio
 
     from stepline.operators.trials import rehearsal
-    from stepline.schemas.definitions.loading import load_app
+    from stepline.schemas.definitions import load_app
     from stepline.schemas.support import logs
 
     def tick(row: rehearsal.Row) -> None:
@@ -80,9 +83,9 @@ def contracts(tool: str | None, retry: bool, acknowledge: bool, by: str, as_json
         done = with_client(act)
         lines = (f"{name.replace('_', ' ')}: {shown(value)}" for name, value in done.items())
         return click.echo(to_json(done) if as_json else "\n".join(lines))
-    reports = with_client(lambda client: client.contracts(tool))
-    if as_json:
-        return click.echo(to_json(reports))
+    reports = unless_json(
+        with_client(lambda client: client.contracts(tool)), as_json, "No tool has replied yet."
+    )
     for report in reports:
         violations, fields = report["violations"], report["new_fields"]
         affected = f"{report['affected_tasks']} tasks affected" if violations else "no violations"
@@ -91,11 +94,10 @@ def contracts(tool: str | None, retry: bool, acknowledge: bool, by: str, as_json
             violations, ["path", "expected", "actual", "count", "last_at", "correlation_id"]
         )
         print_columns(fields, ["path", "first_at"])
-    return None if reports else click.echo("No tool has replied yet.")
 
 
 @click.command()
-@click.argument("app")
+@app_argument
 @click.option("--agent", help="Which agent, if the app has several.")
 @click.option("--tool", help="Which tool with records. By default the first, or else the event.")
 @click.option(
@@ -107,18 +109,16 @@ def contracts(tool: str | None, retry: bool, acknowledge: bool, by: str, as_json
 )
 @offline_option
 @json_option
-def drill(app: str, as_json: bool, **options: Any) -> None:
+def drill(app: "App", as_json: bool, **options: Any) -> None:
     """Send 100 generated records through an agent with a tight window. No tool is called."""
     import asyncio
 
     from stepline.operators.trials import drill
-    from stepline.schemas.definitions.loading import load_app
     from stepline.schemas.support import logs
 
     logs.configure("error")
-    loaded = load_app(app)
     click.echo(f"Sending {drill.RECORDS} records ...", err=True)
-    report = asyncio.run(drill.drill(loaded, **options))
+    report = asyncio.run(drill.drill(app, **options))
     if as_json:
         click.echo(to_json(report))
     else:
@@ -172,16 +172,8 @@ def _print_diagnosis(report: dict[str, Any]) -> None:
             [[shown(label), shown(value, 300)] for label, value in rows if value is not None]
         )
         click.echo()
-    columns = [
-        "step",
-        "bytes",
-        "window",
-        "fewest_tokens",
-        "most_tokens",
-        "reported_tokens",
-        "result",
-    ]
-    print_columns(report["requests"], columns)
+    sizes = ["bytes", "window", "fewest_tokens", "most_tokens", "reported_tokens"]
+    print_columns(report["requests"], ["step", *sizes, "result"])
     if lost := report["lost"]:
         click.echo(shown(f"Lost at the hop `{lost['hop']}`, in {lost['step']}: {lost['reason']}"))
         if "identity" in lost:
@@ -199,14 +191,13 @@ def _print_diagnosis(report: dict[str, Any]) -> None:
 
 
 @click.command()
-@click.argument("app")
+@app_argument
 @json_option
-def doctor(app: str, as_json: bool) -> None:
+def doctor(app: "App", as_json: bool) -> None:
     """Check Redis, Kafka, rights, topics, the model and the tools. Only the model is called."""
     import asyncio
 
     from stepline.operators.doctor import Finding, examine
-    from stepline.schemas.definitions.loading import load_app
 
     findings = []
 
@@ -214,7 +205,7 @@ def doctor(app: str, as_json: bool) -> None:
         findings.append(finding._asdict())
         click.echo(shown(f"{finding.level:<8} {finding.subject}: {finding.text}"), err=as_json)
 
-    asyncio.run(examine(load_app(app), report))
+    asyncio.run(examine(app, report))
     if as_json:
         click.echo(to_json(findings))
     sys.exit(any(finding["level"] == "error" for finding in findings))

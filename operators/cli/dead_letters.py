@@ -4,20 +4,14 @@ from typing import Any
 
 import click
 
-from stepline.operators.cli.decisions import by_option
-from stepline.operators.cli.output import json_option, print_table, shown, to_json, with_client
+from .decisions import by_option
+from .output import json_option, listing_group, print_table, shown, unless_json, with_client
 
 agent_option = click.option("--agent", help="Only this agent's.")
 cause_option = click.option("--cause", help="Only those with this cause.")
 
 
-@click.group("dead-letters", invoke_without_command=True)
-@json_option
-@click.pass_context
-def dead_letters(context: click.Context, as_json: bool) -> None:
-    """List, show and redrive bad events and failed tasks."""
-    if context.invoked_subcommand is None:
-        context.invoke(list_letters, as_json=as_json)
+dead_letters = listing_group("dead-letters", "List, show and redrive bad events and failed tasks.")
 
 
 @dead_letters.command("list")
@@ -29,9 +23,9 @@ def dead_letters(context: click.Context, as_json: bool) -> None:
 @json_option
 def list_letters(as_json: bool, **options: Any) -> None:
     """List those that have not been redriven, by cause."""
-    groups = with_client(lambda client: client.dead_letters(**options))
-    if as_json or not groups:
-        return click.echo(to_json(groups) if as_json else "No dead letters.")
+    groups = unless_json(
+        with_client(lambda client: client.dead_letters(**options)), as_json, "No dead letters."
+    )
     for group in groups:
         click.echo(shown(f"{group['agent']}, {group['cause']}: {group['count']}"))
         print_table([[f"  {x['id']}", x["at"], shown(x["reason"], 160)] for x in group["letters"]])
@@ -42,9 +36,7 @@ def list_letters(as_json: bool, **options: Any) -> None:
 @json_option
 def show(letter_id: str, as_json: bool) -> None:
     """Show one, with its original record."""
-    letter = with_client(lambda client: client.dead_letter(letter_id))
-    if as_json:
-        return click.echo(to_json(letter))
+    letter = unless_json(with_client(lambda client: client.dead_letter(letter_id)), as_json)
     print_table([[name, shown(value, 4000)] for name, value in letter.items() if value is not None])
 
 
@@ -59,9 +51,7 @@ def redrive(ids: tuple[str, ...], everything: bool, as_json: bool, **options: An
     """Give dead letters back to their own agent. None runs twice."""
     if bool(ids) == bool(everything or options["cause"] or options["agent"]):
         raise click.UsageError("Give IDs, or else --cause, --agent or --all.")
-    done = with_client(lambda client: client.redrive(ids, **options))
-    if as_json:
-        return click.echo(to_json(done))
+    done = unless_json(with_client(lambda client: client.redrive(ids, **options)), as_json)
     replays = done.pop("replays")
     print_table([[name.replace("_", " "), str(count)] for name, count in done.items()])
     for replay_id in replays:

@@ -6,15 +6,7 @@ from typing import Any
 
 import click
 
-from stepline.operators.cli.output import (
-    json_option,
-    parse_json,
-    print_table,
-    shown,
-    to_json,
-    with_client,
-    with_task,
-)
+from . import output
 
 task_argument = click.argument("task_id")
 by_option = click.option(
@@ -37,9 +29,9 @@ def print_request(request: dict[str, Any]) -> None:
         ["  arguments", request["arguments"]],
         ["  data", request["data"]],
         ["  why", request["reason"]],
-        ["  event", shown(request["event"], 2000)],
+        ["  event", output.shown(request["event"], 2000)],
         ["  queued behind", f"{earlier} events, then:" if earlier else None],
-        *(["  queued behind", shown(event, 2000)] for event in request["queued_events"]),
+        *(["  queued behind", output.shown(event, 2000)] for event in request["queued_events"]),
         ["  idempotency key", request["idempotency_key"]],
         ["  asked", request["asked_at"]],
         ["  expires", request["expires_at"]],
@@ -47,13 +39,13 @@ def print_request(request: dict[str, Any]) -> None:
         ["  decide with", command],
     ]
     click.echo()
-    print_table([[label, shown(value)] for label, value in rows if value is not None])
+    output.print_table([[label, output.shown(value)] for label, value in rows if value is not None])
 
 
 def _confirm(decision: dict[str, Any], verdict: str, as_json: bool) -> None:
-    call = f"{decision['tool']}({to_json(decision['arguments'])})"
+    call = f"{decision['tool']}({output.to_json(decision['arguments'])})"
     call = call if decision["tool"] else "going over the budget"
-    click.echo(to_json(decision) if as_json else shown(f"{verdict}: {call}"))
+    click.echo(output.to_json(decision) if as_json else output.shown(f"{verdict}: {call}"))
 
 
 @click.group()
@@ -63,15 +55,16 @@ def approvals() -> None:
 
 @approvals.command("list")
 @click.option("--agent", help="Only this agent's requests.")
-@json_option
+@output.json_option
 def list_requests(agent: str | None, as_json: bool) -> None:
     """List every question for a person, oldest first."""
-    found = with_client(lambda client: client.requests(agent=agent))
-    if as_json:
-        return click.echo(to_json(found))
+    found = output.unless_json(
+        output.with_client(lambda client: client.requests(agent=agent)),
+        as_json,
+        "Nothing waits for a person.",
+    )
     for request in found:
         print_request(request)
-    return None if found else click.echo("Nothing waits for a person.")
 
 
 @approvals.command()
@@ -81,14 +74,14 @@ def list_requests(agent: str | None, as_json: bool) -> None:
 @by_option
 @group_option
 @request_option
-@json_option
+@output.json_option
 def approve(task_id: str, edits: str | None, data: str | None, as_json: bool, **who: Any) -> None:
     """Let a write go, confirm a reply, or let a task exceed its budget."""
-    who["data"] = parse_json(data, "--data") if data else None
-    arguments = parse_json(edits, "--arguments") if edits else {}
+    who["data"] = output.parse_json(data, "--data") if data else None
+    arguments = output.parse_json(edits, "--arguments") if edits else {}
     if not isinstance(arguments, dict):
         raise click.UsageError("""--arguments takes an object, such as '{"amount": 20}'.""")
-    decision = with_task(
+    decision = output.with_task(
         task_id, lambda client, task_id: client.approve(task_id, arguments=arguments, **who)
     )
     _confirm(decision, "Approved", as_json)
@@ -100,11 +93,11 @@ def approve(task_id: str, edits: str | None, data: str | None, as_json: bool, **
 @by_option
 @group_option
 @request_option
-@json_option
+@output.json_option
 def reject(task_id: str, as_json: bool, **options: Any) -> None:
     """Refuse a write, a reply, or more spending."""
     _confirm(
-        with_task(task_id, lambda client, task_id: client.reject(task_id, **options)),
+        output.with_task(task_id, lambda client, task_id: client.reject(task_id, **options)),
         "Rejected",
         as_json,
     )
@@ -117,20 +110,16 @@ def reject(task_id: str, as_json: bool, **options: Any) -> None:
 @by_option
 @group_option
 @request_option
-@json_option
+@output.json_option
 def resolve(
     task_id: str, happened: str | None, did_not_happen: bool, as_json: bool, **who: Any
 ) -> None:
     """Say whether a write with an unknown result happened."""
     if (happened is not None) == did_not_happen:
         raise click.UsageError("Give either --happened RESULT or --did-not-happen.")
-    result = None if happened is None else parse_json(happened, "--happened")
-    decision = with_task(
-        task_id,
-        lambda client, task_id: client.resolve(
-            task_id, happened=not did_not_happen, result=result, **who
-        ),
-    )
+    result = None if happened is None else output.parse_json(happened, "--happened")
+    who |= {"happened": not did_not_happen, "result": result}
+    decision = output.with_task(task_id, lambda client, task_id: client.resolve(task_id, **who))
     _confirm(decision, "Will be sent again" if did_not_happen else "Recorded as done", as_json)
 
 
@@ -140,7 +129,7 @@ def resolve(
 @by_option
 def cancel(task_id: str, reason: str, by: str) -> None:
     """End a task, once its calls in flight have been journaled."""
-    with_task(task_id, lambda client, task_id: client.cancel(task_id, by=by, reason=reason))
+    output.with_task(task_id, lambda client, task_id: client.cancel(task_id, by=by, reason=reason))
     click.echo("A worker will end the task as cancelled, unless its last step is under way.")
 
 
@@ -149,7 +138,7 @@ def cancel(task_id: str, reason: str, by: str) -> None:
 @by_option
 def retry(task_id: str, by: str) -> None:
     """Go on from the step that ended a task. Finished steps do not run again."""
-    generation = with_task(task_id, lambda client, task_id: client.retry(task_id, by=by))
+    generation = output.with_task(task_id, lambda client, task_id: client.retry(task_id, by=by))
     click.echo(f"Generation {generation} has joined the end of its key's queue.")
 
 

@@ -1,5 +1,6 @@
 """What the commands share for reading options and printing results."""
 
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,28 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _load_app(_context: click.Context, _parameter: click.Parameter, reference: str) -> Any:
+    from stepline.schemas.definitions import load_app
+
+    return load_app(reference)
+
+
+app_argument = click.argument("app", callback=_load_app)
+
+
+def listing_group(name: str, summary: str) -> click.Group:
+    """A group that runs its `list` when it is given no command."""
+
+    @click.group(name, help=summary, invoke_without_command=True)
+    @json_option
+    @click.pass_context
+    def group(context: click.Context, as_json: bool) -> None:
+        if context.invoked_subcommand is None:
+            context.invoke(group.commands["list"], as_json=as_json)
+
+    return group
 
 
 def with_client(work: "Callable[[Client], Awaitable[T]]") -> T:
@@ -64,6 +87,14 @@ def to_json(value: Any) -> str:
     return exact_json.dumps(value).decode()
 
 
+def unless_json(found: T, as_json: bool, if_empty: str = "") -> T:
+    """Ends the command, having printed JSON or `if_empty`. Otherwise there is text to print."""
+    if as_json or (if_empty and not found):
+        click.echo(to_json(found) if as_json else if_empty)
+        sys.exit()
+    return found
+
+
 def shown(value: Any, limit: int | None = None) -> str:
     """One line in which an event's or a model's text cannot act on the terminal."""
     text = "-" if value is None else value if isinstance(value, str) else to_json(value)
@@ -83,37 +114,3 @@ def print_columns(items: Sequence[dict[str, Any]], names: Sequence[str]) -> None
     if items:
         header = [name.replace("_", " ").upper() for name in names]
         print_table([header, *([shown(item.get(name), 200) for name in names] for item in items)])
-
-
-def describe_entry(kind: str, value: Any, limit: int) -> str:
-    if kind == "model" and "cause" in value:
-        return f"{value['cause']}; it is sent again in smaller parts"
-    if kind == "fit":
-        sizes = f" of {to_json(value['batches'])}" if "batches" in value else ""
-        return shown(f"{value['count']} of {value['list']} go as {value['as']}{sizes}", limit)
-    if kind == "page" and "ids" in value:
-        return f"{len(value['ids'])} records"
-    if kind == "request" and "tool" not in value:
-        return shown(value["reason"], limit)
-    if kind == "model":
-        calls = [f"{call['name']}({call['arguments']})" for call in value["calls"]]
-        return shown(f"calls {', '.join(calls)}" if calls else f"says {value['text']}", limit)
-    if kind == "tool":
-        return shown(f"{value['tool']} gave {to_json(value['data'])}", limit)
-    if kind == "event":
-        return shown(value["record"].get("value"), limit)
-    if kind == "memory":
-        return shown(
-            value["skip"][1] if value.get("skip") else value.get("data", "admitted"), limit
-        )
-    if kind == "takeover":
-        return shown(f"its worker had stopped; {value} goes on")
-    if kind == "outcome":
-        return str(value["status"])
-    if kind == "request":
-        return shown(f"{value['tool']}({to_json(value['arguments'])}): {value['reason']}", limit)
-    if kind == "intent":
-        return shown(f"about to send {to_json(value['arguments'])}", limit)
-    if kind in ("failure", "attempt", "unsent", "doubt", "absent"):
-        return shown(value["reason"])
-    return "" if value is None else shown(value, limit)

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from stepline.operators.cli.output import json_option, to_json
 from stepline.schemas.errors import SteplineError
+
+from .output import json_option, to_json
 
 
 @click.command()

@@ -7,21 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stepline.operators.cli.decisions import by_option
-from stepline.operators.cli.output import (
-    json_option,
-    money,
-    print_columns,
-    print_table,
-    shown,
-    to_json,
-    with_servers,
-)
+from . import output
+from .decisions import by_option
 
 if TYPE_CHECKING:
     from stepline.operators.replays.selection import Selection
     from stepline.operators.servers import Servers
-    from stepline.schemas.definitions.app import App
+    from stepline.schemas.definitions import App
 
 Report = dict[str, Any]
 _PLACES = "earliest, latest, an offset, a time, or an age such as 7d"
@@ -44,11 +36,11 @@ class _Ticker:
     def say(self, line: str) -> None:
         if line != self._said and time.monotonic() - self._said_at > _SAY_EVERY_SECONDS:
             self._said_at, self._said = time.monotonic(), line
-            click.echo(shown(line), err=True)
+            click.echo(output.shown(line), err=True)
 
 
 @click.command()
-@click.argument("app")
+@output.app_argument
 @click.option("--mode", type=click.Choice(["recover", "rerun", "shadow"]), required=True)
 @click.option("--from", metavar="PLACE", help=f"The first event: {_PLACES}.")
 @click.option("--to", metavar="PLACE", help="The last event. By default, the latest.")
@@ -70,9 +62,9 @@ class _Ticker:
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @click.option("--detach", is_flag=True, help="Do not wait for the end.")
 @by_option
-@json_option
+@output.json_option
 def replay(
-    app: str, only_plan: bool, yes: bool, detach: bool, by: str, as_json: bool, **options: Any
+    app: "App", only_plan: bool, yes: bool, detach: bool, by: str, as_json: bool, **options: Any
 ) -> None:
     """Run a range of past events on the workers.
 
@@ -83,10 +75,9 @@ def replay(
     """
     from stepline.operators.replays.selection import Selection
     from stepline.operators.trials.simulation import agent_name
-    from stepline.schemas.definitions.loading import load_app
 
-    loaded, chosen = load_app(app), Selection.model_validate(options)
-    names = [agent_name(loaded, chosen.agent)] if chosen.agent else list(loaded.agents)
+    chosen = Selection.model_validate(options)
+    names = [agent_name(app, chosen.agent)] if chosen.agent else list(app.agents)
 
     def agrees(plan: Report) -> bool:
         _print_plan(plan, as_json)
@@ -96,15 +87,15 @@ def replay(
         )
 
     async def work(servers: "Servers") -> list[Report]:
-        started = [await _start(servers, loaded, name, chosen, agrees, by) for name in names]
+        started = [await _start(servers, app, name, chosen, agrees, by) for name in names]
         for report in started if not detach else ():
             if report["replay"]:
                 report["replay"] = await _follow(servers, report["replay"]["id"], as_json)
         return started
 
-    reports = with_servers(work)
+    reports = output.with_servers(work)
     if as_json:
-        click.echo(to_json(reports))
+        click.echo(output.to_json(reports))
     sys.exit(any(r["replay"] and r["replay"]["state"] == "cancelled" for r in reports))
 
 
@@ -149,14 +140,9 @@ def _print_plan(plan: Report, to_stderr: bool) -> None:
     ]
     lines += [f"  Warning: {warning}" for warning in plan["warnings"]]
     if plan["to_run"]:
-        tokens = (
-            "an unknown number of"
-            if plan["estimated_tokens"] is None
-            else f"about {plan['estimated_tokens']}"
-        )
-        lines.append(
-            f"  {plan['to_run']} tasks, {tokens} tokens, cost {money(plan['estimated_cost'])}."
-        )
+        tokens, cost = plan["estimated_tokens"], output.money(plan["estimated_cost"])
+        tokens = "an unknown number of" if tokens is None else f"about {tokens}"
+        lines.append(f"  {plan['to_run']} tasks, {tokens} tokens, cost {cost}.")
         lines.append(f"  {plan['writes']}")
     elif plan["ranges"] or not plan["rebuilds_redis"]:
         lines.append(
@@ -197,14 +183,17 @@ async def _show(servers: "Servers", replay_id: str, as_json: bool) -> Report:
     if as_json:
         return found
     for change in found["changes"]:
-        click.echo(f"\n{shown(change['event_id'])}  {change['task_id']}")
+        click.echo(f"\n{output.shown(change['event_id'])}  {change['task_id']}")
         sides = [
-            [f"  {n}", side, shown(change[side][n], 300)]
+            [f"  {n}", side, output.shown(change[side][n], 300)]
             for n in change["differs"]
             for side in ("before", "after")
         ]
-        print_table(
-            [*sides, *(["  not recorded", "", shown(call, 300)] for call in change["unrecorded"])]
+        output.print_table(
+            [
+                *sides,
+                *(["  not recorded", "", output.shown(call, 300)] for call in change["unrecorded"]),
+            ]
         )
     if changed > _CHANGES_SHOWN:
         click.echo(f"\n... and {changed - _CHANGES_SHOWN} more; --json has all.")
@@ -214,41 +203,33 @@ async def _show(servers: "Servers", replay_id: str, as_json: bool) -> Report:
     )
     for side, used in (found["usage"] or {}).items():
         tokens = used.get("input_tokens", 0) + used.get("output_tokens", 0)
-        click.echo(f"{side.capitalize()}: {tokens} tokens, cost {money(used['cost'])}.")
+        click.echo(f"{side.capitalize()}: {tokens} tokens, cost {output.money(used['cost'])}.")
     return found
 
 
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def replays(context: click.Context, as_json: bool) -> None:
-    """List, follow and cancel replays."""
-    if context.invoked_subcommand is None:
-        context.invoke(list_replays, as_json=as_json)
+replays = output.listing_group("replays", "List, follow and cancel replays.")
 
 
 @replays.command("list")
-@json_option
+@output.json_option
 def list_replays(as_json: bool) -> None:
     """List the latest replays."""
     from stepline.operators.replays import launching
 
-    found = with_servers(launching.latest)
-    if as_json or not found:
-        return click.echo(to_json(found) if as_json else "No replays.")
-    print_columns(found, ["id", "mode", "state", "done", "total", "by", "started_at"])
+    found = output.unless_json(output.with_servers(launching.latest), as_json, "No replays.")
+    output.print_columns(found, ["id", "mode", "state", "done", "total", "by", "started_at"])
 
 
 @replays.command()
 @click.argument("replay_id")
 @click.option("--follow", is_flag=True, help="Wait for its end.")
-@json_option
+@output.json_option
 def show(replay_id: str, follow: bool, as_json: bool) -> None:
     """Show a replay's counts, and what a shadow run found."""
-    found = with_servers(
+    found = output.with_servers(
         lambda servers: (_follow if follow else _show)(servers, replay_id, as_json)
     )
-    return click.echo(to_json(found)) if as_json else None
+    return click.echo(output.to_json(found)) if as_json else None
 
 
 @replays.command()
@@ -258,5 +239,5 @@ def cancel(replay_id: str, by: str) -> None:
     """Start no more of a replay's tasks. Those that have begun go on."""
     from stepline.operators.replays import launching
 
-    with_servers(lambda servers: launching.cancel(servers, replay_id, by))
+    output.with_servers(lambda servers: launching.cancel(servers, replay_id, by))
     click.echo("Cancelled. Tasks of its present batch go on.")

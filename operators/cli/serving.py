@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stepline.operators.cli.output import json_option, to_json
 from stepline.schemas.errors import SteplineError
+
+from .output import app_argument, json_option, to_json
 
 if TYPE_CHECKING:
     import asyncio
+
+    from stepline.schemas.definitions import App
 
 _PORT = click.IntRange(1, 65535)
 host_option = click.option("--host", default="127.0.0.1", show_default=True, help="Listen here.")
@@ -42,30 +45,28 @@ def _interrupt_on_signal() -> None:
 
 
 @click.command()
-@click.argument("app")
+@app_argument
 @click.option("--agent", "only", multiple=True, help="Run only this agent. May be repeated.")
 @host_option
 @click.option("--port", type=_PORT, help="Serve /metrics, /livez and /readyz here.")
 @click.option("--only-shadow", is_flag=True, help="Take no events; serve this app's shadow runs.")
-def run(app: str, only: tuple[str, ...], host: str, port: int | None, only_shadow: bool) -> None:
+def run(app: "App", only: tuple[str, ...], host: str, port: int | None, only_shadow: bool) -> None:
     """Run a worker. SIGTERM drains it."""
     import gc
 
     import uvloop
 
     from stepline.consumers.worker import run_shadow_worker, run_worker
-    from stepline.schemas.definitions.loading import load_app
 
-    loaded = load_app(app)
-    for name in set(only) - loaded.agents.keys():
-        raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(loaded.agents)}.")
+    for name in set(only) - app.agents.keys():
+        raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(app.agents)}.")
 
     async def work() -> None:
-        names, stop = only or list(loaded.agents), _stop_on_signal()
+        names, stop = only or list(app.agents), _stop_on_signal()
         if only_shadow:
-            await run_shadow_worker(loaded, names, stop)
+            await run_shadow_worker(app, names, stop)
         else:
-            await run_worker(loaded, names, stop, (host, port) if port else None)
+            await run_worker(app, names, stop, (host, port) if port else None)
         # A tool's thread that outlived drain_seconds would otherwise keep the process alive.
         sys.stdout.flush()
         os._exit(0)
@@ -105,40 +106,34 @@ def dev(data: Path | None, kafka_port: int | None, redis_port: int | None, as_js
 
 
 @click.command()
-@click.argument("app")
+@app_argument
 @host_option
 @click.option("--port", type=_PORT, default=8080, show_default=True)
-def ingest(app: str, host: str, port: int) -> None:
+def ingest(app: "App", host: str, port: int) -> None:
     """Receive webhooks and job callbacks, and copy streams to their topics."""
     import uvloop
 
     from stepline.producers.ingest.server import run_ingest
-    from stepline.schemas.definitions.loading import load_app
-
-    loaded = load_app(app)
 
     async def serve() -> None:
-        await run_ingest(loaded, host, port, _stop_on_signal())
+        await run_ingest(app, host, port, _stop_on_signal())
 
     uvloop.run(serve())
 
 
 @click.command()
-@click.argument("app")
+@app_argument
 @host_option
 @click.option("--port", type=_PORT, default=8090, show_default=True)
-def console(app: str, host: str, port: int) -> None:
+def console(app: "App", host: str, port: int) -> None:
     """Serve the web console."""
     import asyncio
 
     from stepline.operators.client import Client
     from stepline.operators.console.server import serving
-    from stepline.schemas.definitions.loading import load_app
-
-    loaded = load_app(app)
 
     async def serve() -> None:
-        async with Client() as client, serving(loaded, client, host, port) as address:
+        async with Client() as client, serving(app, client, host, port) as address:
             stop = _stop_on_signal()
             click.echo(f"The console is at {address}")
             await stop.wait()

@@ -2,14 +2,13 @@
 
 import click
 
-from stepline.operators.cli.decisions import print_request
-from stepline.operators.cli.output import (
-    describe_entry,
+from .decisions import print_request
+from .output import (
     json_option,
     print_columns,
     print_table,
     shown,
-    to_json,
+    unless_json,
     with_client,
     with_task,
 )
@@ -38,21 +37,13 @@ def list_tasks(
     """List unfinished tasks, then finished ones, each newest first."""
     if search and (agent or status):
         raise click.UsageError("--search goes without --agent and --status.")
-    found = with_client(
-        lambda client: (
-            client.search(search, limit=limit)
-            if search
-            else client.tasks(agent=agent, status=status, limit=limit)
-        )
-    )
-    if as_json:
-        return click.echo(to_json(found))
-    if not found:
-        return click.echo("No tasks.")
-    print_columns(found, _COLUMNS)
+    if search:
+        found = with_client(lambda client: client.search(search, limit=limit))
+    else:
+        found = with_client(lambda client: client.tasks(agent=agent, status=status, limit=limit))
+    print_columns(unless_json(found, as_json, "No tasks."), _COLUMNS)
     if len(found) == limit:
         click.echo(f"Showing {limit}; --limit shows more.", err=True)
-    return None
 
 
 @tasks.command()
@@ -60,28 +51,22 @@ def list_tasks(
 @json_option
 def show(reference: str, as_json: bool) -> None:
     """Show a task and its journal, by task ID or event ID."""
-    task = with_task(reference, lambda client, task_id: client.task(task_id))
-    if as_json:
-        return click.echo(to_json(task))
+    task = unless_json(with_task(reference, lambda client, task_id: client.task(task_id)), as_json)
+    from stepline.state.journal import codec
+
+    from . import timeline
+
     journal, outcome, requests = task.pop("journal"), task.pop("outcome"), task.pop("requests")
     task["output"] = outcome and outcome["output"]
     print_table([[name, shown(value, 2000)] for name, value in task.items()])
     click.echo(
         "" if journal else "\nIt has no journal: it was skipped, or Kafka's retention took it."
     )
-    print_table(
-        [
-            [
-                e["at"],
-                shown(e["path"].removeprefix("/")),
-                describe_entry(e["kind"], e["value"], 120),
-            ]
-            for e in journal
-        ]
-    )
+    entries = [codec.from_value(e["kind"], e["value"]) for e in journal]
+    rows = zip(journal, (timeline.describe(entry, 120) for entry in entries), strict=True)
+    print_table([[e["at"], shown(e["path"].removeprefix("/")), text] for e, text in rows])
     for request in requests:
         print_request(request)
-    return None
 
 
 @tasks.command()
@@ -89,10 +74,11 @@ def show(reference: str, as_json: bool) -> None:
 @json_option
 def audit(reference: str, as_json: bool) -> None:
     """List a task's calls, refusals, requests and decisions."""
-    trail = with_task(reference, lambda client, task_id: client.audit(task_id))
-    if as_json:
-        return click.echo(to_json(trail))
+    trail = unless_json(
+        with_task(reference, lambda client, task_id: client.audit(task_id)),
+        as_json,
+        "No call of this task has ended yet.",
+    )
     print_columns(
         trail, ["at", "action", "tool", "round", "result", "user", "tenant", "scope", "by"]
     )
-    return None if trail else click.echo("No call of this task has ended yet.")

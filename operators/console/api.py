@@ -8,14 +8,15 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from stepline.operators.client import Client
-from stepline.operators.console import shown
-from stepline.operators.console.access import User
 from stepline.operators.replays import launching, planning
 from stepline.operators.replays.selection import Selection
 from stepline.operators.trials.simulation import agent_name
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import exact_json
+
+from . import shown
+from .access import User
 
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Work = Callable[..., Awaitable[Any]]

@@ -11,13 +11,13 @@ from aiokafka.errors import KafkaError
 from pydantic import ValidationError
 
 from stepline.operators.client import Client
-from stepline.operators.console import api
-from stepline.operators.console.access import Access
 from stepline.producers.serving import listening
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import JsonError, SteplineError, Unavailable
-from stepline.schemas.support import exact_json, secrets
-from stepline.schemas.support.logs import log
+from stepline.schemas.support import exact_json, log, secrets
+
+from . import api
+from .access import Access
 
 _PAGE = Path(__file__).parent / "page"
 _HEADERS = {

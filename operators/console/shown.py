@@ -6,10 +6,11 @@ from typing import Any
 from stepline.agents import stored_tasks
 from stepline.agents.prompting import documents
 from stepline.agents.prompting.attachments import Shown
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import BusinessError, StepFailed, UnusableJournal
 from stepline.schemas.wire import files
-from stepline.state.journal.entries import Entry
+from stepline.state.journal import codec
+from stepline.state.journal.entries import CallFailure, CallResult, Created, Remembered
 from stepline.tools.policy.screening import Screen
 
 
@@ -19,24 +20,24 @@ def annotated(app: App, task: dict[str, Any]) -> dict[str, Any]:
         entry["value"] = files.replace_files(entry["value"], _in_short)
     if not any(entry["path"].partition("/")[0] == "turn1" for entry in journal):
         return task
-    for entry in journal:
-        kind, value = entry["kind"], entry["value"]
-        if kind == "event":
+    entries = [codec.from_value(raw["kind"], raw["value"], path=raw["path"]) for raw in journal]
+    for raw, entry in zip(journal, entries, strict=True):
+        if isinstance(entry, Created):
             with contextlib.suppress(UnusableJournal):
-                event = stored_tasks.stored_event(task["task_id"], Entry("", kind, value, 0))
-                admissions = (e["value"] for e in journal if e["kind"] == "memory")
-                event.memory = next(admissions, dict[str, Any]()).get("before", {})
-                entry["shown"] = documents.of_event(
-                    screen, event, Shown(files.replace_files(event.data, _in_short))
+                event = stored_tasks.stored_event(task["task_id"], entry)
+                event.memory = next(
+                    (e.before or {} for e in entries if isinstance(e, Remembered)), {}
                 )
-        elif not entry["path"].startswith("turn"):
+                data = files.replace_files(event.data, _in_short)
+                raw["shown"] = documents.of_event(screen, event, Shown(data))
+        elif not entry.path.startswith("turn"):
             continue
-        elif kind == "tool" and "source" not in value:
-            entry["shown"] = documents.of_result(screen, value, Shown(value["data"]))
-        elif kind == "failure" and "tool" in value:
-            error = StepFailed(value["reason"], cause=value["cause"])
-            error = BusinessError(value["error"], value["data"]) if "error" in value else error
-            entry["shown"] = documents.of_error(screen, error, app.tools.get(value["tool"]))
+        elif isinstance(entry, CallResult) and entry.source is None:
+            raw["shown"] = documents.of_result(screen, entry, Shown(entry.data))
+        elif isinstance(entry, CallFailure):
+            error = StepFailed(entry.reason, cause=entry.cause)
+            error = BusinessError(entry.error, entry.data) if entry.error else error
+            raw["shown"] = documents.of_error(screen, error, app.tools.get(entry.tool))
     return task
 
 

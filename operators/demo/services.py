@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import orjson
 from aiohttp import web
 
-from stepline.operators.demo import stand_in_model
 from stepline.schemas.support import clock
+
+from . import stand_in_model
 
 _ARTICLES = {
     "pin": "You can see or reset your PIN under Cards in the app.",
@@ -60,12 +61,8 @@ class Services:
     async def _note(self, request: web.Request) -> Step:
         headers = request.headers
         content = request.raw_path.encode() + await request.read()
-        step = Step(
-            headers["X-Agent-Task-Id"],
-            headers["X-Agent-Tool"],
-            int(headers["X-Agent-Round"]),
-            content,
-        )
+        task_id, tool, round = (headers[f"X-Agent-{name}"] for name in ("Task-Id", "Tool", "Round"))
+        step = Step(task_id, tool, int(round), content)
         self.ledger.received[step].append(clock.now_ms())
         return step
 

@@ -19,18 +19,18 @@ from pydantic import ValidationError
 from stepline.agents.models import routes
 from stepline.operators.client import Client
 from stepline.operators.console.server import serving
-from stepline.operators.demo import tickets as ticket_source
-from stepline.operators.demo import verdict
-from stepline.operators.demo.services import Services
 from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import Servers, local_servers
 from stepline.producers.files.publishing import publish_all
 from stepline.producers.kafka import topics
 from stepline.producers.outgoing import event_record
-from stepline.schemas.definitions.loading import load_app
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model, load_app
 from stepline.schemas.errors import SteplineError
 from stepline.tools.downstream.transport import Transport
+
+from . import tickets as ticket_source
+from . import verdict
+from .services import Services
 
 _STAND_IN = "openai:rule-based-stand-in"
 _APP = Path(__file__).parent / "app.yaml"

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepline.operators.client import Client
-from stepline.operators.demo.services import Ledger, Step
 from stepline.schemas.support import clock
+
+from .services import Ledger, Step
 
 
 @dataclass

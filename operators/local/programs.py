@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support.secrets import describe
+from stepline.schemas.support import describe
 
 try:
     import filelock

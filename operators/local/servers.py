@@ -14,10 +14,11 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from stepline.operators.local import programs
-from stepline.operators.local.processes import Child, free_ports
 from stepline.producers.kafka import topics
 from stepline.schemas.errors import SteplineError
+
+from . import programs
+from .processes import Child, free_ports
 
 _CLUSTER_ID = base64.urlsafe_b64encode(b"stepline-dev-001").decode().rstrip("=")
 _KAFKA_PROPERTIES = """\
@@ -77,13 +78,8 @@ class RedisServer:
         self.port = _claim_port(port)
         self.url = f"redis://127.0.0.1:{self.port}"
         self._log = folder / "redis.log"
-        self._command = [
-            str(program or programs.redis_server()),
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-        ]
+        self._command = [str(program or programs.redis_server())]
+        self._command += ["--bind", "127.0.0.1", "--port", str(self.port)]
         self._command += ["--appendonly", "yes", "--appendfsync", "always", "--save", "", *options]
         self.child: Child
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import orjson
 
+from stepline.producers.kafka import Reader
 from stepline.producers.kafka.archive import Piece
-from stepline.producers.kafka.reader import Reader
 from stepline.schemas.settings import KafkaNames
 from stepline.schemas.support import clock, scratch
 
@@ -14,7 +14,7 @@ TABLES = ("endings (task PRIMARY KEY, generation, status, at, key, usage, archiv
 Progress = Callable[[str, int], None]
 
 
-class Ended(NamedTuple):
+class PastEnding(NamedTuple):
     generation: int
     status: str
     at: int
@@ -33,7 +33,7 @@ class History:
         self._names = names
         self._progress = progress
 
-    def note(self, task_id: str, ended: Ended) -> None:
+    def note(self, task_id: str, ended: PastEnding) -> None:
         """The latest ending of a task stands."""
         self._database.execute(
             "INSERT OR REPLACE INTO endings SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8 "
@@ -44,9 +44,9 @@ class History:
     def forget(self, task_id: str) -> None:
         self._database.execute("DELETE FROM endings WHERE task = ?", (task_id,))
 
-    def of(self, task_id: str) -> Ended | None:
+    def of(self, task_id: str) -> PastEnding | None:
         row = self._database.execute("SELECT * FROM endings WHERE task = ?", (task_id,)).fetchone()
-        return Ended(*row[1:]) if row else None
+        return PastEnding(*row[1:]) if row else None
 
     async def read_endings(self, since_ms: int | None = None) -> None:
         reader, names = self._reader, self._names
@@ -62,7 +62,7 @@ class History:
                 archive = (
                     f"{record.partition}:{record.offset}" if record.topic == names.skipped else ""
                 )
-                ended = Ended(
+                ended = PastEnding(
                     message["generation"], message["status"], at, record.key, usage, archive, ""
                 )
                 self.note(message["task_id"], ended)
@@ -74,12 +74,10 @@ class History:
         ):
             for record in batch:
                 if (piece := Piece.of(record)).is_final and piece.start == 0:
-                    self._database.execute(
-                        "UPDATE endings SET archive = ? WHERE task = ? AND generation = ?",
-                        (
-                            f"{record.partition}:{record.offset}",
-                            (record.key or b"").decode(),
-                            piece.generation,
-                        ),
+                    place, task_id = (
+                        f"{record.partition}:{record.offset}",
+                        (record.key or b"").decode(),
                     )
+                    update = "UPDATE endings SET archive = ? WHERE task = ? AND generation = ?"
+                    self._database.execute(update, (place, task_id, piece.generation))
             self._progress("journals", len(batch))

@@ -27,23 +27,15 @@ def _described(replay: Report, facts: Report) -> Report:
         side, measure, model = name.split(" ", 2)
         usage[side, model][measure] = replay["counts"][name]
     models = facts["models"] | replay.get("models", {})
-    spent = {
-        side: dict(sum((used for (s, _), used in usage.items() if s == side), Counter[str]()))
-        | {
-            "cost": prices.total(
-                [prices.of(m, models.get(m), used) for (s, m), used in usage.items() if s == side]
-            )
-        }
-        for side in ("before", "after")
-    }
+    spent = {}
+    for side in ("before", "after"):
+        own = {model: used for (s, model), used in usage.items() if s == side}
+        cost = prices.total([prices.of(m, models.get(m), used) for m, used in own.items()])
+        spent[side] = dict(sum(own.values(), Counter[str]())) | {"cost": cost}
     state = "done" if replay["done"] >= replay["total"] else "running"
     state = "cancelled" if replay["cancelled_by"] else state
-    return replay | {
-        "agent": facts["name"],
-        "state": state,
-        "counts": counts,
-        "usage": spent if usage else None,
-    }
+    replay |= {"agent": facts["name"], "state": state, "counts": counts}
+    return replay | {"usage": spent if usage else None}
 
 
 async def latest(servers: Servers, limit: int = 50) -> list[Report]:

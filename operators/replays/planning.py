@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -11,18 +12,18 @@ import orjson
 from stepline.consumers import preflight
 from stepline.consumers.group import rewinds
 from stepline.operators import prices
-from stepline.operators.replays import history, launching, rebuilding, selection
-from stepline.operators.replays.history import Ended, History, Progress
-from stepline.operators.replays.selection import Selection
 from stepline.operators.servers import Servers
-from stepline.producers.kafka import topics
-from stepline.producers.kafka.reader import Ranges, Reader
-from stepline.schemas.definitions.app import App
+from stepline.producers.kafka import Reader, topics
+from stepline.producers.kafka.reader import Ranges
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import BadEvent, SteplineError
 from stepline.schemas.support import clock, scratch
-from stepline.schemas.wire.events import Event, Intake
-from stepline.schemas.wire.records import Record
+from stepline.schemas.wire import Event, Intake, Record
 from stepline.state.store import UNFINISHED, StoredTask
+
+from . import history, launching, rebuilding, selection
+from .history import History, PastEnding, Progress
+from .selection import Selection
 
 # By kind of event: what happens to it. The kinds that run come first.
 FATES = {
@@ -57,26 +58,25 @@ async def planned(
         yield plan
 
 
+@dataclass
 class Plan:
-    def __init__(
-        self,
-        servers: Servers,
-        reader: Reader,
-        app: App,
-        name: str,
-        chosen: Selection,
-        database: scratch.Database,
-        progress: Progress,
-    ) -> None:
-        self._servers = servers
-        self._reader = reader
-        self._app, self._name, self._agent = app, name, app.agents[name]
-        self._id, self._names = app.agent_id(name), app.kafka_names(name)
-        self._chosen = chosen
-        self._database = database
-        self._progress = progress
+    _servers: Servers
+    _reader: Reader
+    _app: App
+    _name: str
+    _chosen: Selection
+    _database: scratch.Database
+    _progress: Progress
+
+    def __post_init__(self) -> None:
+        app, name = self._app, self._name
+        self._agent, self._id, self._names = (
+            app.agents[name],
+            app.agent_id(name),
+            app.kafka_names(name),
+        )
         self._intake = Intake(self._id, self._agent)
-        self._history = History(database, reader, self._names, progress)
+        self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts: Counter[str] = Counter()
         self._usage: Counter[str] = Counter()
         self._since_ms = 0
@@ -132,18 +132,10 @@ class Plan:
     async def _take(self, events: list[Event]) -> None:
         store, recovers = self._servers.store, self._chosen.mode == "recover"
 
-        async def stored(event: Event) -> StoredTask | None:
-            return await store.read(event.task_id, last_entry=0)
-
         endings = [self._history.of(event.task_id) for event in events]
         unclear = [e for e, ended in zip(events, endings, strict=True) if not (recovers and ended)]
-        tasks = dict(
-            zip(
-                (e.task_id for e in unclear),
-                await asyncio.gather(*map(stored, unclear)),
-                strict=True,
-            )
-        )
+        found = await asyncio.gather(*(store.read(e.task_id, last_entry=0) for e in unclear))
+        tasks = {event.task_id: task for event, task in zip(unclear, found, strict=True)}
         for event, ended in zip(events, endings, strict=True):
             task = tasks.get(event.task_id)
             if ended and not (recovers or task or self._knows_archives):
@@ -165,7 +157,7 @@ class Plan:
                     "UPDATE events SET item = ? WHERE task = ?", (orjson.dumps(item), event.task_id)
                 )
 
-    def _kind(self, event: Event, ended: Ended | None, task: StoredTask | None) -> str:
+    def _kind(self, event: Event, ended: PastEnding | None, task: StoredTask | None) -> str:
         status = task.snapshot.status if task else ended.status if ended else None
         if self._chosen.status not in (None, status):
             return "not_selected"

@@ -7,6 +7,7 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import TopicPartition
@@ -14,23 +15,23 @@ from aiokafka import TopicPartition
 from stepline.agents import memory, stored_tasks
 from stepline.consumers import preflight
 from stepline.consumers.replays import generations
-from stepline.operators.replays import history
-from stepline.operators.replays.history import Ended, History, Progress
 from stepline.operators.servers import Servers
-from stepline.producers.kafka import archive, topics
+from stepline.producers.kafka import Reader, archive, topics
 from stepline.producers.kafka.archive import Piece
-from stepline.producers.kafka.reader import Reader
 from stepline.schemas import settings
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json, scratch
-from stepline.schemas.wire.events import Event, Intake
+from stepline.schemas.wire import Event, Intake, Record
 from stepline.schemas.wire.messages import FORMAT_VERSION
-from stepline.schemas.wire.records import Record
-from stepline.state.journal.entries import Entry
+from stepline.state.journal import codec
+from stepline.state.journal.entries import Ended, Entry, Replayed
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import Ending
 from stepline.tools.writes import business_keys
+
+from . import history
+from .history import History, PastEnding, Progress
 
 _TABLES = (
     "pieces (task, begun_at, generation, start, data, place, PRIMARY KEY (task, start))",
@@ -66,25 +67,21 @@ async def rebuild(servers: Servers, app: App, name: str, progress: Progress) -> 
     return dict(counts)
 
 
+@dataclass
 class _Rebuild:
-    def __init__(
-        self,
-        store: RedisStore,
-        reader: Reader,
-        app: App,
-        name: str,
-        database: scratch.Database,
-        progress: Progress,
-    ) -> None:
-        self._store = store
-        self._reader = reader
+    _store: RedisStore
+    _reader: Reader
+    _app: App
+    _name: str
+    _database: scratch.Database
+    _progress: Progress
+
+    def __post_init__(self) -> None:
+        app, name, self._sql = self._app, self._name, self._database.execute
         self._id, self._names = app.agent_id(name), app.kafka_names(name)
-        self._version = app.agent_version(name)
-        self._intake = Intake(self._id, app.agents[name])
+        self._version, self._intake = app.agent_version(name), Intake(self._id, app.agents[name])
         self._window_ms = int(app.agents[name].deduplicate_seconds * 1000)
-        self._sql = database.execute
-        self._history = History(database, reader, self._names, progress)
-        self._progress = progress
+        self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts = Counter(finished=0, unfinished=0, memory_changes=0, unreadable=0)
 
     async def run(self) -> dict[str, int]:
@@ -101,7 +98,7 @@ class _Rebuild:
         ):
             entries = archive.decode(data)
             new = stored_tasks.new_task(
-                stored_tasks.stored_event(task_id, Entry.decode(entries[0], 0)), ""
+                stored_tasks.stored_event(task_id, codec.decode(entries[0], 0)), ""
             )
             await self._store.restore(task_id, new, entries, generation, overrule=True)
             self._counts["unfinished"] += 1
@@ -163,10 +160,10 @@ class _Rebuild:
         """`place` is given for a journal that ends with its outcome."""
         raw = archive.decode(data)
         try:
-            first, last = (Entry.decode(raw[at], at) for at in (0, -1))
+            first, last = (codec.decode(raw[at], at) for at in (0, -1))
             event = stored_tasks.stored_event(task_id, first)
             if b'"business_key":' in data or b'"kind":"memory"' in data:
-                await self._restore_effects(event, [Entry.decode(line, 1) for line in raw])
+                await self._restore_effects(event, [codec.decode(line, 1) for line in raw])
         except (UnusableJournal, IndexError):
             self._counts["unreadable"] += 1
             return
@@ -175,14 +172,13 @@ class _Rebuild:
             ended = None
             self._history.forget(task_id)
         is_delivered = ended is not None and ended.generation >= generation
-        if place and (is_delivered or last.at < clock.now_ms() - self._window_ms):
-            at = clock.from_text(stored_tasks.message_in(last)["finished_at"])
+        is_old = last.at < clock.now_ms() - self._window_ms
+        if place and isinstance(last, Ended) and (is_delivered or is_old):
+            at = clock.from_text(last.outcome.finished_at)
             fingerprint = stored_tasks.new_task(event, "").fingerprint
             self._history.note(
                 task_id,
-                Ended(
-                    generation, last.value["status"], at, event.record.key, b"", place, fingerprint
-                ),
+                PastEnding(generation, last.status, at, event.record.key, b"", place, fingerprint),
             )
         elif not is_delivered:
             self._note_unfinished(event, generation, archive.encode(raw))
@@ -222,8 +218,11 @@ class _Rebuild:
         entries = [stored_tasks.new_task(event, self._version).first_entry]
         # Retention may have taken what it did since.
         if parked_at < clock.now_ms() - self._window_ms:
-            terms = {"id": "rebuild", "history_known": False, "send_writes": False}
-            entries.append(generations.opening("replay", 1, terms))
+            entries.append(
+                generations.opening(
+                    Replayed(id="rebuild", history_known=False, send_writes=False), 1
+                )
+            )
         self._note_unfinished(event, 1, archive.encode(entries))
 
     async def _read_parked(self) -> None:
@@ -231,12 +230,8 @@ class _Rebuild:
             for notice, at in ((_message(record), record.timestamp) for record in batch):
                 if not self._has_ended(notice["task_id"], at):
                     copy = notice["record"]
-                    self._note_unbegun(
-                        Record.from_json(copy)
-                        if copy
-                        else await self._reader.at(**notice["position"]),
-                        at,
-                    )
+                    found = Record.from_json(copy) if copy else None
+                    self._note_unbegun(found or await self._reader.at(**notice["position"]), at)
             self._progress("parked events", len(batch))
 
     async def _add_predecessors(self) -> None:
@@ -276,7 +271,7 @@ class _Rebuild:
 
 
 def _message(record: Record) -> dict[str, Any]:
-    message = exact_json.loads(record.value or b"", max_depth=exact_json.ENVELOPE_DEPTH)
+    message = exact_json.load_stored(record.value or b"")
     if message["version"] > FORMAT_VERSION:
         raise SteplineError(
             f"{record.topic} has format {message['version']}. Run a newer Stepline."

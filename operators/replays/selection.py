@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from stepline.producers.kafka import topics
-from stepline.producers.kafka.reader import Ranges, Reader
+from stepline.producers.kafka import Reader, topics
+from stepline.producers.kafka.reader import Ranges
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import clock
 from stepline.schemas.wire.messages import Status

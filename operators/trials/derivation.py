@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepline.schemas.definitions.contract import ContractField
+from stepline.schemas.definitions import ContractField
 from stepline.schemas.definitions.rehearsal import Sample
 from stepline.schemas.support.shapes import json_type
 from stepline.tools.contracts.check import MISSING, find, parts_of

@@ -7,20 +7,17 @@ from typing import Any
 
 from stepline.agents.models import routes, tokens
 from stepline.operators import diagnosis
-from stepline.operators.trials import probe, stand_ins
-from stepline.operators.trials.simulation import Simulation, agent_name
-from stepline.operators.trials.trial_model import TrialModel
+from stepline.schemas.definitions import Agent, App, Contract, ContractField, RecordList, Records
 from stepline.schemas.definitions.access import IdentityRules
-from stepline.schemas.definitions.agent import Agent
-from stepline.schemas.definitions.app import App
-from stepline.schemas.definitions.contract import Contract, ContractField
-from stepline.schemas.definitions.records import RecordList, Records
 from stepline.schemas.errors import Refused, SteplineError
-from stepline.state.journal.entries import Entry
 from stepline.tools.calls import ReadyTool
 from stepline.tools.contracts.check import ContractCheck, parts_of
 from stepline.tools.downstream.transport import Transport
 from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply
+
+from . import probe, stand_ins
+from .simulation import Simulation, agent_name
+from .trial_model import TrialModel
 
 RECORDS = 100
 _PAGE = 20
@@ -44,7 +41,6 @@ async def drill(
         raise SteplineError(f"'{name}' has no model loop, so there is nothing to drill.")
     source = _source(app, own, tool)
     tight = _tightened(app, own, source)
-    entries: list[Entry] = []
     async with contextlib.aclosing(Transport()) as transport:
         real = None if offline else routes.connect(own.model, transport)
         simulation = Simulation(
@@ -53,7 +49,6 @@ async def drill(
             TrialModel(real, source, {}),
             lambda tools: _replace(tools, source),
             approve=lambda _: True,
-            on_entry=entries.append,
         )
         event = _document(tight.records, _records(tight.records, {})) if tight.records else {}
         result = await simulation.run(event, None)
@@ -64,7 +59,7 @@ async def drill(
             if real and probe_tokens
             else None
         )
-    report = diagnosis.diagnose(entries, {"cause": result.cause, "reason": result.reason})
+    report = diagnosis.diagnose(simulation.journal)
     arrived = bool(report["lists"]) and not report["lists"][0]["never_received"]
     passed = arrived and not report["lost"] and not (caps and caps["problem"])
     outcome = {"status": result.status, "reason": result.reason}

@@ -4,7 +4,7 @@ from typing import Any
 
 from stepline.agents.models import routes
 from stepline.agents.models.prompts import Prompt, UserMessage
-from stepline.schemas.definitions.model import Model
+from stepline.schemas.definitions import Model
 from stepline.schemas.errors import StepFailed, Unavailable, Uncertain
 from stepline.tools.downstream.transport import Transport
 

@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from stepline.agents.models import routes
-from stepline.operators.trials import derivation, stand_ins
-from stepline.operators.trials.derivation import Case, Derivation
-from stepline.operators.trials.simulation import Result, Simulation, agent_name, identity_headers
-from stepline.operators.trials.trial_model import TrialModel
-from stepline.schemas.definitions import loading
-from stepline.schemas.definitions.app import App
-from stepline.schemas.definitions.contract import ContractField
+from stepline.schemas.definitions import App, ContractField, loading
 from stepline.schemas.definitions.rehearsal import Rehearsal, Sample
 from stepline.schemas.errors import Refused, SteplineError
 from stepline.schemas.support import exact_json
-from stepline.state.journal.entries import Entry
+from stepline.state.journal.entries import Entry, Intent
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.downstream.transport import Transport
 from stepline.tools.kinds.invoker import RawReply
+from stepline.tools.recording import calls_in
+
+from . import derivation, stand_ins
+from .derivation import Case, Derivation
+from .simulation import Result, Simulation, agent_name, identity_headers
+from .trial_model import TrialModel
 
 _FAILURE_PATHS = {"stop": "failed", "ask": "waiting"}
 
@@ -64,9 +63,9 @@ async def rehearse(
 ) -> list[Row]:
     rehearsals = [loading.load_file(file, Rehearsal) for file in files]
     rows = []
-    async with contextlib.aclosing(Transport()) as transport:
+    async with contextlib.aclosing(Catalogue(app)) as catalogue:
         for rehearsal in rehearsals:
-            stage = _Stage(app, rehearsal, transport, offline)
+            stage = _Stage(catalogue, rehearsal, offline)
             for case in stage.cases():
                 rows.append(await stage.play(case))
                 on_row(rows[-1])
@@ -74,17 +73,17 @@ async def rehearse(
 
 
 class _Stage:
-    def __init__(self, app: App, rehearsal: Rehearsal, transport: Transport, offline: bool) -> None:
-        self._app = app
+    def __init__(self, catalogue: Catalogue, rehearsal: Rehearsal, offline: bool) -> None:
+        self._app = app = catalogue.app
         self._rehearsal = rehearsal
         self._name = agent_name(app, rehearsal.agent)
         agent = app.agents[self._name]
         for tool in {rehearsal.tool, *rehearsal.other_replies} - {*app.tools_used_by(self._name)}:
             raise SteplineError(f"The samples name the tool '{tool}', which '{self._name}' lacks.")
-        self._tool = Catalogue(app, transport).tools[rehearsal.tool]
+        self._tool = catalogue.tools[rehearsal.tool]
         self._real: routes.Route | None = None
         if agent.model and not offline:
-            self._real = routes.connect(agent.model, transport)
+            self._real = routes.connect(agent.model, catalogue.transport)
 
     def cases(self) -> Iterator[Case]:
         for sample in self._rehearsal.samples:
@@ -164,8 +163,7 @@ class _Stage:
         return row
 
     def _judge(self, row: Row, case: Case, result: Result, entries: list[Entry]) -> None:
-        ends = (e.value for e in entries if e.kind in ("tool", "failure"))
-        call: dict[str, Any] = next((end for end in ends if end.get("tool") == row.tool), {})
+        call = next((end.given() for end in calls_in(entries) if end.tool == row.tool), {})
         expect, data, error = case.sample.expect, case.data, case.sample.expect.error
         phrases = expect.must_not_say if case.kind == "saved" else []
         row.expected = expect.status
@@ -189,7 +187,7 @@ class _Stage:
             (data or {}) if error else data
         ):
             row.misses.append(f"the model got {exact_json.dumps(call.get('data')).decode()}")
-        written = [entry.value["arguments"] for entry in entries if entry.kind == "intent"]
+        written = [entry.arguments for entry in entries if isinstance(entry, Intent)]
         said = exact_json.dumps([result.output, written]).decode().casefold()
         row.misses += [f"it said {phrase!r}" for phrase in phrases if phrase.casefold() in said]
 

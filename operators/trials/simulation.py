@@ -6,25 +6,24 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import structlog
-
-from stepline.agents import runner, stored_tasks
+from stepline.agents import stored_tasks
+from stepline.agents.driver import Driver, Left, Output
 from stepline.agents.models.routes import StandIn
 from stepline.agents.program import Program
-from stepline.consumers.output.announcer import full_request
-from stepline.schemas.definitions.app import App
-from stepline.schemas.errors import OwnershipLost, SteplineError, Suspended, UnusableJournal
+from stepline.schemas.definitions import App
+from stepline.schemas.errors import OwnershipLost, SteplineError
 from stepline.schemas.support import clock, exact_json
-from stepline.schemas.wire.events import Event
-from stepline.schemas.wire.records import Record
-from stepline.state.journal.entries import STEP_KINDS, Entry
-from stepline.state.journal.journal import Journal
+from stepline.schemas.support.logs import SILENT
+from stepline.schemas.wire import Event, Record
+from stepline.state.journal import Journal, codec
+from stepline.state.journal.entries import STEP_KINDS, Ended, Entry
 from stepline.state.memory_store import MemoryStore
-from stepline.state.runs.run import Run, Wait
-from stepline.state.store import Claim, StoredTask, Wake
+from stepline.state.runs import Run, Wait
+from stepline.state.runs.waiting import Waiting
+from stepline.state.store import Append, Claim, Snapshot, StoredTask
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.downstream.transport import Transport
+from stepline.tools.questions import full_request
 
 _MOST_WAKES = 10_000
 
@@ -80,7 +79,7 @@ class Simulation:
 
     def __post_init__(self) -> None:
         self._skipped_ms = 0 if self.starts_at is None else self.starts_at - clock.now_ms()
-        self.store = MemoryStore(self.now_ms)
+        self._store = _Store(self)
         self._result = Result("waiting")
 
     def now_ms(self) -> int:
@@ -104,106 +103,89 @@ class Simulation:
         return await self._go_on()
 
     async def _go_on(self) -> Result:
-        async with (
-            contextlib.aclosing(Transport()) as transport,
-            contextlib.aclosing(Catalogue(self.app, transport)) as catalogue,
-        ):
+        async with contextlib.aclosing(Catalogue(self.app)) as catalogue:
             name = agent_name(self.app, self.agent)
             if self.describe_first:
                 await catalogue.start([name])
             self.replace_tools(catalogue.tools)
             await catalogue.start([name])
             program = Program(catalogue, name, self.model)
-            event = program.intake.read(self._record)
-            if event is None:
+            if (event := program.intake.read(self._record)) is None:
                 return Result("filtered")
-            for number in range(_MOST_WAKES):
-                if not await self._run_once(program, event, number):
-                    return self._result
-            raise SteplineError(f"The task has not ended after waking {_MOST_WAKES} times.")
+            return await self._to_the_end(program, event)
 
-    async def _run_once(self, program: Program, event: Event, number: int) -> bool:
-        """True if the task should run again."""
-        claim = Claim(event.task_id, "simulation", str(number), lease_ms=1)
-        stored = await self.store.claim(claim, 0, stored_tasks.new_task(event, program.version))
-        assert isinstance(stored, StoredTask), "nothing else can hold a simulated task"
-        journal = _SimulatedJournal(self, claim, stored)
+    async def _to_the_end(self, program: Program, event: Event) -> Result:
+        store, result = self._store, self._result
+        if not store.task.entries:
+            store.task.entries.append(stored_tasks.new_task(event, program.version).first_entry)
+        driver = _Driver(program, store, "simulation", SILENT)
+        for _ in range(_MOST_WAKES):
+            left = await driver.drive(event.task_id)
+            if left is Left.STOPPED:
+                problem = store.wake.reason.removeprefix("stopped: ")
+                raise SteplineError(f"The handler is not repeatable. {problem}")
+            if left is Left.LOST:
+                result.crashes += 1
+            elif left is Left.FINISHED or not await self._end_waits(program, event, driver.waits):
+                result.memory = exact_json.loads(store.memory)["data"] if store.memory else None
+                return result
+        raise SteplineError(f"The task has not ended after waking {_MOST_WAKES} times.")
+
+    @property
+    def journal(self) -> Journal:
+        journal = Journal(self._store, Claim("", "", "", 0), self._store.task)
         journal.load()
-        run = _SimulatedRun(journal, structlog.wrap_logger(structlog.ReturnLogger()))
-        try:
-            outcome = await runner.Runner(program, run, event).to_outcome()
-        except UnusableJournal as error:
-            raise SteplineError(f"The handler is not repeatable. {error}") from None
-        except OwnershipLost:
-            self._result.crashes += 1
-        except Suspended:
-            if not await self._end_waits(program, event, run):
-                await self.store.release(claim, Wake(0, "", 0))
-                return False
-        else:
-            message = stored_tasks.message_in(outcome)
-            for name in ("status", "reason", "output", "cause", "records", "verdicts"):
-                setattr(self._result, name, message.get(name, getattr(self._result, name)))
-            if event.record.key and (kept := await self.store.recall(program.id, event.record.key)):
-                self._result.memory = exact_json.loads(kept)["data"]
-            return False
-        await self.store.release(claim, Wake(0, "", 0))
-        return True
+        return journal
 
-    async def _end_waits(self, program: Program, event: Event, run: Run) -> bool:
+    async def _end_waits(self, program: Program, event: Event, waits: list[Wait]) -> bool:
         """Answer what can be answered, or else skip to the next timer."""
         answered = False
-        for wait in run.waits:
-            if wait.request:
-                request = dict(full_request(program.name, event, wait.request))
-                if all(request["id"] != known["id"] for known in self._result.requests):
-                    self._result.requests.append(request)
-                has_proposal = request["kind"] == "approval" or request["data"] is not None
-                verdict = self.approve(request) if has_proposal else None
-                if verdict is not None:
-                    await run.journal.answer(
-                        request["id"], {"approved": verdict, "by": "simulation"}
-                    )
-                    answered = True
-        times = [wait.until for wait in run.waits if wait.until and not wait.request]
+        for question in (wait.question for wait in waits if wait.question):
+            request = dict(full_request(program.name, event, question))
+            if all(question.id != known["id"] for known in self._result.requests):
+                self._result.requests.append(request)
+            has_proposal = question.kind == "approval" or question.data is not None
+            if has_proposal and (verdict := self.approve(request)) is not None:
+                decision = exact_json.dumps({"approved": verdict, "by": "simulation"})
+                await self._store.signal(event.task_id, question.id, decision)
+                answered = True
+        times = [wait.until for wait in waits if wait.until and not wait.question]
         if times and not answered:
-            self.skip(min(times) - self.now_ms())
-        self._result.reason = run.waits[0].reason
+            self._skipped_ms += max(min(times) - self.now_ms(), 0)
+        self._result.reason = waits[0].reason
         return answered or bool(times)
-
-    def skip(self, ms: int) -> None:
-        self._skipped_ms += max(ms, 0)
 
     def note(self, entry: Entry) -> bool:
         """True if the worker is to crash now."""
         self.on_entry(entry)
-        if entry.kind not in STEP_KINDS or entry.kind == "outcome":
-            return False
-        self._result.steps.append(entry.path)
-        return len(self._result.steps) in self.crash_after
+        if isinstance(entry, Ended):
+            for name in ("status", "reason", "output", "cause", "records", "verdicts"):
+                setattr(self._result, name, entry.published.get(name, getattr(self._result, name)))
+        elif entry.KIND in STEP_KINDS:
+            self._result.steps.append(entry.path)
+            return len(self._result.steps) in self.crash_after
+        return False
 
 
-class _SimulatedJournal(Journal):
-    def __init__(self, simulation: Simulation, claim: Claim, stored: StoredTask) -> None:
-        self.simulation = simulation
-        self._crashed = False
-        super().__init__(simulation.store, claim, stored)
+class _Store(MemoryStore):
+    def __init__(self, simulation: Simulation) -> None:
+        super().__init__(StoredTask(Snapshot(""), []))
+        self._simulation = simulation
 
     def now_ms(self) -> int:
-        return self.simulation.now_ms()
+        return self._simulation.now_ms()
 
-    async def append(self, path: str, kind: str, value: Any, **details: Any) -> Entry:
-        if not self._crashed:
-            entry = await super().append(path, kind, value, **details)
-            self._crashed = self.simulation.note(entry)
-            if not self._crashed:
-                return entry
-        raise OwnershipLost
+    async def append(self, claim: Claim, new: Append) -> bool:
+        await super().append(claim, new)
+        if self._simulation.note(codec.decode(new.entry, new.index)):
+            self.owner = None
+            raise OwnershipLost
+        return False
 
 
-class _SimulatedRun(Run):
+class _Waiting(Waiting):
     async def pause(self, seconds: float, reason: str, until: asyncio.Event | None = None) -> None:
-        await self.checkpoint()
+        await self._activity.checkpoint()
 
     async def park(self, wait: Wait) -> NoReturn:
         if wait.is_outage:
@@ -212,3 +194,14 @@ class _SimulatedRun(Run):
 
     async def outage(self, seconds: float, reason: str, over: asyncio.Event | None = None) -> None:
         await self.park(Wait(reason, is_outage=True))
+
+
+class _Driver(Driver, Output):
+    waiting = _Waiting
+    waits: list[Wait]
+
+    def output(self, journal: Journal, event: Event) -> Output:
+        return self
+
+    async def parked(self, run: Run) -> None:
+        self.waits = run.waiting.parked

@@ -1,6 +1,7 @@
 """Replacements for a tool's far end. Argument checks, approvals and contracts stay real."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from stepline.schemas.errors import Uncertain
@@ -11,19 +12,16 @@ from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply
 from stepline.tools.kinds.python_tool import as_reply
 
 
+@dataclass
 class StandIn(Invoker):
     """Calls `function` with the arguments, and treats its result as the tool's reply."""
 
-    def __init__(
-        self,
-        real: Invoker,
-        function: Callable[..., Any],
-        on_assertion: Callable[[AssertionError], None],
-    ) -> None:
-        self._real = real
-        self._function = function
-        self._on_assertion = on_assertion
-        self.parameters, self.description = real.parameters, real.description
+    _real: Invoker
+    _function: Callable[..., Any]
+    _on_assertion: Callable[[AssertionError], None]
+
+    def __post_init__(self) -> None:
+        self.parameters, self.description = self._real.parameters, self._real.description
 
     def check(self, arguments: dict[str, Any]) -> None:
         self._real.check(arguments)

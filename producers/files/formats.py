@@ -11,8 +11,7 @@ from typing import Any, TextIO
 import ijson
 
 from stepline.schemas.errors import JsonError, SteplineError
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.logs import log
+from stepline.schemas.support import exact_json, log
 from stepline.tools.contracts.check import MISSING, find
 
 MAX_LINE_CHARS = 1024 * 1024

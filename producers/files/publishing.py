@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from stepline.producers import outgoing
-from stepline.producers.files import formats
-from stepline.producers.files.cells import Typing
-from stepline.producers.kafka.sender import Outgoing, Sender
+from stepline.producers.kafka import Outgoing, Sender
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support import exact_json, scratch
-from stepline.schemas.support.shapes import Shape
+from stepline.schemas.support import Shape, exact_json, scratch
+
+from . import formats
+from .cells import Typing
 
 # Kafka's usual limit, less room for the batch around the record.
 MAX_RECORD_BYTES = 1024 * 1024 - 1024

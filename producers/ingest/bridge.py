@@ -9,23 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepline.producers import outgoing
-from stepline.producers.ingest import feeds
-from stepline.producers.ingest.feeds import Message
-from stepline.producers.kafka.sender import Outgoing, Sender
+from stepline.producers.kafka import Outgoing, Sender
+from stepline.schemas import errors
 from stepline.schemas.definitions.ingest import Stream
-from stepline.schemas.errors import (
-    CursorRefused,
-    Disconnected,
-    JsonError,
-    SteplineError,
-    TooLarge,
-    Unavailable,
-)
-from stepline.schemas.support import clock, exact_json, templates
-from stepline.schemas.support.logs import log
+from stepline.schemas.support import clock, exact_json, log, templates
 from stepline.schemas.wire.messages import Gap
 from stepline.state.store import Store
 from stepline.tools.contracts.check import find
+
+from . import feeds
+from .feeds import Message
 
 _BUFFERED = 200
 _MOST_COUNTED = 10_000
@@ -80,10 +73,10 @@ class Bridge:
             try:
                 await self._sender.send_all(records)
                 return None
-            except Unavailable as error:
+            except errors.Unavailable as error:
                 self._log.warning("paused", service="kafka", reason=str(error))
                 await asyncio.sleep(1)
-            except TooLarge as error:
+            except errors.TooLarge as error:
                 if len(records) == 1:
                     return await self._send([self._gap(f"{error}.")])
                 for record in records:
@@ -96,11 +89,11 @@ class Bridge:
             started, place = time.monotonic(), self._place
             try:
                 await self._read_connection()
-            except CursorRefused as error:
+            except errors.CursorRefused as error:
                 gap = self._gap(f"It cannot go on from the cursor: {error}. It starts afresh.")
                 self._place = self._place | {"cursor": None, "spoken": False}
                 await self._queue.put((gap, self._place))
-            except Disconnected as error:
+            except errors.Disconnected as error:
                 self._log.warning("disconnected", reason=str(error))
             worked = self._place != place or time.monotonic() - started > _LAST_RETRY_SECONDS
             delay = _FIRST_RETRY_SECONDS if worked else min(2 * delay, _LAST_RETRY_SECONDS)
@@ -128,7 +121,7 @@ class Bridge:
         stream = self._stream
         try:
             whole = exact_json.loads(message.text)
-        except JsonError:
+        except errors.JsonError:
             # Its agents will make a dead letter of it, with these bytes.
             yield Outgoing(stream.topic, None, message.text.encode(errors="replace"))
             return
@@ -139,24 +132,17 @@ class Bridge:
                 if outgoing.by_rules({"filter": stream.filter}, variables).get("filter", True):
                     yield from self._event(event, variables, message.id)
                 elif stream.sequence:
-                    with contextlib.suppress(SteplineError):  # A heartbeat has no number.
+                    with contextlib.suppress(errors.SteplineError):  # A heartbeat has no number.
                         yield from self._count(variables)
-            except SteplineError as error:
+            except errors.SteplineError as error:
                 reason = f"An event is published without its key and ID. {error}"
                 yield self._gap(reason)
                 yield outgoing.event_record(stream.topic, event)
 
     def _event(self, event: Any, variables: dict[str, Any], sse_id: str) -> Iterator[Outgoing]:
         stream, before = self._stream, self._place["cursor"]
-        found = outgoing.by_rules(
-            {
-                "id": stream.id,
-                "key": stream.key,
-                "cursor": stream.cursor,
-                "sequence": stream.sequence,
-            },
-            variables,
-        )
+        rules = {name: getattr(stream, name) for name in ("id", "key", "cursor", "sequence")}
+        found = outgoing.by_rules(rules, variables)
         cursor, event_id = found.get("cursor", sse_id or before), found.get("id")
         if event_id is None and (where := found.get("sequence", cursor)) is not None:
             event_id = (
@@ -175,7 +161,7 @@ class Bridge:
     def _count(self, variables: dict[str, Any]) -> Iterator[Outgoing]:
         number = outgoing.by_rules({"sequence": self._stream.sequence}, variables)["sequence"]
         if type(number) is not int:
-            raise SteplineError("The rule for sequence gave no whole number.")
+            raise errors.SteplineError("The rule for sequence gave no whole number.")
         last = number if self._place["sequence"] is None else self._place["sequence"]
         if number > last + 1:
             missing = {"first_missing": last + 1, "last_missing": number - 1}

@@ -4,15 +4,15 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from stepline.producers.ingest import signatures
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.errors import BrokenContract, JsonError, Unavailable
-from stepline.schemas.support import exact_json, secrets
-from stepline.schemas.support.logs import log
+from stepline.schemas.support import exact_json, log, secrets
 from stepline.state.store import Store
 from stepline.tools.contracts.check import ContractCheck, require
 from stepline.tools.jobs import Mailbox
 from stepline.tools.kinds.invoker import RawReply
+
+from . import signatures
 
 
 def route(app: App, store: Store) -> web.RouteDef:

@@ -6,17 +6,17 @@ from typing import NoReturn
 
 from aiohttp import web
 
-from stepline.producers.ingest import bridge, callbacks, webhooks
-from stepline.producers.kafka import topics
-from stepline.producers.kafka.sender import Sender
+from stepline.producers.kafka import Sender, topics
 from stepline.producers.serving import listening
 from stepline.schemas import settings
-from stepline.schemas.definitions.app import App
+from stepline.schemas.definitions import App
 from stepline.schemas.definitions.ingest import Stream
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support.logs import log
+from stepline.schemas.support import log
 from stepline.state.redis.leases import while_holding
 from stepline.state.redis.store import RedisStore
+
+from . import bridge, callbacks, webhooks
 
 _MAX_CALLBACK_BYTES = 1024 * 1024
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from stepline.producers import outgoing
-from stepline.producers.ingest import signatures
-from stepline.producers.kafka.sender import Outgoing, Sender
+from stepline.producers.kafka import Outgoing, Sender
 from stepline.schemas.definitions.ingest import Route
 from stepline.schemas.errors import JsonError, SteplineError, TooLarge, Unavailable
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.logs import log
+from stepline.schemas.support import exact_json, log
+
+from . import signatures
 
 # Senders give up after about ten seconds, and should hear from us before that.
 _KAFKA_SECONDS = 5

@@ -1,1 +1,5 @@
 """Talking to Kafka."""
+
+from .connection import client_options
+from .reader import Reader, reading
+from .sender import Outgoing, Sender

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from aiokafka import TopicPartition
 
-from stepline.producers.kafka.reader import Reader
-from stepline.producers.kafka.sender import Outgoing
 from stepline.schemas.errors import SteplineError
+from stepline.schemas.wire import Record
 from stepline.schemas.wire.messages import FORMAT_VERSION
-from stepline.schemas.wire.records import Record
+
+from .reader import Reader
+from .sender import Outgoing
 
 _HEADER = "stepline-journal"
 

@@ -7,8 +7,8 @@ from typing import Any
 from aiokafka.abc import AbstractTokenProvider
 
 from stepline.schemas import settings
+from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.access import Auth, OAuthClient
-from stepline.schemas.definitions.app import ToolExecution
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import secrets
 

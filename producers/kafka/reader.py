@@ -9,10 +9,11 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import OffsetOutOfRangeError
 
-from stepline.producers.kafka import topics
-from stepline.producers.kafka.connection import client_options
 from stepline.schemas.errors import Unavailable
-from stepline.schemas.wire.records import Record
+from stepline.schemas.wire import Record
+
+from . import topics
+from .connection import client_options
 
 Ranges = dict[TopicPartition, range]
 _SILENT_SECONDS = 30

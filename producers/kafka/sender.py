@@ -9,9 +9,10 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError, MessageSizeTooLargeError, RecordListTooLargeError
 from aiokafka.structs import RecordMetadata
 
-from stepline.producers.kafka.connection import client_options
 from stepline.schemas.errors import TooLarge, Unavailable
-from stepline.schemas.support.secrets import describe
+from stepline.schemas.support import describe
+
+from .connection import client_options
 
 _SEND_SECONDS = 30
 _STOP_SECONDS = 2

@@ -9,9 +9,10 @@ from aiokafka import OffsetAndMetadata, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
-from stepline.producers.kafka.connection import client_options
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support.secrets import describe
+from stepline.schemas.support import describe
+
+from .connection import client_options
 
 _CONNECT_SECONDS = 10
 _BROKER_DEFAULT = -1

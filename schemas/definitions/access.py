@@ -5,17 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
-from stepline.schemas.definitions.parts import (
-    EVENT_VARIABLES,
-    Definition,
-    Function,
-    HttpUrl,
-    Name,
-    Secret,
-    rule,
-)
-from stepline.schemas.support import secrets
-from stepline.schemas.support.expressions import Expression
+from stepline.schemas.support import Expression, secrets
+
+from .parts import EVENT_VARIABLES, Definition, Function, HttpUrl, Name, Secret, rule
 
 Scope = list[Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")]]
 

@@ -6,34 +6,22 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
 
-from stepline.schemas.definitions.access import IdentityRules
-from stepline.schemas.definitions.limits import Budget
-from stepline.schemas.definitions.memory import Memory
-from stepline.schemas.definitions.model import Model
-from stepline.schemas.definitions.parts import (
-    DAY,
-    EVENT_VARIABLES,
-    TASK_VARIABLES,
-    Definition,
-    Function,
-    Name,
-    Pointer,
-    Seconds,
-    ShapeOrFile,
-    ShapeSource,
-    TopicName,
-    rule,
-)
-from stepline.schemas.definitions.records import RecordList
-from stepline.schemas.definitions.tool import Tool
-from stepline.schemas.support.expressions import Expression
+from stepline.schemas.support import Expression
+
+from . import parts
+from .access import IdentityRules
+from .limits import Budget
+from .memory import Memory
+from .model import Model
+from .records import RecordList
+from .tool import Tool
 
 
-class Fallback(Definition):
+class Fallback(parts.Definition):
     """The one write that is made when a reply could not be confirmed. No model words it."""
 
-    tool: Name
-    arguments: dict[str, Annotated[Expression, rule(*TASK_VARIABLES, "message")]] = {}
+    tool: parts.Name
+    arguments: dict[str, Annotated[Expression, parts.rule(*parts.TASK_VARIABLES, "message")]] = {}
 
 
 def _start(given: Any) -> Any:
@@ -46,29 +34,29 @@ def _start(given: Any) -> Any:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-class Agent(Definition):
+class Agent(parts.Definition):
     """What to do with each event of some topics: a model loop, or a handler function."""
 
-    topics: list[TopicName] = Field(min_length=1)
-    id: Name | None = None
+    topics: list[parts.TopicName] = Field(min_length=1)
+    id: parts.Name | None = None
     version: str | None = Field(default=None, coerce_numbers_to_str=True)
     start: Annotated[str | datetime, PlainValidator(_start)] | None = None
-    event_id: list[Pointer] = []
-    event_schema: ShapeOrFile | None = None
-    filter: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
+    event_id: list[parts.Pointer] = []
+    event_schema: parts.ShapeOrFile | None = None
+    filter: Annotated[Expression, parts.rule(*parts.EVENT_VARIABLES)] | None = None
     identity: IdentityRules = Field(default_factory=IdentityRules)
-    task_type: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
+    task_type: Annotated[Expression, parts.rule(*parts.EVENT_VARIABLES)] | None = None
     records: RecordList | None = None
-    attachments: Annotated[Expression, rule(*EVENT_VARIABLES)] | None = None
+    attachments: Annotated[Expression, parts.rule(*parts.EVENT_VARIABLES)] | None = None
     latest_only: bool = False
-    max_age_seconds: Seconds | None = None
+    max_age_seconds: parts.Seconds | None = None
     memory: Memory | None = None
     instructions: str = ""
     model: Model | None = None
-    tools: list[Name] = []
-    handler: Function | None = None
-    output_schema: ShapeSource | None = None
-    verdict_schema: ShapeSource | None = None
+    tools: list[parts.Name] = []
+    handler: parts.Function | None = None
+    output_schema: parts.ShapeSource | None = None
+    verdict_schema: parts.ShapeSource | None = None
     fallback: Fallback | None = None
     capture: bool = False
     max_output_retries: int = Field(default=2, ge=0)
@@ -79,8 +67,8 @@ class Agent(Definition):
     max_event_bytes: int = Field(default=1024 * 1024, ge=1)
     max_key_queue: int = Field(default=10_000, ge=1)
     hold_key_while_waiting: bool = True
-    deduplicate_seconds: Seconds = 7 * DAY
-    keep_journal_seconds: Seconds = DAY
+    deduplicate_seconds: parts.Seconds = 7 * parts.DAY
+    keep_journal_seconds: parts.Seconds = parts.DAY
 
     @field_validator("event_id", "topics", mode="before")
     @classmethod

@@ -6,25 +6,17 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from stepline.schemas.definitions.access import Screening
-from stepline.schemas.definitions.agent import Agent
-from stepline.schemas.definitions.console import Console
-from stepline.schemas.definitions.ingest import Route, Stream
-from stepline.schemas.definitions.limits import Quota
-from stepline.schemas.definitions.parts import (
-    DAY,
-    Backoff,
-    Definition,
-    HeaderName,
-    Name,
-    Seconds,
-    Secret,
-    SigningSecret,
-)
-from stepline.schemas.definitions.sources import McpServer
-from stepline.schemas.definitions.tool import Tool
 from stepline.schemas.settings import KafkaNames, namespace
 from stepline.schemas.support import exact_json, hosts
+
+from .access import Screening
+from .agent import Agent
+from .console import Console
+from .ingest import Route, Stream
+from .limits import Quota
+from .parts import DAY, Backoff, Definition, HeaderName, Name, Seconds, Secret, SigningSecret
+from .sources import McpServer
+from .tool import Tool
 
 _TOOL_OVERRIDES = ("header_timeout_seconds", "max_retries", "retry_backoff")
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, IPvAnyNetwork, model_validator
 
-from stepline.schemas.definitions.parts import Definition, HeaderName, Name, Secret
+from .parts import Definition, HeaderName, Name, Secret
 
 Role = Literal["viewer", "approver", "operator"]
 

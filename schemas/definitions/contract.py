@@ -5,15 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from stepline.schemas.definitions.parts import (
-    CALL_VARIABLES,
-    Definition,
-    Name,
-    Pointer,
-    ShapeOrFile,
-    rule,
-)
-from stepline.schemas.support.expressions import Expression
+from stepline.schemas.support import Expression
+
+from .parts import CALL_VARIABLES, Definition, Name, Pointer, ShapeOrFile, rule
 
 ReplyRule = Annotated[Expression, rule(*CALL_VARIABLES, "reply")]
 

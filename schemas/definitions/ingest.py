@@ -4,38 +4,27 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from stepline.schemas.definitions.parts import (
-    Definition,
-    HeaderName,
-    Headers,
-    Json,
-    Pointer,
-    Seconds,
-    Secret,
-    SigningSecret,
-    TopicName,
-    rule,
-)
-from stepline.schemas.support import hosts, secrets, templates
-from stepline.schemas.support.expressions import Expression
+from stepline.schemas.support import Expression, hosts, secrets, templates
 
-DeliveryRule = Annotated[Expression, rule("event", "headers")]
-MessageRule = Annotated[Expression, rule("event", "message", "name")]
-Template = Annotated[Json, AfterValidator(secrets.remember_named)]
-Key = Annotated[Secret, Field(min_length=8)]
+from . import parts
+
+DeliveryRule = Annotated[Expression, parts.rule("event", "headers")]
+MessageRule = Annotated[Expression, parts.rule("event", "message", "name")]
+Template = Annotated[parts.Json, AfterValidator(secrets.remember_named)]
+Key = Annotated[parts.Secret, Field(min_length=8)]
 
 
-class Hmac(Definition):
+class Hmac(parts.Definition):
     secret: Key
-    header: HeaderName
+    header: parts.HeaderName
     algorithm: Literal["sha1", "sha256", "sha512"] = "sha256"
     encoding: Literal["hex", "base64"] = "hex"
     prefix: str = ""
 
 
-class Verification(Definition):
+class Verification(parts.Definition):
     github: Key | None = None
-    standard: SigningSecret | None = None
+    standard: parts.SigningSecret | None = None
     hmac: Hmac | None = None
     bearer: Key | None = None
 
@@ -46,14 +35,14 @@ class Verification(Definition):
         return self
 
 
-class Route(Definition):
-    topic: TopicName
+class Route(parts.Definition):
+    topic: parts.TopicName
     verify: Verification
     id: DeliveryRule | None = None
     key: DeliveryRule | None = None
     user: DeliveryRule | None = None
     tenant: DeliveryRule | None = None
-    keep_headers: list[HeaderName] = []
+    keep_headers: list[parts.HeaderName] = []
     max_bytes: int = Field(default=1_000_000, gt=0)
 
 
@@ -61,23 +50,23 @@ def _stream_url(text: str) -> str:
     return hosts.check_url(text, ("http", "https", "ws", "wss"))
 
 
-class Stream(Definition):
+class Stream(parts.Definition):
     url: Annotated[str, AfterValidator(_stream_url)] = Field(repr=False)
-    topic: TopicName
-    headers: Headers = Field({}, repr=False)
-    query: Annotated[dict[str, Json], AfterValidator(secrets.remember_named)] = Field(
+    topic: parts.TopicName
+    headers: parts.Headers = Field({}, repr=False)
+    query: Annotated[dict[str, parts.Json], AfterValidator(secrets.remember_named)] = Field(
         {}, repr=False
     )
     subscribe: Template = Field(None, repr=False)
-    heartbeat: Json = None
+    heartbeat: parts.Json = None
     ignore: list[str] = []
-    split: Pointer | None = None
+    split: parts.Pointer | None = None
     filter: MessageRule | None = None
     id: MessageRule | None = None
     key: MessageRule | None = None
     cursor: MessageRule | None = None
     sequence: MessageRule | None = None
-    idle_seconds: Seconds = 30
+    idle_seconds: parts.Seconds = 30
 
     @property
     def is_websocket(self) -> bool:

@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from stepline.schemas.definitions.model import Model
-from stepline.schemas.definitions.parts import DAY, Definition
+from .model import Model
+from .parts import DAY, Definition
 
 
 class Quota(Definition):

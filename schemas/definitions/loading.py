@@ -15,12 +15,13 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from stepline.schemas import settings
-from stepline.schemas.definitions import safe_yaml
-from stepline.schemas.definitions.app import App
-from stepline.schemas.definitions.parts import Definition, import_object
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.support import secrets
 from stepline.schemas.support.exact_json import MAX_DEPTH
+
+from . import safe_yaml
+from .app import App
+from .parts import Definition, import_object
 
 MAX_FILE_BYTES = 1024 * 1024
 # Counted with aliases expanded, since a small file can expand without bound.

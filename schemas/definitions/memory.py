@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from stepline.schemas.definitions.parts import DAY, EVENT_VARIABLES, Definition, Json, Seconds, rule
-from stepline.schemas.support.expressions import Expression
+from stepline.schemas.support import Expression
+
+from .parts import DAY, EVENT_VARIABLES, Definition, Json, Seconds, rule
 
 MemoryRule = Annotated[Expression, rule(*EVENT_VARIABLES, "memory")]
 

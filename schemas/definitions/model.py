@@ -6,16 +6,9 @@ from typing import Annotated, Any, Literal, Self
 import httpx
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
-from stepline.schemas.definitions.parts import (
-    Definition,
-    Function,
-    Headers,
-    HttpUrl,
-    Seconds,
-    Secret,
-    import_object,
-)
 from stepline.schemas.support import hosts, secrets
+
+from .parts import Definition, Function, Headers, HttpUrl, Seconds, Secret, import_object
 
 WireFormat = Literal["responses", "chat", "messages", "gemini", "converse", "own"]
 
@@ -147,18 +140,14 @@ class Model(Definition):
     def wire_format(self) -> WireFormat:
         if self.provider:
             return "own"
-        match self.vendor:
-            case "openai":
-                return self.api or (
-                    "chat" if self.base_url or self.chat_only_options else "responses"
-                )
-            case "azure":
-                is_per_deployment = "/deployments/" in (self.base_url or "")
-                return self.api or (
-                    "chat" if is_per_deployment or self.chat_only_options else "responses"
-                )
-            case "bedrock":
-                return "converse"
+        if self.vendor in ("openai", "azure"):
+            # Azure's older URLs name a deployment, and serve only chat completions.
+            is_other = (
+                self.base_url if self.vendor == "openai" else "/deployments/" in str(self.base_url)
+            )
+            return self.api or ("chat" if is_other or self.chat_only_options else "responses")
+        if self.vendor == "bedrock":
+            return "converse"
         return "messages" if self.is_claude else "gemini"
 
     @property

@@ -9,10 +9,11 @@ from jsonpointer import JsonPointer, resolve_pointer
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from stepline.schemas.definitions import safe_yaml
-from stepline.schemas.definitions.sources import Operation
 from stepline.schemas.errors import JsonError
 from stepline.schemas.support import exact_json, json_schemas
+
+from . import safe_yaml
+from .sources import Operation
 
 MAX_FILE_BYTES = 32 * 1024 * 1024
 _METHODS = ("get", "post", "put", "patch", "delete")

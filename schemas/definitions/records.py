@@ -4,8 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from stepline.schemas.definitions.parts import CALL_VARIABLES, Definition, Pointer, rule
-from stepline.schemas.support.expressions import Expression
+from stepline.schemas.support import Expression
+
+from .parts import CALL_VARIABLES, Definition, Pointer, rule
 
 
 class NextPage(Definition):

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from jsonpointer import resolve_pointer
 from pydantic import Field, model_validator
 
-from stepline.schemas.definitions.parts import Definition, Json, Name, Pointer
+from .parts import Definition, Json, Name, Pointer
 
 Phrases = list[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]]
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from stepline.schemas.definitions.parts import Definition, Headers, HttpUrl, LocalPath, Name
 from stepline.schemas.support import hosts, secrets
+
+from .parts import Definition, Headers, HttpUrl, LocalPath, Name
 
 
 class McpServer(Definition):

@@ -15,30 +15,14 @@ from pydantic import (
     model_validator,
 )
 
-from stepline.schemas.definitions import openapi
-from stepline.schemas.definitions.access import Auth, Scope
-from stepline.schemas.definitions.contract import Contract
-from stepline.schemas.definitions.parts import (
-    CALL_VARIABLES,
-    DAY,
-    TASK_VARIABLES,
-    Backoff,
-    Definition,
-    Function,
-    Headers,
-    Name,
-    Pointer,
-    Seconds,
-    ShapeSource,
-    SigningSecret,
-    import_object,
-    rule,
-)
-from stepline.schemas.definitions.records import Records
-from stepline.schemas.definitions.sources import McpTarget, Operation, Smtp
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.support import exact_json, hosts, secrets, templates
-from stepline.schemas.support.expressions import Expression
+from stepline.schemas.support import Expression, exact_json, hosts, secrets, templates
+
+from . import openapi, parts
+from .access import Auth, Scope
+from .contract import Contract
+from .records import Records
+from .sources import McpTarget, Operation, Smtp
 
 _REQUEST_LINE = re.compile(r"(GET|POST|PUT|PATCH|DELETE) +(https?://\S+)")
 _CACHE_SECONDS = 30
@@ -62,19 +46,25 @@ Template = Annotated[
 ]
 
 
-class Approval(Definition):
-    unless: Annotated[Expression, rule(*CALL_VARIABLES)] | None = None
-    group: Name | None = None
-    expires_seconds: Seconds = 14 * DAY
+class Approval(parts.Definition):
+    unless: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES)] | None = None
+    group: parts.Name | None = None
+    expires_seconds: parts.Seconds = 14 * parts.DAY
 
 
-class Lookup(Definition):
+class Lookup(parts.Definition):
     """Asks a read tool whether a write with an unknown result happened."""
 
-    tool: Name
-    arguments: dict[str, Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key")]] = {}
-    found: Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key", "result")] | None = None
-    result: Annotated[Expression, rule(*CALL_VARIABLES, "idempotency_key", "result")] | None = None
+    tool: parts.Name
+    arguments: dict[
+        str, Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "idempotency_key")]
+    ] = {}
+    found: (
+        Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "idempotency_key", "result")] | None
+    ) = None
+    result: (
+        Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "idempotency_key", "result")] | None
+    ) = None
     absent_status: int | None = Field(default=None, ge=400, le=499)
 
     @model_validator(mode="after")
@@ -84,17 +74,17 @@ class Lookup(Definition):
         return self
 
 
-class JobCheck(Definition):
-    tool: Name
-    arguments: dict[str, Annotated[Expression, rule(*CALL_VARIABLES, "job_id")]] = {}
-    url: Annotated[Expression, rule(*CALL_VARIABLES, "job_id", "result")] | None = None
-    done: Annotated[Expression, rule(*CALL_VARIABLES, "job_id", "result")]
-    every_seconds: Seconds = 60
+class JobCheck(parts.Definition):
+    tool: parts.Name
+    arguments: dict[str, Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "job_id")]] = {}
+    url: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "job_id", "result")] | None = None
+    done: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "job_id", "result")]
+    every_seconds: parts.Seconds = 60
 
 
-class JobCallback(Definition):
-    secret: SigningSecret
-    id: Pointer
+class JobCallback(parts.Definition):
+    secret: parts.SigningSecret
+    id: parts.Pointer
     contract: Contract
 
     @model_validator(mode="after")
@@ -105,9 +95,9 @@ class JobCallback(Definition):
         return self
 
 
-class Job(Definition):
-    id: Annotated[Expression, rule("arguments", "result")]
-    deadline_seconds: Seconds = DAY
+class Job(parts.Definition):
+    id: Annotated[Expression, parts.rule("arguments", "result")]
+    deadline_seconds: parts.Seconds = parts.DAY
     check: JobCheck | None = None
     callback: JobCallback | None = None
 
@@ -118,21 +108,21 @@ class Job(Definition):
         return self
 
 
-class Tool(Definition):
+class Tool(parts.Definition):
     """An HTTP request, a Python function, an MCP tool or a mail that an agent may call."""
 
-    name: Name | None = None
+    name: parts.Name | None = None
     description: str = ""
     effect: Literal["read", "write"]
 
     http: str | None = None
     openapi: Operation | None = None
-    python: Function | None = None
+    python: parts.Function | None = None
     mcp: McpTarget | None = None
     smtp: Smtp | None = None
 
-    parameters: ShapeSource | None = None
-    headers: Headers = Field({}, repr=False)
+    parameters: parts.ShapeSource | None = None
+    headers: parts.Headers = Field({}, repr=False)
     query: Annotated[dict[str, Template], AfterValidator(secrets.remember_named)] = Field(
         {}, repr=False
     )
@@ -145,22 +135,22 @@ class Tool(Definition):
 
     auth: Auth | None = None
     scope: Scope = []
-    bind: dict[str, Annotated[Expression, rule(*TASK_VARIABLES)]] = {}
-    requires: list[Name] = []
+    bind: dict[str, Annotated[Expression, parts.rule(*parts.TASK_VARIABLES)]] = {}
+    requires: list[parts.Name] = []
     instead: str | None = None
-    cache: Seconds | None = None
+    cache: parts.Seconds | None = None
 
     downstream: str | None = None
-    timeout_seconds: Seconds | None = None
-    header_timeout_seconds: Seconds | None = None
+    timeout_seconds: parts.Seconds | None = None
+    header_timeout_seconds: parts.Seconds | None = None
     max_retries: int | None = Field(default=None, ge=0)
-    retry_backoff: Backoff | None = None
+    retry_backoff: parts.Backoff | None = None
 
     idempotent: bool = False
-    idempotent_for_seconds: Seconds = DAY
+    idempotent_for_seconds: parts.Seconds = parts.DAY
     lookup: Lookup | None = None
-    business_key: Annotated[Expression, rule(*CALL_VARIABLES)] | None = None
-    business_key_seconds: Seconds = 30 * DAY
+    business_key: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES)] | None = None
+    business_key_seconds: parts.Seconds = 30 * parts.DAY
     approval: Approval | None = Field(default_factory=Approval)
     job: Job | None = None
 
@@ -182,7 +172,7 @@ class Tool(Definition):
             return given
         function = given["python"]
         if isinstance(function, str):
-            function = import_object(function)
+            function = parts.import_object(function)
         if isinstance(function, Tool):
             raise ValueError(
                 "name a plain function here, without @tool; the file gives its options"

@@ -1,1 +1,6 @@
 """Small helpers that every layer uses."""
+
+from .expressions import Expression
+from .logs import Logger, log, stack
+from .secrets import brief, describe
+from .shapes import Shape

@@ -14,8 +14,7 @@ from pydantic import BaseModel
 from stepline.schemas.errors import JsonError
 
 MAX_DEPTH = 64
-# For reading what we wrote ourselves: orjson writes 254 levels at most.
-ENVELOPE_DEPTH = 256
+
 _PLAIN_SCALARS = frozenset({str, int, bool, type(None)})
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -69,6 +68,11 @@ def loads(source: bytes | str, *, max_depth: int = MAX_DEPTH) -> Any:
     return value
 
 
+def load_stored(source: bytes | str) -> Any:
+    """For what we wrote ourselves, around a user's data. orjson writes 254 levels at most."""
+    return loads(source, max_depth=256)
+
+
 def _nests_beyond(value: Any, limit: int) -> bool:
     level = [value]
     for _ in range(limit):
@@ -105,7 +109,7 @@ def round_trip(value: Any) -> tuple[bytes, Any]:
     if encoded := _dump_directly(value):
         return encoded, orjson.loads(encoded)
     encoded = _dump_exactly(value, canonical=False)
-    return encoded, loads(encoded, max_depth=ENVELOPE_DEPTH)
+    return encoded, load_stored(encoded)
 
 
 def _dump_directly(value: Any) -> bytes | None:

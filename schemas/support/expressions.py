@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any
 
 from stepline.schemas.errors import ExpressionError
-from stepline.schemas.support.secrets import describe
+
+from .secrets import describe
 
 Expression = str | Callable[..., Any]
 _CEL_TYPES = ("bool", "bytes", "double", "int", "list", "map", "null_type", "string", "uint")
@@ -53,6 +54,10 @@ def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
         raise failure from None
     except Exception as error:
         raise ExpressionError(describe(error)) from None
+
+
+def evaluate_all(rules: Mapping[str, Expression], variables: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: evaluate(rule, variables) for name, rule in rules.items()}
 
 
 def holds(expression: Expression, variables: Mapping[str, Any]) -> bool:

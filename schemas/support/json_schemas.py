@@ -6,7 +6,8 @@ from typing import Any
 from urllib.parse import unquote, urljoin
 
 from stepline.schemas.errors import JsonError
-from stepline.schemas.support import exact_json
+
+from . import exact_json
 
 # What references are resolved against when a schema has no absolute ID.
 _LOCAL = "folder://local/"

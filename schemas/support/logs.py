@@ -9,10 +9,11 @@ import orjson
 import structlog
 from structlog.typing import FilteringBoundLogger
 
-from stepline.schemas.support.secrets import redact
+from .secrets import redact
 
 Logger = FilteringBoundLogger
 log: Logger = structlog.get_logger()
+SILENT: Logger = structlog.wrap_logger(structlog.ReturnLogger())
 
 
 class _LibraryRecords(logging.Handler):

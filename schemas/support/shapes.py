@@ -6,14 +6,15 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-import jsonschema_rs
+import jsonschema_rs  # Checks a value over 100 times as fast as jsonschema does.
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from stepline.schemas.errors import Problem, ShapeError
-from stepline.schemas.support import exact_json, json_schemas
-from stepline.schemas.support.json_schemas import SchemaFile
-from stepline.schemas.support.logs import log
+
+from . import exact_json, json_schemas
+from .json_schemas import SchemaFile
+from .logs import log
 
 _MAX_PROBLEMS = 5
 _JSON_TYPES = {
@@ -33,7 +34,8 @@ def json_type(value: Any) -> str:
 
 def check_schema(source: dict[str, Any] | SchemaFile) -> None:
     """Raise ValueError unless this is a usable JSON Schema."""
-    import jsonschema  # Slow to import, and only needed while definitions load.
+    # It lists each dialect's keywords, which jsonschema_rs does not. It is slow to import.
+    import jsonschema
 
     schema = source.schema if isinstance(source, SchemaFile) else source
     dialect: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
@@ -61,11 +63,9 @@ def _validator(source: dict[str, Any] | SchemaFile) -> Any:
     options: dict[str, Any] = {"validate_formats": True, "mask": "the value"}
     if isinstance(source, dict):
         return jsonschema_rs.validator_for(_prepared(source), offline=True, **options)
+    options |= {"retriever": lambda uri: _prepared(source.retrieve(uri))}
     return jsonschema_rs.validator_for(
-        _prepared(source.schema),
-        retriever=lambda uri: _prepared(source.retrieve(uri)),
-        base_uri=source.base_uri,
-        **options,
+        _prepared(source.schema), base_uri=source.base_uri, **options
     )
 
 

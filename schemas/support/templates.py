@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from stepline.schemas.support import exact_json
+from . import exact_json
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
 _ABSENT: Any = object()

@@ -5,7 +5,8 @@ from typing import Any
 
 from stepline.schemas.errors import BadEvent, JsonError
 from stepline.schemas.support import exact_json
-from stepline.schemas.wire.records import Record
+
+from .records import Record
 
 _CONFLUENT_PREFIX_BYTES = 5
 _REQUIRED_ATTRIBUTES = ("specversion", "id", "source", "type")

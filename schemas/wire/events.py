@@ -7,15 +7,13 @@ from typing import Any
 
 from jsonpointer import JsonPointer
 
-from stepline.schemas.definitions.agent import Agent
+from stepline.schemas.definitions import Agent
 from stepline.schemas.errors import BadEvent, ExpressionError, ShapeError
-from stepline.schemas.support import exact_json, expressions
-from stepline.schemas.support.expressions import Expression
-from stepline.schemas.support.secrets import brief, describe
-from stepline.schemas.support.shapes import Shape
-from stepline.schemas.wire import envelopes, task_ids
-from stepline.schemas.wire.identity import Identity
-from stepline.schemas.wire.records import Record
+from stepline.schemas.support import Expression, Shape, brief, describe, exact_json, expressions
+
+from . import envelopes, task_ids
+from .identity import Identity
+from .records import Record
 
 EVENT_ID_HEADER = "stepline-event-id"
 MAX_KEY_BYTES = 4096
@@ -99,16 +97,14 @@ class Intake:
 
     def _identity(self, seen: dict[str, Any]) -> Identity:
         rules = self._agent.identity
-        user, tenant = (
-            _label(
-                f"identity.{name}",
-                rule,
-                seen,
-                seen["headers"].get(f"stepline-{name}") or seen["attributes"].get(name),
-            )
-            for name, rule in (("user", rules.user), ("tenant", rules.tenant))
+
+        def label(name: str, rule: Expression | None) -> str | None:
+            stated = seen["headers"].get(f"stepline-{name}") or seen["attributes"].get(name)
+            return _label(f"identity.{name}", rule, seen, stated)
+
+        return Identity(
+            label("user", rules.user), label("tenant", rules.tenant), tuple(rules.scope)
         )
-        return Identity(user, tenant, tuple(rules.scope))
 
     def typed(self, data: Any) -> Any:
         try:

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from stepline.schemas.wire.records import JsonBytes
+from .records import JsonBytes
 
 FORMAT_VERSION = 1
 
@@ -131,29 +131,49 @@ class ParkedTask(BaseModel):
     omitted: str | None = None
 
 
-class Request(BaseModel):
-    """A question that only a person can answer, such as whether a write may go."""
+class Question(BaseModel):
+    """What only a person can answer, such as whether a write may go."""
 
-    version: int = FORMAT_VERSION
-    id: str
+    id: str = ""
     kind: Literal["approval", "unknown_write", "confirmation", "budget"]
-    task_id: str
-    agent: str
-    event_id: str
-    key: str | None
-    event: Any
     tool: str | None = None
     round: int | None = None
     arguments: Any = None
     data: Any = None
     reason: str
-    asked_at: str
+    asked_at: str = ""
     group: str | None = None
     expires_at: str | None = None
     idempotency_key: str | None = None
     settles_at: str | None = None
     answer_schema: dict[str, Any] | None = None
+
+
+class Request(Question):
+    """A question that only a person can answer, such as whether a write may go."""
+
+    version: int = FORMAT_VERSION
+    id: str = Field()
+    asked_at: str = Field()
+    task_id: str
+    agent: str
+    event_id: str
+    key: str | None
+    event: Any
     omitted: str | None = None
+
+
+class Decision(BaseModel):
+    """A person's answer. `happened` is for a write in doubt, and `approved` for the rest."""
+
+    by: str
+    approved: bool = False
+    happened: bool | None = None
+    reason: str | None = None
+    # What the person gave in place of a write's arguments, a read's reply or a write's result.
+    arguments: Any = None
+    data: Any = None
+    result: Any = None
 
 
 class AuditRecord(BaseModel):

@@ -59,12 +59,7 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Record":
-        return cls(
-            stored["topic"],
-            stored["partition"],
-            stored["offset"],
-            stored["timestamp"],
-            bytes_from_json(stored.get("key")),
-            bytes_from_json(stored.get("value")),
-            [(name, bytes_from_json(value)) for name, value in stored.get("headers", ())],
-        )
+        place = (stored["topic"], stored["partition"], stored["offset"], stored["timestamp"])
+        key, value = bytes_from_json(stored.get("key")), bytes_from_json(stored.get("value"))
+        headers = [(name, bytes_from_json(text)) for name, text in stored.get("headers", ())]
+        return cls(*place, key, value, headers)

@@ -7,10 +7,7 @@ if TYPE_CHECKING:
     from stepline.agents.handler.task import Task
     from stepline.operators.client import Client
     from stepline.producers.publisher import Publisher, Receipt, publish
-    from stepline.schemas.definitions.agent import Agent
-    from stepline.schemas.definitions.app import App
-    from stepline.schemas.definitions.loading import load_app
-    from stepline.schemas.definitions.model import Model
+    from stepline.schemas.definitions import Agent, App, Model, load_app
     from stepline.schemas.definitions.tool import Tool, tool
     from stepline.schemas.errors import (
         BusinessError,
@@ -22,41 +19,22 @@ if TYPE_CHECKING:
     from stepline.schemas.wire.files import File
     from stepline.tools.kinds.invoker import CallContext
 
-__all__ = [
-    "Agent",
-    "App",
-    "BusinessError",
-    "CallContext",
-    "Client",
-    "File",
-    "Model",
-    "Publisher",
-    "Receipt",
-    "Refused",
-    "StepFailed",
-    "SteplineError",
-    "Task",
-    "Tool",
-    "Unavailable",
-    "load_app",
-    "publish",
-    "tool",
-]
-
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
     "agents.handler.task": ["Task"],
     "operators.client": ["Client"],
     "producers.publisher": ["Publisher", "Receipt", "publish"],
-    "schemas.definitions.agent": ["Agent"],
-    "schemas.definitions.app": ["App"],
-    "schemas.definitions.model": ["Model"],
+    "schemas.definitions": ["Agent", "App", "Model", "Tool", "load_app"],
+    "schemas.definitions.tool": ["tool"],
     "schemas.errors": ["BusinessError", "Refused", "StepFailed", "SteplineError", "Unavailable"],
-    "schemas.wire.files": ["File"],
-    "schemas.definitions.loading": ["load_app"],
-    "schemas.definitions.tool": ["Tool", "tool"],
+    "schemas.wire": ["File"],
     "tools.kinds.invoker": ["CallContext"],
 }
+__all__ = [
+    "Agent", "App", "BusinessError", "CallContext", "Client", "File", "Model", "Publisher",
+    "Receipt", "Refused", "StepFailed", "SteplineError", "Task", "Tool", "Unavailable", "load_app",
+    "publish", "tool",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -2,16 +2,32 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 from stepline.schemas.errors import OwnershipLost
-from stepline.schemas.support import clock, exact_json
-from stepline.state.journal.entries import PUBLISHED, STEP_KINDS, Entry, root_of
-from stepline.state.store import CANCEL, Claim, MemoryWrite, Store, StoredTask
+from stepline.schemas.support import exact_json
+from stepline.state.store import CANCEL, Append, Claim, MemoryWrite, Store, StoredTask
 
-# The causes of a broken contract: one ends the task as insufficient_information, one as failed.
-UNCONFIRMED, VIOLATION = "unconfirmed", "contract_violation"
+from . import codec
+from .entries import (
+    STEP_KINDS,
+    UNCONFIRMED,
+    VIOLATION,
+    Abandoned,
+    Created,
+    Ended,
+    Entry,
+    FailedAttempt,
+    Failure,
+    Intent,
+    Published,
+    Replayed,
+    Retried,
+    root_of,
+)
+
+E = TypeVar("E", bound=Entry)
 
 
 class Journal:
@@ -30,13 +46,11 @@ class Journal:
         self._raw = list(stored.entries)
         self._acknowledged = len(stored.entries)
         # The terms of the replay that began this run of generations, and all that came before it.
-        self.replay: dict[str, Any] | None = None
+        self.replay: Replayed | None = None
         self.before_replay: list[Entry] = []
         # Each retry by an operator grants the allowances of calls and answers again.
         self.tries = 1
         self.has_written = False
-        # Copies the journal to where it outlives the store.
-        self.back_up: Callable[[], Awaitable[None]] | None = None
         self._parents: set[str] = set()
         self._unread = stored.entries
         self._entries: dict[str, Entry] = {}
@@ -46,29 +60,29 @@ class Journal:
         """Read the stored entries. Raises UnusableJournal."""
         for index, raw in enumerate(self._unread):
             try:
-                self._add(Entry.decode(raw, index))
+                self._add(codec.decode(raw, index))
             except Exception:
                 if not skip_unreadable:
                     raise
         self._unread = []
 
     def _add(self, entry: Entry) -> None:
-        if entry.kind == "retry":
+        if isinstance(entry, Retried):
             self.tries += 1
-            self._forget_failure(entry.value["step"])
-        elif entry.kind == "replay":
-            self._start_over(entry.value)
+            self._forget_failure(entry.step)
+        elif isinstance(entry, Replayed):
+            self._start_over(entry)
         if entry.usage:
             self.usage.update(entry.usage)
         self._entries[entry.path] = entry
-        self._parents.add(entry.path.rpartition("/")[0])
+        self._parents.add(entry.parent)
         entry.index = len(self.history)
         self.history.append(entry)
-        self.has_written |= entry.kind == "intent"
+        self.has_written |= isinstance(entry, Intent)
 
-    def _start_over(self, terms: dict[str, Any]) -> None:
+    def _start_over(self, terms: Replayed) -> None:
         self.replay, self.before_replay, self.tries = terms, list(self.history), 1
-        self._entries = {path: e for path, e in self._entries.items() if e.kind == "event"}
+        self._entries = {path: e for path, e in self._entries.items() if isinstance(e, Created)}
         self._parents, self.optional_roots = set(), set()
         self.usage.clear()
 
@@ -80,14 +94,16 @@ class Journal:
     def since_published(self, before: int) -> list[Entry]:
         """This generation's entries after its last wait that came before an index."""
         entries = self.this_generation
-        marks = [e.index for e in entries if e.kind == PUBLISHED and e.index < before]
+        marks = [e.index for e in entries if isinstance(e, Published) and e.index < before]
         return [entry for entry in entries if entry.index > max(marks, default=0)]
 
     @property
     def this_generation(self) -> list[Entry]:
         if self.generation == 1:
             return self.history
-        starts = [n for n, entry in enumerate(self.history) if entry.kind in ("retry", "replay")]
+        starts = [
+            n for n, entry in enumerate(self.history) if isinstance(entry, Retried | Replayed)
+        ]
         return self.history[max(starts, default=0) :]
 
     def _forget_failure(self, failed_step: str) -> None:
@@ -101,21 +117,19 @@ class Journal:
         forgotten = {
             entry.path
             for entry in entries
-            if entry.kind in ("attempt", "failure", "outcome") and entry.root in roots
+            if isinstance(entry, FailedAttempt | Failure | Ended) and entry.root in roots
         }
         # Writes that the failure cut short go again, unless the code has written in their place.
-        abandoned = {e.path.rpartition("/")[0] for e in later if e.kind == "abandoned"}
-        if all(e.path.rpartition("/")[0] in abandoned for e in later if e.kind == "intent"):
+        abandoned = {e.parent for e in later if isinstance(e, Abandoned)}
+        if all(e.parent in abandoned for e in later if isinstance(e, Intent)):
             forgotten |= {f"{path}/abandoned" for path in abandoned}
-            forgotten |= {e.path for e in later if e.kind == "failure" and e.path in abandoned}
-        failed = self._entries.get(failed_step)
-        if (
-            failed
-            and failed.kind == "failure"
-            and failed.value["cause"] in (UNCONFIRMED, VIOLATION)
-        ):
+            forgotten |= {e.path for e in later if isinstance(e, Failure) and e.path in abandoned}
+        failed = self.find(failed_step, Failure)
+        if failed and failed.cause in (UNCONFIRMED, VIOLATION):
             # What came after was built on the gap, so only its writes stand.
-            kept = {e.root for e in entries[:split]} | {e.root for e in later if e.kind == "intent"}
+            kept = {e.root for e in entries[:split]} | {
+                e.root for e in later if isinstance(e, Intent)
+            }
             forgotten |= {e.path for e in later if e.root not in kept}
         self._entries = {entry.path: entry for entry in entries if entry.path not in forgotten}
 
@@ -125,7 +139,7 @@ class Journal:
     def wrote_since(self, entry: Entry) -> bool:
         """Whether a write was under way after this entry's step began."""
         began = entry.at - entry.duration_ms
-        writes = {e.path.rpartition("/")[0] for e in self if e.kind == "intent"}
+        writes = {intent.parent for intent in self.all(Intent)}
         return any((result := self.get(path)) is None or result.at >= began for path in writes)
 
     def is_abandoned(self, path: str) -> bool:
@@ -137,6 +151,13 @@ class Journal:
     def get(self, path: str) -> Entry | None:
         return self._entries.get(path)
 
+    def find(self, path: str, kind: type[E]) -> E | None:
+        entry = self._entries.get(path)
+        return entry if isinstance(entry, kind) else None
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [entry for entry in self._entries.values() if isinstance(entry, kind)]
+
     def count(self, prefix: str) -> int:
         """How many of `prefix1`, `prefix2` and so on there are."""
         count = 0
@@ -145,39 +166,29 @@ class Journal:
         return count
 
     def now_ms(self) -> int:
-        return clock.now_ms()
+        return self.store.now_ms()
 
-    async def append(
-        self,
-        path: str,
-        kind: str,
-        value: Any,
-        *,
-        duration_ms: int = 0,
-        usage: dict[str, int] | None = None,
-        replicas: int = 0,
-        memory: MemoryWrite | None = None,
-    ) -> Entry:
+    async def append(self, entry: E, *, replicas: int = 0, memory: MemoryWrite | None = None) -> E:
         """Store an entry, and return it as a resumed task would read it."""
-        entry = Entry(path, kind, value, self.now_ms(), duration_ms, usage)
-        raw = entry.encode()
+        entry.at = self.now_ms()
+        raw = codec.encode(entry)
         async with self._appending:
             index = len(self._raw)
             self._raw.append(raw)  # It is sent even if this call is cancelled.
             self._add(entry)
             self.touched_at = entry.at
             totals = exact_json.dumps(dict(self.usage)).decode() if self.usage else ""
-            step = path if kind in STEP_KINDS else ""
-            if await self.store.append(self.claim, index, raw, step, totals, replicas, memory):
+            step = entry.path if entry.KIND in STEP_KINDS else ""
+            if await self.store.append(
+                self.claim, Append(index, raw, step, totals, replicas, memory)
+            ):
                 self.cancel_requested = True
             self._acknowledged = index + 1
         return entry
 
-    async def secure(self) -> None:
-        """Make what has been journaled survive the loss of the store. Raises Unavailable."""
+    async def attest(self) -> None:
+        """Make sure that the store has every entry, and that their loss would show."""
         await self.store.attest(self.claim, self._acknowledged)
-        if self.back_up:
-            await self.back_up()
 
     async def explain(self, reason: str, *, alone: bool = False, requests: bytes = b"") -> None:
         if await self.store.explain(self.claim, reason, alone=alone, requests=requests):

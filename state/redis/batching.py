@@ -17,9 +17,9 @@ from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoScriptError, ReadOnlyError, ResponseError
 
 from stepline.schemas.errors import Unavailable
-from stepline.schemas.support.logs import log
-from stepline.schemas.support.secrets import describe
-from stepline.state.redis.connection import FAULTS, Client
+from stepline.schemas.support import describe, log
+
+from .connection import FAULTS, Client
 
 # A few small batches in flight let the worker compute while Redis writes.
 _MAX_BATCH = 64

@@ -5,7 +5,8 @@ from functools import cache
 from typing import Any
 
 from stepline.schemas.wire import task_ids
-from stepline.state.redis.batching import Argument, Batcher, Late, Script
+
+from .batching import Argument, Batcher, Late, Script
 
 _HELPERS = {
     "claim": ("intact", "witnessed", "markers", "creation"),

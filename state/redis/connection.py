@@ -11,7 +11,8 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException, RedisError
 
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support.secrets import describe, redact
+from stepline.schemas.support import describe
+from stepline.schemas.support.secrets import redact
 
 Client = Redis | RedisCluster
 # RedisClusterException is not a RedisError.

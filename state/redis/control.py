@@ -5,16 +5,13 @@ from itertools import islice
 from typing import Any
 
 from stepline.schemas.support import clock, exact_json
-from stepline.state.redis.batching import Argument, Batcher, Script, pairs
+
+from .batching import Argument, Batcher, Script, pairs
 
 Json = dict[str, Any]
 _ALIVE_MS = 10_000
 _REPLAY_KEPT_MS = 30 * 86_400_000
 _ITEMS_AT_ONCE = 1000
-
-
-def _loads(raw: bytes) -> Any:
-    return exact_json.loads(raw, max_depth=exact_json.ENVELOPE_DEPTH)
 
 
 class Control:
@@ -26,7 +23,10 @@ class Control:
         return self._batcher.command(name, self._prefix + key, *arguments)
 
     async def _hash(self, key: str) -> Json:
-        return {name: _loads(raw) for name, raw in pairs(await self._do("HGETALL", key)).items()}
+        return {
+            name: exact_json.load_stored(raw)
+            for name, raw in pairs(await self._do("HGETALL", key)).items()
+        }
 
     async def _set(self, key: str, values: Json) -> None:
         fields = [part for name, v in values.items() for part in (name, exact_json.dumps(v))]
@@ -95,7 +95,7 @@ class Control:
     async def replay_list(self, name: str, replay_id: str, start: int, count: int) -> list[Json]:
         """Part of its `items`, or of the `changes` that a shadow run found."""
         found = await self._do("LRANGE", f"{name}:{replay_id}", start, start + count - 1)
-        return list(map(_loads, found))
+        return list(map(exact_json.load_stored, found))
 
     async def advance_replay(
         self, replay: Json, taken: int, counts: Json, changes: Iterable[Json]

@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from stepline.schemas.support import clock, exact_json
-from stepline.state.redis.batching import Argument, Batcher, Script
+
+from .batching import Argument, Batcher, Script
 
 MAX_FIELDS = 1000
 _MAX_FINDINGS = 100

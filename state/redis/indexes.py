@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from stepline.schemas.support import exact_json
 from stepline.schemas.wire import task_ids
-from stepline.state.redis.batching import pairs
-from stepline.state.redis.buckets import Buckets
+
+from .batching import pairs
+from .buckets import Buckets
 
 _COUNTED = (
     *("unfinished", "running", "ready", "asking"),

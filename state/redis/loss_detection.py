@@ -13,8 +13,9 @@ from typing import Any
 
 from stepline.schemas.support import clock
 from stepline.schemas.wire import task_ids
-from stepline.state.redis.batching import Argument, Late
-from stepline.state.redis.buckets import Buckets
+
+from .batching import Argument, Late
+from .buckets import Buckets
 
 _WATERMARK = re.compile(r"stepline/1 (\S+) (\d+) (\d+)")
 _RISES_KEPT = 64

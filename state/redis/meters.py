@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepline.state.redis.batching import Argument, Batcher, Script
+from .batching import Argument, Batcher, Script
 
 # A call keeps its room until it is settled, or for this long if its worker dies first.
 _UNSETTLED_MS = 10_000

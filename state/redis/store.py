@@ -7,31 +7,20 @@ from typing import Any, Self
 from stepline.schemas.errors import OwnershipLost
 from stepline.schemas.support import clock, exact_json
 from stepline.schemas.wire import task_ids
-from stepline.state.redis import connection
-from stepline.state.redis.batching import Argument, Batcher, Script, pairs
-from stepline.state.redis.buckets import Buckets
-from stepline.state.redis.control import Control
-from stepline.state.redis.drift import Drift
-from stepline.state.redis.indexes import Indexes
-from stepline.state.redis.loss_detection import LossDetector
-from stepline.state.redis.meters import Meters
-from stepline.state.store import (
-    FORMAT_VERSION,
-    Claim,
-    Denied,
-    Ending,
-    Location,
-    MemoryWrite,
-    NewTask,
-    Snapshot,
-    StoredTask,
-    Sweep,
-    Wake,
-)
+from stepline.state import store
+
+from . import connection
+from .batching import Argument, Batcher, Script, pairs
+from .buckets import Buckets
+from .control import Control
+from .drift import Drift
+from .indexes import Indexes
+from .loss_detection import LossDetector
+from .meters import Meters
 
 _KEY_TEXT_CHARS = 64
 _QUEUE_SHOWN = 1001
-_SNAPSHOT_FIELDS = {field.name: field.type for field in dataclasses.fields(Snapshot)}
+_SNAPSHOT_FIELDS = {field.name: field.type for field in dataclasses.fields(store.Snapshot)}
 _MARKED_STATUSES = {
     "c": "completed",
     "i": "insufficient_information",
@@ -41,7 +30,26 @@ _MARKED_STATUSES = {
 }
 
 
+@dataclasses.dataclass(slots=True)
+class Location:
+    """What a task's neighbours say about why it is not moving."""
+
+    now: int
+    lease_ends: int | None
+    wakes_at: int | None
+    key_queue: list[str]
+
+
+@dataclasses.dataclass(slots=True)
+class Sweep:
+    now: int
+    due: list[str]  # Those that have been due longest come first.
+    held: list[store.Claim]
+
+
 class RedisStore:
+    now_ms = staticmethod(clock.now_ms)
+
     def __init__(self, client: connection.Client, namespace: str, *, patient: bool) -> None:
         self._client: Any = client
         self._namespace = namespace
@@ -73,7 +81,7 @@ class RedisStore:
         return self._detectors[agent_id]
 
     def _checked(
-        self, script: str, claim: Claim, *arguments: Argument
+        self, script: str, claim: store.Claim, *arguments: Argument
     ) -> Awaitable[tuple[bool, Any]]:
         detector = self.loss_detector(task_ids.split(claim.task_id)[0], claim.worker)
         return detector.on_task(script, claim.task_id, *arguments)
@@ -89,43 +97,34 @@ class RedisStore:
         return self._batcher.run(script, keys, arguments)
 
     async def claim(
-        self, claim: Claim, stalls_after_ms: int, new: NewTask | None = None
-    ) -> StoredTask | Denied:
+        self, claim: store.Claim, stalls_after_ms: int, new: store.NewTask | None = None
+    ) -> store.StoredTask | store.Denied:
         arguments: list[Argument] = [claim.worker, claim.token, claim.lease_ms, stalls_after_ms]
-        arguments.append(FORMAT_VERSION)
+        arguments.append(store.FORMAT_VERSION)
         if new:
             arguments += [*_described(new), new.first_entry, new.max_queue]
         is_intact, reply = await self._checked("claim", claim, *arguments)
         if not is_intact:
-            return Denied.LOST
+            return store.Denied.LOST
         if isinstance(reply, bytes):
-            return Denied(reply.decode())
+            return store.Denied(reply.decode())
         if new and isinstance(reply, int):
-            snapshot = Snapshot(claim.task_id, event_id=new.event_id, key=_key_text(new.key))
+            snapshot = store.Snapshot(claim.task_id, event_id=new.event_id, key=_key_text(new.key))
             snapshot.created, snapshot.owner = reply, claim.worker
-            return StoredTask(snapshot, [new.first_entry])
+            return store.StoredTask(snapshot, [new.first_entry])
         return _stored_task(claim.task_id, reply)
 
-    async def append(
-        self,
-        claim: Claim,
-        index: int,
-        entry: bytes,
-        step: str,
-        usage: str,
-        replicas: int = 0,
-        memory: MemoryWrite | None = None,
-    ) -> bool:
+    async def append(self, claim: store.Claim, new: store.Append) -> bool:
         agent_id, bucket, local_id = task_ids.split(claim.task_id)
         prefix = self._buckets.prefix(agent_id, bucket)
         keys = [f"{prefix}t:{local_id}", f"{prefix}j:{local_id}", f"{prefix}s:{local_id}"]
-        arguments: list[Argument] = [claim.token, index, entry, step, usage]
-        if memory:
+        arguments: list[Argument] = [claim.token, new.index, new.entry, new.step, new.usage]
+        if memory := new.memory:
             keys.append(self._memory_key(agent_id, memory.key))
             arguments += [memory.version, memory.value, memory.keep_ms]
-        return _fenced(await self._send(Script.of("append"), keys, arguments, replicas))
+        return _fenced(await self._send(Script.of("append"), keys, arguments, new.replicas))
 
-    async def attest(self, claim: Claim, entries: int) -> None:
+    async def attest(self, claim: store.Claim, entries: int) -> None:
         if not all(await self._checked("attest", claim, claim.token, entries)):
             raise OwnershipLost
 
@@ -140,12 +139,12 @@ class RedisStore:
         return value
 
     async def explain(
-        self, claim: Claim, reason: str, *, alone: bool = False, requests: bytes = b""
+        self, claim: store.Claim, reason: str, *, alone: bool = False, requests: bytes = b""
     ) -> bool:
         arguments = (claim.token, reason, int(alone), requests)
         return _fenced(await self._on_task("explain", claim.task_id, *arguments))
 
-    async def release(self, claim: Claim, wake: Wake) -> str | None:
+    async def release(self, claim: store.Claim, wake: store.Wake) -> str | None:
         after = "" if wake.after_ms is None else wake.after_ms
         arguments = (after, wake.reason, wake.signals_seen, int(wake.hold_key))
         successor = await self._on_task(
@@ -153,7 +152,7 @@ class RedisStore:
         )
         return _sibling(claim.task_id, successor) if successor else None
 
-    async def close(self, claim: Claim, ending: Ending) -> str | None:
+    async def close(self, claim: store.Claim, ending: store.Ending) -> str | None:
         arguments = (ending.status, ending.reason, ending.keep_journal_ms, ending.deduplicate_ms)
         _, successor = await self._checked(
             "close", claim, claim.token, claim.worker, *arguments, ending.archive, *ending.costs
@@ -166,6 +165,7 @@ class RedisStore:
     async def sweep(
         self, agent_id: str, worker: str, lease_ms: int, *, lapsed_before: int, limit: int
     ) -> Sweep:
+        """Renew a worker's lease, free the tasks of lapsed leases, and find those that are due."""
         replies = await self._buckets.on_all(
             "sweep", agent_id, worker, lease_ms, lapsed_before, limit
         )
@@ -174,7 +174,7 @@ class RedisStore:
         for bucket, (_, due, held) in zip(task_ids.BUCKETS, replies, strict=True):
             due_times |= {f"{agent_id}-{bucket}-{name}": int(at) for name, at in pairs(due).items()}
             found.held += [
-                Claim(f"{agent_id}-{bucket}-{local_id}", worker, token.decode(), lease_ms)
+                store.Claim(f"{agent_id}-{bucket}-{local_id}", worker, token.decode(), lease_ms)
                 for local_id, token in pairs(held).items()
             ]
         found.due = sorted(due_times, key=due_times.__getitem__)
@@ -187,7 +187,7 @@ class RedisStore:
     async def restore(
         self,
         task_id: str,
-        new: NewTask,
+        new: store.NewTask,
         entries: list[bytes],
         generation: int,
         *,
@@ -198,13 +198,12 @@ class RedisStore:
         With `overrule`, also lengthen a journal, and put a missing task ahead of later events.
         """
         arguments: list[Argument] = [
-            FORMAT_VERSION,
+            store.FORMAT_VERSION,
             generation,
             int(overrule),
             *_described(new),
-            *entries,
         ]
-        return bool(await self._on_task("restore", task_id, *arguments))
+        return bool(await self._on_task("restore", task_id, *arguments, *entries))
 
     async def restore_ending(
         self,
@@ -213,35 +212,37 @@ class RedisStore:
         fingerprint: str,
         generation: int,
         at: int,
-        ending: Ending,
+        ending: store.Ending,
     ) -> None:
         gate = task_ids.key_hash(key) if key else ""
         details = (ending.status, generation, ending.archive, at, ending.deduplicate_ms)
         await self._on_task("mark", task_id, fingerprint, gate, *details)
 
-    async def restore_memory(self, agent_id: str, memory: MemoryWrite) -> None:
+    async def restore_memory(self, agent_id: str, memory: store.MemoryWrite) -> None:
         # A version is the time of its write.
         left_ms = memory.version + memory.keep_ms - clock.now_ms()
         keys, arguments = (self._memory_key(agent_id, memory.key),), (memory.version, memory.value)
         await self._send(Script.of("restore_memory"), keys, (*arguments, left_ms))
 
-    async def read(self, task_id: str, *, last_entry: int = -1) -> StoredTask | None:
+    async def read(self, task_id: str, *, last_entry: int = -1) -> store.StoredTask | None:
         reply = await self._on_task("read", task_id, last_entry)
         if isinstance(reply, bytes):
             *_, letter, generation, _, archive = reply.decode().split(",")
-            snapshot = Snapshot(task_id, generation=int(generation), archive=archive)
+            snapshot = store.Snapshot(task_id, generation=int(generation), archive=archive)
             snapshot.status = _MARKED_STATUSES[letter]
-            return StoredTask(snapshot, [])
+            return store.StoredTask(snapshot, [])
         return _stored_task(task_id, reply) if reply else None
 
     async def locate(self, task_id: str) -> Location:
         now, lease_ends, wakes_at, queue = await self._on_task("locate", task_id, _QUEUE_SHOWN)
-        return Location(
-            now,
-            int(lease_ends) if lease_ends else None,
-            int(wakes_at) if wakes_at else None,
-            [_sibling(task_id, local_id) for local_id in queue],
-        )
+        times = [int(at) if at else None for at in (lease_ends, wakes_at)]
+        return Location(now, times[0], times[1], [_sibling(task_id, other) for other in queue])
+
+    async def status_of(self, task_id: str, asked_by: str) -> str | None:
+        task = await self.read(task_id, last_entry=0)
+        status = task.snapshot.status if task else None
+        is_behind = status == "queued" and (await self.locate(task_id)).key_queue[:1] == [asked_by]
+        return None if is_behind else status
 
     def _shared_key(self, name: str) -> str:
         return f"stepline:{{{self._namespace}:{name}}}:shared"
@@ -273,7 +274,7 @@ def _key_text(key: bytes | None) -> str:
     return (key or b"").decode(errors="backslashreplace")[:_KEY_TEXT_CHARS]
 
 
-def _described(new: NewTask) -> tuple[str, ...]:
+def _described(new: store.NewTask) -> tuple[str, ...]:
     gate = task_ids.key_hash(new.key) if new.key else ""
     return new.fingerprint, gate, new.event_id, _key_text(new.key), new.trace_id
 
@@ -289,11 +290,11 @@ def _fenced(reply: int) -> bool:
     return bool(reply)
 
 
-def _stored_task(task_id: str, reply: Any) -> StoredTask:
+def _stored_task(task_id: str, reply: Any) -> store.StoredTask:
     fields, entries, signals = reply
     known: dict[str, Any] = {
         name: int(value) if _SNAPSHOT_FIELDS[name] is int else value.decode()
         for name, value in pairs(fields).items()
         if name in _SNAPSHOT_FIELDS
     }
-    return StoredTask(Snapshot(task_id, **known), entries, pairs(signals))
+    return store.StoredTask(store.Snapshot(task_id, **known), entries, pairs(signals))

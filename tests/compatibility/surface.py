@@ -79,7 +79,10 @@ def present():
         (f"route {o.method} /api{o.path}", list(o.parameters.model_fields)) for o in OPERATIONS
     ]
     records = [
-        m for m in vars(messages).values() if getattr(m, "__module__", "") == messages.__name__
+        m
+        for m in vars(messages).values()
+        if getattr(m, "__module__", "") == messages.__name__
+        and m not in (messages.Question, messages.Decision)
     ]
     found += [(f"record {model.__name__}", list(model.model_fields)) for model in records]
     return {name: set(parts) for name, parts in found}

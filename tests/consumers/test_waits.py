@@ -206,8 +206,7 @@ async def test_callbacks_must_be_signed_and_may_come_early_or_twice(stage, world
 
 
 @pytest.mark.parametrize(
-    ("damage", "why"),
-    [(b"{broken", "cannot be read"), (b'{"v":99}', "newer Stepline")],
+    ("damage", "why"), [(b"{broken", "cannot be read"), (b'{"v":99}', "newer Stepline")]
 )
 async def test_a_step_that_cannot_be_read_stops_its_task_alone(stage, world, damage, why):
     world.routes["read"] = {}

@@ -16,7 +16,8 @@ from stepline.schemas.errors import BadEvent, Uncertain, UnusableJournal
 from stepline.schemas.support import exact_json
 from stepline.schemas.wire.events import Intake
 from stepline.schemas.wire.records import Record
-from stepline.state.journal.entries import Entry
+from stepline.state.journal import codec
+from stepline.state.journal.entries import StepResult
 from stepline.tools.downstream.statuses import retry_after
 from stepline.tools.downstream.transport import Reply
 
@@ -91,7 +92,7 @@ def test_a_cell_is_a_number_only_if_it_means_that_number(cell):
 @given(BYTES)
 def test_journal_entries(raw):
     with contextlib.suppress(UnusableJournal):
-        assert Entry.decode(raw, 1).encode()
+        assert codec.encode(codec.decode(raw, 1))
 
 
 @given(
@@ -103,7 +104,7 @@ def test_journal_entries(raw):
     st.integers(1, 50),
 )
 def test_a_journal_in_pieces_of_any_size_comes_back_whole(values, size):
-    entries = [Entry("p", "step", value, 0).encode() for value in values]
+    entries = [codec.encode(StepResult(path="p", value=value)) for value in values]
     data = archive.encode(entries)
     records = archive.records("t", "task", data, archive.Piece(1, 1, 0, len(data), True), size)
     assert archive.decode(b"".join(record.value for record in records)) == entries

@@ -7,7 +7,6 @@ from redis.asyncio import Redis
 
 from stepline.operators.local.processes import free_ports
 from stepline.operators.local.servers import RedisServer
-from stepline.state.memory_store import MemoryStore
 from stepline.state.redis.store import RedisStore
 from tests.support.waiting import until
 
@@ -44,21 +43,14 @@ def cluster_url(tmp_path_factory):
         yield nodes[0].url
 
 
-@pytest.fixture(params=["memory", "redis", "cluster"])
+@pytest.fixture(params=["redis", "cluster"])
 def store_url(request):
     if request.param == "cluster":
         return request.getfixturevalue("cluster_url")
-    return (
-        request.getfixturevalue("addresses")["STEPLINE_REDIS"] if request.param == "redis" else None
-    )
+    return request.getfixturevalue("addresses")["STEPLINE_REDIS"]
 
 
 @pytest.fixture
 async def store(store_url):
-    if store_url is None:
-        yield MemoryStore()
-    else:
-        async with contextlib.aclosing(
-            await RedisStore.open(store_url, uuid.uuid4().hex)
-        ) as opened:
-            yield opened
+    async with contextlib.aclosing(await RedisStore.open(store_url, uuid.uuid4().hex)) as opened:
+        yield opened

@@ -1,4 +1,4 @@
-"""One suite for the store in memory, on Redis and on Redis Cluster."""
+"""One suite for the store on Redis and on Redis Cluster."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ import pytest
 
 from stepline.schemas.errors import OwnershipLost
 from stepline.schemas.wire import task_ids
-from stepline.state.store import CANCEL, Claim, Denied, Ending, MemoryWrite, NewTask, Wake
+from stepline.state.store import CANCEL, Append, Claim, Denied, Ending, MemoryWrite, NewTask, Wake
 from tests.support.waiting import until
 
 LONG = 60_000
@@ -15,12 +15,12 @@ ENDING = Ending("completed", "", LONG, LONG)
 tokens = itertools.count()
 
 
-def ticket(event="e", key=b"k", worker="one", lease_ms=LONG):
+def claim_of(event="e", key=b"k", worker="one", lease_ms=LONG):
     return Claim(task_ids.make("a", key, "", event), worker, f"t{next(tokens)}", lease_ms)
 
 
 async def admit(store, event="e", key=b"k", content="5a", max_queue=10, **owner):
-    held = ticket(event, key, **owner)
+    held = claim_of(event, key, **owner)
     return held, await store.claim(held, LONG, NewTask(event, key, content, b"event", max_queue))
 
 
@@ -38,8 +38,8 @@ async def reap(store):
 
 async def test_appends_are_read_back_in_order_under_a_timestamped_snapshot(store):
     held, claimed = await admit(store)
-    await store.append(held, 1, b"\x00\xff opaque", "turn1", '{"model_calls":1}')
-    await store.append(held, 2, b"a note", "", '{"model_calls":1}')
+    await store.append(held, Append(1, b"\x00\xff opaque", "turn1", '{"model_calls":1}'))
+    await store.append(held, Append(2, b"a note", "", '{"model_calls":1}'))
     stored = await store.read(held.task_id)
     assert stored.entries == [b"event", b"\x00\xff opaque", b"a note"]
     snapshot = stored.snapshot
@@ -55,10 +55,10 @@ async def test_every_operation_can_be_repeated_after_a_lost_reply(store):
     again = await store.claim(held, LONG, NewTask("e", b"k", "5a", b"event", 10))
     assert again.entries == [b"event"]
     for _ in range(2):
-        await store.append(held, 1, b"step", "s", "")
+        await store.append(held, Append(1, b"step", "s", ""))
     for _ in range(2):
         await store.close(held, Ending("failed", "", LONG, LONG))
-    assert await due(store) == [ticket("second").task_id]
+    assert await due(store) == [claim_of("second").task_id]
 
 
 async def test_a_task_with_a_live_owner_cannot_be_claimed(store):
@@ -70,12 +70,12 @@ async def test_a_task_with_a_live_owner_cannot_be_claimed(store):
 
 async def test_an_old_owner_can_store_nothing_after_a_takeover(store):
     old, _ = await admit(store, lease_ms=1)
-    await store.append(old, 1, b"first", "s1", "")
+    await store.append(old, Append(1, b"first", "s1", ""))
     await reap(store)
     new, claimed = await admit(store, worker="two")
     assert claimed.entries == [b"event", b"first"]
     with pytest.raises(OwnershipLost):
-        await store.append(old, 2, b"late", "s2", "")
+        await store.append(old, Append(2, b"late", "s2", ""))
     with pytest.raises(OwnershipLost):
         await store.explain(old, "late")
     await store.release(old, Wake(0, "late", 0))
@@ -87,7 +87,7 @@ async def test_an_old_owner_can_store_nothing_after_a_takeover(store):
 async def test_a_journal_that_was_rolled_back_refuses_the_next_entry(store):
     held, _ = await admit(store)
     with pytest.raises(OwnershipLost):
-        await store.append(held, 2, b"after a gap", "s", "")
+        await store.append(held, Append(2, b"after a gap", "s", ""))
 
 
 async def test_only_crashes_without_progress_count_and_only_those_alone_blame(store):
@@ -96,7 +96,7 @@ async def test_only_crashes_without_progress_count_and_only_those_alone_blame(st
     for alone, progress in [(False, False), (True, False), (False, True)]:
         await store.explain(held, "", alone=alone)
         if progress:
-            await store.append(held, 1, b"step", "s", "")
+            await store.append(held, Append(1, b"step", "s", ""))
         await reap(store)
         held, claimed = await admit(store, lease_ms=1)
         seen.append((claimed.snapshot.crashes, claimed.snapshot.strikes))
@@ -108,9 +108,9 @@ async def test_a_key_runs_its_tasks_one_at_a_time_in_order(store):
     assert [(await admit(store, event))[1] for event in "23"] == [Denied.PARKED] * 2
     assert (await admit(store, "other", key=b"other"))[1].entries
     for event in "23":
-        assert await store.claim(ticket(event), LONG) is Denied.PARKED
-        assert await store.close(held, ENDING) == ticket(event).task_id
-        held = ticket(event)
+        assert await store.claim(claim_of(event), LONG) is Denied.PARKED
+        assert await store.close(held, ENDING) == claim_of(event).task_id
+        held = claim_of(event)
         assert (await store.claim(held, LONG)).snapshot.event_id == event
     assert await store.close(held, ENDING) is None
 
@@ -122,7 +122,7 @@ async def test_events_without_a_key_do_not_queue(store):
 async def test_a_full_queue_stores_nothing(store):
     verdicts = [(await admit(store, event, max_queue=1))[1] for event in "123"]
     assert verdicts[1:] == [Denied.PARKED, Denied.FULL]
-    assert await store.read(ticket("3").task_id) is None
+    assert await store.read(claim_of("3").task_id) is None
 
 
 async def test_a_finished_task_is_a_duplicate_until_its_window_ends(store):
@@ -138,7 +138,7 @@ async def test_a_finished_task_is_a_duplicate_until_its_window_ends(store):
         return await store.read(brief.task_id) is None
 
     await until(forgotten)
-    assert await store.claim(ticket("brief"), LONG) is Denied.GONE
+    assert await store.claim(claim_of("brief"), LONG) is Denied.GONE
 
 
 async def test_a_waiting_task_wakes_at_its_time_and_not_before(store):
@@ -147,8 +147,8 @@ async def test_a_waiting_task_wakes_at_its_time_and_not_before(store):
     await store.release(late, Wake(LONG, "sleeping", 0))
     await store.release(soon, Wake(20, "sleeping", 0))
     assert await until(lambda: due(store)) == [soon.task_id]
-    assert await store.claim(ticket("late", b"late"), LONG) is Denied.PARKED
-    assert (await store.claim(ticket("soon"), LONG)).snapshot.status == "running"
+    assert await store.claim(claim_of("late", b"late"), LONG) is Denied.PARKED
+    assert (await store.claim(claim_of("soon"), LONG)).snapshot.status == "running"
     assert await due(store) == []
 
 
@@ -159,7 +159,7 @@ async def test_a_signal_wakes_a_task_whenever_it_comes(store, before_parking):
     for step in steps if before_parking else reversed(steps):
         await step
     assert await due(store) == [held.task_id]
-    assert (await store.claim(ticket(), LONG)).signals == {"s": b"1"}
+    assert (await store.claim(claim_of(), LONG)).signals == {"s": b"1"}
 
 
 async def test_of_signals_sent_at_once_one_wins(store):
@@ -173,11 +173,11 @@ async def test_of_signals_sent_at_once_one_wins(store):
 async def test_a_task_that_gives_up_its_key_rejoins_at_the_end(store):
     first, _ = await admit(store, "1")
     await admit(store, "2")
-    assert await store.release(first, Wake(None, "", 0, hold_key=False)) == ticket("2").task_id
-    second = ticket("2")
+    assert await store.release(first, Wake(None, "", 0, hold_key=False)) == claim_of("2").task_id
+    second = claim_of("2")
     await store.claim(second, LONG)
     await store.signal(first.task_id, "s", b"1")
-    assert await store.claim(ticket("1"), LONG) is Denied.PARKED
+    assert await store.claim(claim_of("1"), LONG) is Denied.PARKED
     assert await store.close(second, ENDING) == first.task_id
 
 
@@ -188,22 +188,26 @@ async def test_a_cancelled_task_leaves_its_queue_without_letting_others_jump(sto
     await store.signal(second.task_id, CANCEL, b"{}")
     assert (await store.claim(second, LONG)).signals == {CANCEL: b"{}"}
     assert await store.close(second, ENDING) is None
-    assert (await store.locate(first.task_id)).key_queue == [first.task_id, ticket("3").task_id]
+    assert (await store.locate(first.task_id)).key_queue == [first.task_id, claim_of("3").task_id]
 
 
 async def test_an_owner_learns_of_a_cancellation_with_its_next_step(store):
     held, _ = await admit(store)
-    assert not await store.append(held, 1, b"step", "s", "")
+    assert not await store.append(held, Append(1, b"step", "s", ""))
     await store.signal(held.task_id, CANCEL, b"{}")
-    assert await store.append(held, 2, b"step", "t", "")
+    assert await store.append(held, Append(2, b"step", "t", ""))
 
 
 async def test_memory_is_written_with_its_step_and_only_by_the_owner(store):
     old, _ = await admit(store, lease_ms=1)
-    await store.append(old, 1, b"step", "s", "", memory=MemoryWrite(b"k", 1, b"first", LONG))
+    await store.append(
+        old, Append(1, b"step", "s", "", memory=MemoryWrite(b"k", 1, b"first", LONG))
+    )
     await reap(store)
     with pytest.raises(OwnershipLost):
-        await store.append(old, 2, b"late", "s", "", memory=MemoryWrite(b"k", 2, b"late", LONG))
+        await store.append(
+            old, Append(2, b"late", "s", "", memory=MemoryWrite(b"k", 2, b"late", LONG))
+        )
     assert [await store.recall("a", key) for key in (b"k", b"other")] == [b"first", None]
 
 
@@ -220,7 +224,6 @@ async def test_a_marker_outlasts_the_journal(store):
     assert (await admit(store, content="bbbbbbbb"))[1] is Denied.CONFLICT
 
 
-@pytest.mark.parametrize("store_url", ["redis", "cluster"], indirect=True)
 async def test_a_new_generation_joins_the_end_of_its_queue_once(store):
     first, _ = await admit(store, "1")
     again = (first.task_id, NewTask("1", b"k", "5a", b"", 0), [b"event", b"retry"], 2)

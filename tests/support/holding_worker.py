@@ -42,9 +42,7 @@ def halting(method, locate):
 
 
 if __name__ == "__main__":
-    Journal.append = halting(
-        Journal.append, lambda j, path, *_: (j.get("/event").value["id"], path)
-    )
+    Journal.append = halting(Journal.append, lambda j, entry: (j.get("/event").id, entry.path))
     Outbox.outcome = halting(Outbox.outcome, lambda _, event, *__: (event.id, "delivery"))
     signal.signal(signal.SIGUSR1, release)
     real_time, ahead = time.time, float(os.environ.get("DAYS_AHEAD", 0)) * 86_400

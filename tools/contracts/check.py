@@ -7,10 +7,11 @@ from typing import Any
 
 from jsonpointer import JsonPointer
 
-from stepline.schemas.definitions.contract import Contract, ContractField, Meaning, Terms, Version
+from stepline.schemas.definitions import Contract, ContractField
+from stepline.schemas.definitions.contract import Meaning, Terms, Version
 from stepline.schemas.errors import BrokenContract, Declined, ExpressionError, ShapeError, Violation
-from stepline.schemas.support import exact_json, expressions, templates
-from stepline.schemas.support.shapes import Shape, json_type
+from stepline.schemas.support import Shape, exact_json, expressions, templates
+from stepline.schemas.support.shapes import json_type
 from stepline.tools.downstream.statuses import check_status
 from stepline.tools.kinds.invoker import RawReply
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 from stepline.schemas.errors import BrokenContract
-from stepline.schemas.wire.events import Event
+from stepline.schemas.wire import Event
 from stepline.state.redis.drift import MAX_FIELDS
-from stepline.state.runs.run import Run
-from stepline.tools.contracts.check import reportable
+from stepline.state.runs import Run
+
+from .check import reportable
 
 _DEEPEST = 5
 

@@ -8,11 +8,12 @@ from typing import Any, NoReturn, TypeVar
 from stepline.schemas.errors import BrokenContract, CredentialRefused, GrantGone, TryAgain
 from stepline.schemas.support import secrets
 from stepline.schemas.wire import files
-from stepline.state.runs.run import Wait
+from stepline.state.runs import Wait
 from stepline.tools.calls import Call, ReadyTool
-from stepline.tools.downstream.credentials import Credential
-from stepline.tools.downstream.quotas import Permit
 from stepline.tools.kinds.invoker import Attempt, CallContext, RawReply
+
+from .credentials import Credential
+from .quotas import Permit
 
 T = TypeVar("T")
 
@@ -74,4 +75,4 @@ async def _wait_for_grant(call: Call, why: str) -> NoReturn:
     """One user's trouble is no outage of the tool, so only that user's tasks wait."""
     reason = f"user {call.event.identity.user} has no grant for {call.name}: {why}"
     recheck_at = call.run.journal.now_ms() + int(call.execution.recheck_grant_seconds * 1000)
-    await call.run.park(Wait(reason, recheck_at, is_outage=True))
+    await call.run.waiting.park(Wait(reason, recheck_at, is_outage=True))

@@ -5,19 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from stepline.schemas.definitions.app import ToolExecution
-from stepline.schemas.errors import (
-    Barred,
-    BrokenContract,
-    NoReply,
-    Refused,
-    TryAgain,
-    Unavailable,
-    Uncertain,
-)
-from stepline.schemas.support.logs import log
-from stepline.schemas.support.secrets import brief
-from stepline.state.runs.run import LONGEST_PAUSE_SECONDS, Run, Wait
+from stepline.schemas import errors
+from stepline.schemas.definitions import ToolExecution
+from stepline.schemas.support import brief, log
+from stepline.state.journal.entries import FailedAttempt
+from stepline.state.runs import LONGEST_PAUSE_SECONDS, Run, Wait
 
 T = TypeVar("T")
 # Sends a request that cannot be at fault itself, and says whether it passed.
@@ -69,8 +61,9 @@ class CircuitBreaker:
 
         Raises Uncertain when the retries are spent, or at once if not `repeatable`.
         """
-        if last := run.journal.get(f"{path}/attempt{run.journal.count(f'{path}/attempt')}"):
-            await run.back_off(last)
+        attempts = run.journal.count(f"{path}/attempt")
+        if last := run.journal.find(f"{path}/attempt{attempts}", FailedAttempt):
+            await run.waiting.back_off(last)
         first_fault: int | None = None
         failed = canary_passed = False
         while True:
@@ -80,24 +73,28 @@ class CircuitBreaker:
             number = self._attempts = self._attempts + 1
             try:
                 result = await attempt()
-            except TryAgain:
-                await run.checkpoint()
-            except BrokenContract as fault:
+            except errors.TryAgain:
+                await run.activity.checkpoint()
+            except errors.BrokenContract as fault:
                 self._violations += 1
                 if self._violations >= _VIOLATIONS_IN_A_RUN:
-                    self._mark_down(Unavailable(f"its replies keep breaking the contract: {fault}"))
+                    self._mark_down(
+                        errors.Unavailable(f"its replies keep breaking the contract: {fault}")
+                    )
                 raise
-            except Refused:
+            except errors.Refused:
                 self._succeeded(number)
                 raise
-            except Unavailable as fault:
-                first_fault, is_barred = None, isinstance(fault, Barred)
+            except errors.Unavailable as fault:
+                first_fault, is_barred = None, isinstance(fault, errors.Barred)
                 if is_barred and canary_passed:
-                    raise Uncertain(f"it takes other requests, but not this one: {fault}") from None
+                    raise errors.Uncertain(
+                        f"it takes other requests, but not this one: {fault}"
+                    ) from None
                 canary_passed = is_barred and await self._passes(canary)
                 if not canary_passed:
                     await self._go_down(run, fault)
-            except Uncertain as fault:
+            except errors.Uncertain as fault:
                 first_fault = None if fault.outage else first_fault or self._attempts
                 own_fault = others_pass or fault.own
                 await self._after_fault(run, path, fault, own_fault, repeatable, canary)
@@ -109,7 +106,7 @@ class CircuitBreaker:
         self,
         run: Run,
         path: str,
-        fault: Uncertain,
+        fault: errors.Uncertain,
         own_fault: bool,
         repeatable: bool,
         canary: Canary | None,
@@ -125,7 +122,7 @@ class CircuitBreaker:
         spent = not fault.retry or attempts > self._policy.max_retries
         if down or (spent and fault.retry and self._needs_other_success and not own_fault):
             # A server that struggles gets one canary at a time, and one that is gone gets none.
-            is_gone = fault.outage or isinstance(fault, NoReply)
+            is_gone = fault.outage or isinstance(fault, errors.NoReply)
             is_worth_it = not (is_gone or (fault.retry and self._canaries))
             if is_worth_it and await self._passes(canary):
                 return None
@@ -134,10 +131,10 @@ class CircuitBreaker:
             raise fault
         reason = f"{self._name} failed and will be tried again: {brief(str(fault))}"
         delay = int((fault.retry_after or 0) * 1000) or self._policy.backoff_ms(attempts)
-        details = {"reason": reason, "retry_at": run.journal.now_ms() + delay}
-        noted = await run.record(f"{path}/attempt{attempts}", "attempt", details)
+        at, retry_at = f"{path}/attempt{attempts}", run.journal.now_ms() + delay
+        noted = await run.record(FailedAttempt(path=at, reason=reason, retry_at=retry_at))
         run.log.warning("retrying", step=path, attempt=attempts, reason=reason)
-        return await run.back_off(noted)
+        return await run.waiting.back_off(noted)
 
     async def _passes(self, canary: Canary | None) -> bool:
         if canary is None:
@@ -155,11 +152,11 @@ class CircuitBreaker:
         while True:
             now = time.monotonic()
             if now < self._asked_to_wait_until:
-                await run.outage(self._asked_to_wait_until - now, self._reason)
+                await run.waiting.outage(self._asked_to_wait_until - now, self._reason)
             elif self._up.is_set():
                 return
             elif now < self._next_probe[failed]:
-                await run.outage(self._next_probe[failed] - now, self._reason, self._up)
+                await run.waiting.outage(self._next_probe[failed] - now, self._reason, self._up)
             else:
                 self._next_probe[failed] = now + self._probe_seconds
                 is_drift = self._violations >= _VIOLATIONS_IN_A_RUN
@@ -167,13 +164,15 @@ class CircuitBreaker:
                 self._probe_seconds = min(self._probe_seconds * 2, longest)
                 return
 
-    async def _go_down(self, run: Run, fault: Unavailable | Uncertain) -> None:
+    async def _go_down(self, run: Run, fault: errors.Unavailable | errors.Uncertain) -> None:
         self._mark_down(fault)
         if fault.retry_after and fault.retry_after > LONGEST_PAUSE_SECONDS:
-            await run.park(Wait(self._reason, run.journal.now_ms() + int(fault.retry_after * 1000)))
-        await run.checkpoint()
+            await run.waiting.park(
+                Wait(self._reason, run.journal.now_ms() + int(fault.retry_after * 1000))
+            )
+        await run.activity.checkpoint()
 
-    def _mark_down(self, fault: Unavailable | Uncertain) -> None:
+    def _mark_down(self, fault: errors.Unavailable | errors.Uncertain) -> None:
         now = time.monotonic()
         self._reason = f"{self._name} is unavailable: {brief(str(fault))}"
         if self._up.is_set():

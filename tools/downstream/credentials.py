@@ -10,21 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote_plus, urlencode
 
+from stepline.schemas import errors
+from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.access import Auth, OAuthClient, TokenExchange
-from stepline.schemas.definitions.app import ToolExecution
-from stepline.schemas.errors import (
-    BrokenContract,
-    GrantGone,
-    Refused,
-    StepFailed,
-    Unavailable,
-    Uncertain,
-)
 from stepline.schemas.support import exact_json, secrets
-from stepline.tools.downstream.statuses import retry_after
-from stepline.tools.downstream.transport import Transport, build_request
 from stepline.tools.kinds.functions import call_function
 from stepline.tools.kinds.invoker import CallContext
+
+from .statuses import retry_after
+from .transport import Transport, build_request
 
 _MOST_CACHED = 10_000
 _UNSTATED_LIFE_SECONDS = 60
@@ -55,7 +49,7 @@ def _basic(user: str, password: str) -> Credential:
 
 def checked_token(token: Any, source: str) -> str:
     if not (isinstance(token, str) and token and token.isascii() and token.isprintable()):
-        raise Unavailable(f"{source} gave no token that can be sent in a header")
+        raise errors.Unavailable(f"{source} gave no token that can be sent in a header")
     return token
 
 
@@ -76,7 +70,7 @@ class Credentials:
             return self._fixed
         if self._auth.token_exchange and context.user is None:
             reason = f"{context.tool} acts for a user, but the event names none."
-            raise StepFailed(reason, cause="no_identity")
+            raise errors.StepFailed(reason, cause="no_identity")
         if self._auth.oauth is None:
             return Credential("Bearer", await self._ask_function(self._auth.provider, context))
 
@@ -101,10 +95,10 @@ class Credentials:
         try:
             async with asyncio.timeout(self._execution.timeout_seconds):
                 token = await call_function(function, (context,), {})
-        except Refused as refusal:
-            raise GrantGone(secrets.brief(str(refusal))) from None
-        except (Uncertain, TimeoutError) as error:
-            raise Unavailable(
+        except errors.Refused as refusal:
+            raise errors.GrantGone(secrets.brief(str(refusal))) from None
+        except (errors.Uncertain, TimeoutError) as error:
+            raise errors.Unavailable(
                 f"its credential provider failed: {secrets.describe(error)}"
             ) from None
         return checked_token(token, "its credential provider")
@@ -149,8 +143,8 @@ class Credentials:
         )
         try:
             reply = await self._transport.send(request, execution.timeout_seconds)
-        except (Uncertain, BrokenContract) as error:
-            raise Unavailable(f"the token server failed: {error}") from None
+        except (errors.Uncertain, errors.BrokenContract) as error:
+            raise errors.Unavailable(f"the token server failed: {error}") from None
         content: dict[str, Any] = {}
         with contextlib.suppress(ValueError, TypeError):
             content = dict(exact_json.loads(reply.body))
@@ -160,8 +154,8 @@ class Credentials:
         code = str(content.get("error", ""))
         code = code if re.fullmatch(r"[a-z_]{1,40}", code) else ""
         if self.per_user and reply.status in (400, 403) and code in _USERS_OWN_ERRORS:
-            raise GrantGone(f"the token server answers {code}")
-        raise Unavailable(
+            raise errors.GrantGone(f"the token server answers {code}")
+        raise errors.Unavailable(
             f"the token server answers HTTP {reply.status} {code}".strip(),
             retry_after=retry_after(reply.headers.get("retry-after")),
         )

@@ -11,13 +11,10 @@ from functools import partial
 
 from stepline.schemas.definitions.limits import Quota
 from stepline.schemas.errors import TryAgain, Unavailable, Uncertain
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.logs import log
-from stepline.schemas.support.secrets import brief
-from stepline.schemas.wire import task_ids
-from stepline.schemas.wire.events import Event
+from stepline.schemas.support import brief, exact_json, log
+from stepline.schemas.wire import Event, task_ids
 from stepline.state.redis.meters import Meters, Window
-from stepline.state.runs.run import LONGEST_PAUSE_SECONDS, Run, Wait
+from stepline.state.runs import LONGEST_PAUSE_SECONDS, Run, Wait
 
 # A tenant's or user's calls give up their slots this soon, so that others get theirs.
 _PATIENCE_SECONDS = 2
@@ -149,7 +146,7 @@ class Limiter:
         if wait_ms and not held:
             soonest = max(wait_ms, int(permit.patience * 500))
             after_ms = await meters.defer(self._downstream, permit.line, soonest, permit.spacing_ms)
-            await run.park(Wait(reason, run.journal.now_ms() + after_ms))
+            await run.waiting.park(Wait(reason, run.journal.now_ms() + after_ms))
         return wait_ms
 
     async def _stand_in_line(
@@ -160,12 +157,12 @@ class Limiter:
         deadline = time.monotonic() + 2 * permit.patience
         try:
             if line[0] is not turn:
-                await run.pause(2 * permit.patience, reason, turn)
+                await run.waiting.pause(2 * permit.patience, reason, turn)
             while line[0] is turn:
                 wait_ms, held = await self._ask(meters, permit)
                 if held or not wait_ms or time.monotonic() + wait_ms / 1000 > deadline:
                     return wait_ms, held
-                await run.pause(min(wait_ms / 1000, _POLL_SECONDS), reason)
+                await run.waiting.pause(min(wait_ms / 1000, _POLL_SECONDS), reason)
             return 1, False
         finally:
             line.remove(turn)
@@ -180,8 +177,8 @@ class Limiter:
             log.warning("paused", service=self._downstream, reason=why, seconds=seconds)
         reason = f"{self._downstream} is unavailable: {why}"
         if seconds > (_PATIENCE_SECONDS if permit.user else LONGEST_PAUSE_SECONDS):
-            await run.park(Wait(reason, run.journal.now_ms() + int(seconds * 1000)))
-        await run.outage(seconds, reason)
+            await run.waiting.park(Wait(reason, run.journal.now_ms() + int(seconds * 1000)))
+        await run.waiting.outage(seconds, reason)
 
     async def _settle(self, meters: Meters, permit: Permit) -> None:
         costs = {w: permit.tokens if tokens else 1 for w, tokens in permit.windows.items()}

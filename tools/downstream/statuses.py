@@ -5,12 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
-from stepline.schemas.errors import (
-    CredentialRefused,
-    RefusedByServer,
-    Unavailable,
-    Uncertain,
-)
+from stepline.schemas.errors import CredentialRefused, RefusedByServer, Unavailable, Uncertain
 
 MAX_RETRY_AFTER_SECONDS = 3600
 

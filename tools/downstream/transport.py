@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 
 from stepline.schemas.errors import BrokenContract, NoReply, ReplyTooLarge, Unavailable, Violation
-from stepline.schemas.support.secrets import describe
+from stepline.schemas.support import describe
 
 MAX_REPLY_BYTES = 10 * 1024 * 1024
 _HEADERS = {"user-agent": "stepline", "accept": "application/json", "accept-encoding": "identity"}
@@ -51,6 +51,8 @@ def _proxy_for(scheme: str, host: str) -> str | None:
 
 class Transport:
     def __init__(self) -> None:
+        # httpx's own pool slows to a crawl with hundreds of requests at once, so reads and models
+        # use aiohttp's, which our servers need anyway. `docs/development.md` has the figures.
         # At the top, these would take a fifth of the start of commands that send nothing.
         from aiohttp import ClientConnectorError, ClientError, ConnectionTimeoutError
         from httpx_aiohttp import AiohttpTransport
@@ -70,7 +72,6 @@ class Transport:
         """Send a request that may safely arrive twice, on pooled connections."""
         proxy = _proxy_for(request.url.scheme, request.url.host)
         if proxy not in self._pools:
-            # httpx's own pool slows to a crawl with hundreds of requests at once.
             self._pools[proxy] = self._new_pool(
                 verify=self.tls,
                 proxy=httpx.Proxy(proxy) if proxy else None,

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from stepline.schemas.errors import Refused, TooLateToSend, Unavailable, Uncertain
-from stepline.schemas.support.logs import log, stack
+from stepline.schemas.support import log, stack
 from stepline.schemas.support.secrets import describe_in_code
 
 # Threads start on demand. asyncio's default of a few would queue calls while their time runs.

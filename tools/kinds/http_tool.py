@@ -9,13 +9,13 @@ from urllib.parse import quote, urlencode
 
 import httpx
 
-from stepline.schemas.definitions.app import ToolExecution
-from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.definitions import Tool, ToolExecution
 from stepline.schemas.errors import BrokenContract, JsonError, StepFailed, Uncertain, Violation
 from stepline.schemas.support import exact_json, hosts, secrets, templates
-from stepline.schemas.wire.files import File
+from stepline.schemas.wire import File
 from stepline.tools.downstream.transport import Reply, Transport, build_request
-from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply, closed_shape
+
+from .invoker import Attempt, Invoker, RawReply, closed_shape
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepline.schemas.support.shapes import Shape
+from stepline.schemas.support import Shape
 
 NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 

@@ -15,8 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from stepline.schemas.definitions.sources import McpServer
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.support.logs import log
-from stepline.schemas.support.secrets import brief
+from stepline.schemas.support import brief, log
 
 START_SECONDS = 60
 _MAX_PAGES = 100

@@ -16,24 +16,14 @@ from mcp.types import (
     TextResourceContents,
 )
 
-from stepline.schemas.definitions.app import ToolExecution
-from stepline.schemas.definitions.tool import Tool
-from stepline.schemas.errors import (
-    BrokenContract,
-    DefinitionError,
-    JsonError,
-    ReplyTooLarge,
-    SteplineError,
-    TooLateToSend,
-    Unavailable,
-    Uncertain,
-    Violation,
-)
-from stepline.schemas.support import exact_json, shapes
-from stepline.schemas.support.secrets import brief, describe
-from stepline.schemas.wire.files import SIGNATURES, File
-from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply, closed_shape
-from stepline.tools.kinds.mcp_servers import Connector
+from stepline.schemas import errors
+from stepline.schemas.definitions import Tool, ToolExecution
+from stepline.schemas.support import brief, describe, exact_json, shapes
+from stepline.schemas.wire import File
+from stepline.schemas.wire.files import SIGNATURES
+
+from .invoker import Attempt, Invoker, RawReply, closed_shape
+from .mcp_servers import Connector
 
 
 class McpTool(Invoker):
@@ -57,19 +47,21 @@ class McpTool(Invoker):
         try:
             listed = await self._connector.tools()
         except Exception as error:
-            raise SteplineError(
+            raise errors.SteplineError(
                 f"{server} cannot list its tools: {describe(_innermost(error))}. Check "
                 "mcp_servers, or give the tool its 'parameters' so that no list is needed."
             ) from None
         if self._name not in listed:
             nearest = difflib.get_close_matches(self._name, listed, n=5, cutoff=0)
-            raise DefinitionError(
+            raise errors.DefinitionError(
                 f"{server} has no tool '{self._name}'. It has: {', '.join(nearest)}."
             )
         try:
             shapes.check_schema(listed[self._name].input_schema)
         except ValueError as error:
-            raise DefinitionError(f"{server} describes '{self._name}' wrongly: {error}") from None
+            raise errors.DefinitionError(
+                f"{server} describes '{self._name}' wrongly: {error}"
+            ) from None
         self.description = listed[self._name].description or ""
         self._take(listed[self._name].input_schema)
 
@@ -113,17 +105,19 @@ class McpTool(Invoker):
         if result.is_error:
             # No contract covers the error's text.
             detail = f": {brief(text)}" if self._tool.is_unchecked else ""
-            raise Uncertain(f"it reported an error{detail}", retry=False, own=True)
+            raise errors.Uncertain(f"it reported an error{detail}", retry=False, own=True)
         if not text and result.structured_content is None and any(_files_in(result)):
             return None
         structured = result.structured_content is not None and self._tool.reply == "json"
         try:
             content = exact_json.dumps(result.structured_content if structured else text)
             if len(content) > (limit := self._execution.max_reply_bytes):
-                raise ReplyTooLarge(limit)
+                raise errors.ReplyTooLarge(limit)
             return exact_json.loads(content if structured or self._tool.reply != "json" else text)
-        except JsonError:
-            raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None
+        except errors.JsonError:
+            raise errors.BrokenContract(
+                errors.Violation("", "JSON, unless `reply: text`", "not JSON")
+            ) from None
 
 
 def _files_in(result: CallToolResult) -> Iterator[File]:
@@ -142,7 +136,9 @@ def _decoded(encoded: str, media_type: str | None, name: str) -> File:
     try:
         return File(data=base64.b64decode(encoded), name=name, media_type=media_type or "")
     except ValueError:
-        raise BrokenContract(Violation("", "a file in base64", "other text")) from None
+        raise errors.BrokenContract(
+            errors.Violation("", "a file in base64", "other text")
+        ) from None
 
 
 def _innermost(error: BaseException) -> BaseException:
@@ -150,11 +146,11 @@ def _innermost(error: BaseException) -> BaseException:
 
 
 def _without_result(error: BaseException, sent: bool, responses: list[httpx2.Response]) -> RawReply:
-    if isinstance(error, TooLateToSend):
+    if isinstance(error, errors.TooLateToSend):
         raise error
     last = responses[-1] if responses else None
     if last is not None and last.status_code in (401, 402, 403, 429):
         return RawReply(None, last.status_code, last.headers)
     if not sent:
-        raise Unavailable(f"cannot reach its MCP server: {describe(error)}")
-    raise Uncertain(f"its MCP server gave no result ({type(error).__name__})")
+        raise errors.Unavailable(f"cannot reach its MCP server: {describe(error)}")
+    raise errors.Uncertain(f"its MCP server gave no result ({type(error).__name__})")

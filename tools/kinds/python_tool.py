@@ -6,12 +6,12 @@ from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
-from stepline.schemas.definitions.tool import Tool
+from stepline.schemas.definitions import Tool
 from stepline.schemas.errors import BrokenContract, DefinitionError, JsonError, Uncertain, Violation
-from stepline.schemas.support import exact_json
-from stepline.schemas.support.shapes import Shape
-from stepline.tools.kinds.functions import call_function
-from stepline.tools.kinds.invoker import Attempt, CallContext, Invoker, RawReply
+from stepline.schemas.support import Shape, exact_json
+
+from .functions import call_function
+from .invoker import Attempt, CallContext, Invoker, RawReply
 
 
 class PythonTool(Invoker):

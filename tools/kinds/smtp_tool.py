@@ -9,13 +9,13 @@ from typing import Any
 
 import aiosmtplib
 
+from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.access import Basic
-from stepline.schemas.definitions.app import ToolExecution
 from stepline.schemas.definitions.sources import Smtp
 from stepline.schemas.errors import Refused, Unavailable, Uncertain
-from stepline.schemas.support import hosts
-from stepline.schemas.support.secrets import describe
-from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply, closed_shape
+from stepline.schemas.support import describe, hosts
+
+from .invoker import Attempt, Invoker, RawReply, closed_shape
 
 _ADDRESS = re.compile(r"[A-Za-z0-9!#$&'*+/=?^_`{|}~.-]{1,64}@[A-Za-z0-9.-]{1,255}")
 _MESSAGE_ID = re.compile(r"<?([!-;=?-~]{1,900})>?")

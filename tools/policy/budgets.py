@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from stepline.schemas.definitions import Model
 from stepline.schemas.definitions.limits import Budget
-from stepline.schemas.definitions.model import Model
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.support import clock
-from stepline.schemas.wire import task_ids
-from stepline.schemas.wire.events import Event
-from stepline.state.runs.run import Run
+from stepline.schemas.wire import Event, task_ids
+from stepline.state.journal.entries import Asked
+from stepline.state.runs import Run
 from stepline.tools import questions
 
 _DAY_MS = 86_400_000
@@ -65,12 +65,12 @@ class Spending:
         whose = f"task type '{budget.task_type}'" if budget.task_type else "agent"
         reason = f"The {whose} has used {figures} today. Approve to let this task go on."
         midnight = (journal.now_ms() // _DAY_MS + 1) * _DAY_MS
-        await questions.record(run, path, midnight, kind="budget", reason=reason)
+        await questions.ask(run, Asked(path=path, kind="budget", reason=reason), midnight)
         _, decision = await questions.answer(
             run, path, "over budget; see `stepline approvals list`"
         )
-        if decision and not decision["approved"]:
-            raise StepFailed(f"{decision['by']} refused to exceed the budget.", cause="over_budget")
+        if decision and not decision.approved:
+            raise StepFailed(f"{decision.by} refused to exceed the budget.", cause="over_budget")
 
 
 def _counter(budget: Budget, unit: str) -> str:

@@ -4,24 +4,24 @@ from typing import Any
 
 from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
 from stepline.schemas.support import exact_json, expressions
-from stepline.state.journal.entries import Entry, root_of
-from stepline.state.journal.journal import UNCONFIRMED, VIOLATION, Journal
+from stepline.state.journal import Journal
+from stepline.state.journal.entries import UNCONFIRMED, VIOLATION, CallFailure, Failure, root_of
 from stepline.tools.calls import Call, ReadyTool
 
 
-def first_unconfirmed(journal: Journal) -> Entry | None:
+def first_unconfirmed(journal: Journal) -> Failure | None:
     """The first reply that the task needed and could not confirm."""
-    for entry in journal:
-        failed = entry.kind == "failure" and entry.value["cause"] in (UNCONFIRMED, VIOLATION)
-        if failed and not entry.value.get("optional"):
-            return entry
+    for failure in journal.all(Failure):
+        is_optional = isinstance(failure, CallFailure) and failure.optional
+        if failure.cause in (UNCONFIRMED, VIOLATION) and not is_optional:
+            return failure
     return None
 
 
 def refuse_write_on_unconfirmed_data(call: Call) -> None:
-    if failure := first_unconfirmed(call.run.journal):
+    if isinstance(failure := first_unconfirmed(call.run.journal), CallFailure):
         raise StepFailed(
-            f"Nothing was sent, because the reply of {failure.value['tool']} was not confirmed.",
+            f"Nothing was sent, because the reply of {failure.tool} was not confirmed.",
             cause="writes_blocked",
         )
 
@@ -60,7 +60,7 @@ def refuse_repeat(call: Call, tool: ReadyTool, earlier: list[str], window_second
     turn = journal.get(root_of(call.path))
     for path in reversed(earlier if window_seconds else []):
         entry = journal.get(path)
-        if entry and entry.value.get("cause") in ("repeated_call", "missing_prerequisite"):
+        if isinstance(entry, Failure) and entry.cause in ("repeated_call", "missing_prerequisite"):
             continue
         if entry and turn and turn.at - entry.at >= window_seconds * 1000:
             return

@@ -1,8 +1,7 @@
 """Shares a read's checked result among tasks of the same user and tenant, for a short time."""
 
-from typing import Any
-
 from stepline.schemas.support import exact_json, expressions
+from stepline.state.journal.entries import Result
 from stepline.tools.calls import Call, ReadyTool
 
 
@@ -20,19 +19,19 @@ def _name(call: Call, tool: ReadyTool) -> str:
     return "cache:" + exact_json.digest(*parts)[:32]
 
 
-async def get(call: Call, tool: ReadyTool) -> dict[str, Any] | None:
+async def get(call: Call, tool: ReadyTool) -> Result | None:
     journal = call.run.journal
     if not tool.definition.cache or journal.has_written:
         return None
     stored = await journal.store.get(_name(call, tool))
     if stored is None:
         return None
-    return dict(exact_json.loads(stored, max_depth=exact_json.ENVELOPE_DEPTH), cached=True)
+    return Result(**exact_json.load_stored(stored), cached=True)
 
 
-async def put(call: Call, tool: ReadyTool, result: dict[str, Any]) -> None:
+async def put(call: Call, tool: ReadyTool, result: Result) -> None:
     if seconds := tool.definition.cache:
         store, name = call.run.journal.store, _name(call, tool)
         await store.swap(
-            name, await store.get(name), exact_json.dumps(result), int(seconds * 1000) or 1
+            name, await store.get(name), exact_json.dumps(result.given()), int(seconds * 1000) or 1
         )

@@ -5,18 +5,11 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from stepline.schemas.definitions.app import ToolExecution
-from stepline.schemas.errors import (
-    BrokenContract,
-    RefusedByServer,
-    ReplyTooLarge,
-    StepFailed,
-    Uncertain,
-)
+from stepline.schemas import errors
+from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.support import hosts
-from stepline.schemas.wire import files
-from stepline.schemas.wire.files import File
-from stepline.state.runs.run import Run
+from stepline.schemas.wire import File, files
+from stepline.state.runs import Run
 from stepline.tools.downstream.breaker import CircuitBreaker
 from stepline.tools.downstream.statuses import check_status
 from stepline.tools.downstream.transport import Reply, Transport, build_request
@@ -39,19 +32,19 @@ class Downloads:
             url = httpx.URL(hosts.check_url(link))
         except ValueError:
             reason = "A file's address is neither a data: URI nor a URL with http or https."
-            raise StepFailed(reason, cause=UNAVAILABLE) from None
+            raise errors.StepFailed(reason, cause=UNAVAILABLE) from None
         # A link's query is often what grants access to it, so messages leave it out.
         server = url.netloc.decode()
         if url not in self.allowed or url.userinfo:
             reason = f"A file is at {server}, which allowed_hosts does not cover, or needs a login."
-            raise StepFailed(reason, cause="host_not_allowed")
+            raise errors.StepFailed(reason, cause="host_not_allowed")
         if server not in self._servers:
             self._servers[server] = CircuitBreaker(f"files at {server}", self.execution)
         try:
             return await self._servers[server].call(run, path, lambda: self._attempt(url))
-        except (RefusedByServer, Uncertain) as error:
+        except (errors.RefusedByServer, errors.Uncertain) as error:
             reason = f"The file {server}{url.path[:200]} cannot be fetched: {error}"
-            raise StepFailed(reason, cause=UNAVAILABLE) from None
+            raise errors.StepFailed(reason, cause=UNAVAILABLE) from None
 
     async def _attempt(self, link: httpx.URL) -> File:
         async def send(url: httpx.URL) -> Reply:
@@ -62,17 +55,19 @@ class Downloads:
         try:
             reply, url = await following_redirects(send, link, self.allowed)
             if reply.status in (401, 402):  # No credential was sent, so no wait would help.
-                raise RefusedByServer(reply.status)
+                raise errors.RefusedByServer(reply.status)
             check_status(reply.status, reply.headers)
-        except ReplyTooLarge:
+        except errors.ReplyTooLarge:
             raise files.too_large(link.path.rpartition("/")[2]) from None
-        except BrokenContract as error:
-            raise Uncertain(str(error)) from None
+        except errors.BrokenContract as error:
+            raise errors.Uncertain(str(error)) from None
         file = file_in(reply, url)
         promised = mimetypes.guess_type(link.path)[0]
         is_page = file.media_type == "text/html" and promised != "text/html"
         is_text = promised in files.SIGNATURES and file.media_type not in files.SIGNATURES
         if is_page or is_text or not file.data:
             instead = "a web page" if is_page else "other content" if file.data else "nothing"
-            raise Uncertain(f"{instead} came in its place, as from a login", retry=False, own=True)
+            raise errors.Uncertain(
+                f"{instead} came in its place, as from a login", retry=False, own=True
+            )
         return file

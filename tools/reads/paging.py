@@ -6,31 +6,34 @@ from urllib.parse import urljoin
 
 import httpx
 
-from stepline.schemas.definitions.records import NextPage, Records
+from stepline.schemas.definitions import Records
+from stepline.schemas.definitions.records import NextPage
 from stepline.schemas.errors import BrokenContract, ExpressionError, RecordsLost, Violation
 from stepline.schemas.support import expressions, secrets
+from stepline.state.journal.entries import Page, Result, Source
 from stepline.tools.calls import Call, ReadyTool
 from stepline.tools.contracts.check import MISSING, find
 from stepline.tools.kinds.invoker import RawReply
-from stepline.tools.reads import record_lists
 
-Page = dict[str, Any]
+from . import record_lists
+
 Request = Callable[[str, Callable[[RawReply], Page], dict[str, Any]], Awaitable[Page]]
 
 
-async def read_all(call: Call, tool: ReadyTool, records: Records, request: Request) -> Page:
+async def read_all(call: Call, tool: ReadyTool, records: Records, request: Request) -> Result:
     run, tally = call.run, _Tally(call, records)
     place: dict[str, Any] | None = _first_place(records.next)
     while place is not None:
         # A retried task starts over, since the pages that it has are the ones that did not add up.
         path = f"{call.path}/page{run.journal.generation}.{tally.pages + 1}"
-        entry = run.journal.get(path)
+        entry = run.journal.find(path, Page)
         if entry is None:
-            await run.checkpoint()
+            await run.activity.checkpoint()
             page = await request(path, lambda reply: _read_page(call, tool, records, reply), place)
-            entry = await run.record(path, "page", page)
+            page.path = path
+            entry = await run.record(page)
         try:
-            place = tally.add(entry.value)
+            place = tally.add(entry)
         except RecordsLost as error:
             await tool.drift.note_violation(run, call.event, error)
             raise
@@ -47,21 +50,22 @@ def _read_page(call: Call, tool: ReadyTool, records: Records, reply: RawReply) -
     variables = call.variables()
     edition, body = tool.contract.open(reply, variables, is_page=True)
     items, ids = record_lists.read(records, body)
-    page: Page = {"records": [], "ids": ids, "total": record_lists.total(records, body)}
+    page = Page(records=[], ids=ids, total=record_lists.total(records, body))
     if records.total_header:
         stated = reply.headers.get(records.total_header.lower(), "")
         if not (stated.isascii() and stated.isdecimal() and len(stated) < 19):
             raise BrokenContract(Violation(f"header {records.total_header}", "a count", "none"))
-        page["total"] = int(stated)
+        page.total = int(stated)
     for record_id, item in zip(ids, items, strict=True):
         try:
-            page["records"].append(edition.apply(item, variables, f"{records.items}/*"))
+            page.records.append(edition.apply(item, variables, f"{records.items}/*"))
         except BrokenContract as error:
             details = {"hop": "contract", "at_source": len(ids), "ids": [record_id]}
             raise RecordsLost(*error.violations, **details) from None
     if call.agent.capture:
-        page["reply"] = call.screen.keeping_ids(body, set(ids))
-    return page | {"next": _next_in(records.next, reply, body)}
+        page.reply = call.screen.keeping_ids(body, set(ids))
+    page.next = _next_in(records.next, reply, body)
+    return page
 
 
 def _next_in(turn: NextPage | None, reply: RawReply, body: Any) -> Any:
@@ -93,21 +97,21 @@ class _Tally:
 
     def add(self, page: Page) -> dict[str, Any] | None:
         self.pages += 1
-        records, ids = self._records, page["ids"]
+        records, ids = self._records, page.ids
         repeated = record_lists.repeated(ids, self._found)
         if ids and len(repeated) == len(ids):
             raise self._lost("a new page", "a repeated page", repeated)
         if repeated:
             raise self._lost("each ID once", "a duplicate ID", repeated)
-        if self.pages > 1 and page["total"] != self._total:
+        if self.pages > 1 and page.total != self._total:
             raise self._lost("one total on all pages", "a total that changes")
-        self._total = page["total"]
-        self._found.update(zip(ids, page["records"], strict=True))
+        self._total = page.total
+        self._found.update(zip(ids, page.records, strict=True))
 
         place = self._next_place(page)
         if records.limit and len(self._found) >= records.limit:
             count = max(len(self._found), self._total or 0)
-            self._more = count > records.limit or page["next"] is not None
+            self._more = count > records.limit or page.next is not None
             # Without a total, only the next page can tell whether a full one was the last.
             if self._more or place is None:
                 return None
@@ -120,19 +124,19 @@ class _Tally:
     def _next_place(self, page: Page) -> dict[str, Any] | None:
         turn = self._records.next
         if turn and turn.style in ("page", "offset"):
-            if not page["ids"] or (self._total is not None and len(self._found) >= self._total):
+            if not page.ids or (self._total is not None and len(self._found) >= self._total):
                 return None
             number = turn.first + self.pages if turn.style == "page" else len(self._found)
             return {"page": {turn.parameter: number}}
-        if turn is None or page["next"] is None:
+        if turn is None or page.next is None:
             return None
-        if page["next"] in self._cursors:
+        if page.next in self._cursors:
             raise self._lost("a new cursor", "a repeated cursor")
-        self._cursors.append(page["next"])
+        self._cursors.append(page.next)
         if turn.style == "cursor":
-            return {"page": {turn.parameter: page["next"]}}
+            return {"page": {turn.parameter: page.next}}
         try:
-            self._link = urljoin(self._link, page["next"])
+            self._link = urljoin(self._link, page.next)
         except ValueError:
             raise self._lost("a link to the next page", "no URL") from None
         return {"url": self._link}
@@ -163,15 +167,19 @@ class _Tally:
             at_source=len(self._found),
             expected=self._total if count is None else count,
             ids=ids or [],
-            **self._asked(),
+            pages=self.pages,
+            identity=self._call.event.identity.to_json(),
+            parameters=self._call.arguments,
         )
 
-    def _asked(self) -> dict[str, Any]:
-        identity = self._call.event.identity.to_json()
-        return {"pages": self.pages, "identity": identity, "parameters": self._call.arguments}
-
-    def result(self) -> Page:
-        ids = list(self._found)[: self._records.limit]
-        source = {"ids": ids, "total": self._total, "more": self._more} | self._asked()
-        source["is_counted"] = self._total is not None or self._records.expected is not None
-        return {"data": [self._found[record_id] for record_id in ids], "source": source}
+    def result(self) -> Result:
+        source = Source(
+            ids=list(self._found)[: self._records.limit],
+            total=self._total,
+            more=self._more,
+            pages=self.pages,
+            identity=self._call.event.identity.to_json(),
+            parameters=self._call.arguments,
+            is_counted=self._total is not None or self._records.expected is not None,
+        )
+        return Result(data=[self._found[record_id] for record_id in source["ids"]], source=source)

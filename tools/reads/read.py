@@ -8,18 +8,19 @@ from stepline.schemas.definitions.tool import Approval
 from stepline.schemas.errors import BrokenContract, Violation
 from stepline.schemas.support import exact_json
 from stepline.schemas.wire import files
+from stepline.state.journal.entries import Asked, Result
 from stepline.tools import questions
 from stepline.tools.calls import Call, ReadyTool
 from stepline.tools.contracts.check import with_files
 from stepline.tools.downstream import attempts
 from stepline.tools.kinds.invoker import RawReply
-from stepline.tools.reads import cache, paging
+
+from . import cache, paging
 
 T = TypeVar("T")
 
 
-async def read(call: Call, tool: ReadyTool) -> dict[str, Any]:
-    """The result to journal: `data`, and notes on how it came about."""
+async def read(call: Call, tool: ReadyTool) -> Result:
     tool.check(call.arguments)
     question = f"{call.path}/confirmation{call.run.journal.generation}"
     if not call.run.journal.get(question):
@@ -30,17 +31,17 @@ async def read(call: Call, tool: ReadyTool) -> dict[str, Any]:
         except BrokenContract as error:
             if not (tool.definition.contract and tool.definition.contract.on_failure == "ask"):
                 raise
-            result, doubts = {"data": None}, error.violations
+            result, doubts = Result(data=None), error.violations
         if not doubts:
             await cache.put(call, tool, result)
             return result
-        await _ask(call, tool, question, result["data"], doubts)
+        await _ask(call, tool, question, result.data, doubts)
     return await _confirmed(call, question)
 
 
 async def fetch(
     call: Call, tool: ReadyTool, *, url: str | None = None, retry: bool = True
-) -> tuple[dict[str, Any], list[Violation]]:
+) -> tuple[Result, list[Violation]]:
     """The result, and the broken rules that a person may overrule."""
 
     async def request(path: str, check: Callable[[RawReply], T], place: dict[str, Any]) -> T:
@@ -55,13 +56,13 @@ async def fetch(
 
         return await (tool.breaker.call(call.run, path, attempt) if retry else attempt())
 
-    def check_whole(reply: RawReply) -> tuple[dict[str, Any], list[Violation]]:
+    def check_whole(reply: RawReply) -> tuple[Result, list[Violation]]:
         variables = call.variables()
         edition, body = tool.contract.open(reply, variables)
-        result = {"data": with_files(edition.apply(body, variables), reply)}
-        if files.may_be_in(result):  # One that is too large must not reach the journal.
-            files.replace_files(result, files.opened)
-        return result, edition.broken_rules(body, variables, "ask")
+        data = with_files(edition.apply(body, variables), reply)
+        if files.may_be_in(data):  # One that is too large must not reach the journal.
+            files.replace_files(data, files.opened)
+        return Result(data=data), edition.broken_rules(body, variables, "ask")
 
     if tool.definition.records:
         return await paging.read_all(call, tool, tool.definition.records, request), []
@@ -69,22 +70,19 @@ async def fetch(
 
 
 async def _ask(call: Call, tool: ReadyTool, path: str, data: Any, doubts: list[Violation]) -> None:
-    await questions.record(
-        call.run,
-        path,
+    reason = f"The reply could not be confirmed: {BrokenContract(*doubts)}."
+    schema = tool.contract.result_schema
+    await call.ask(
+        Asked(path=path, kind="confirmation", data=data, reason=reason, answer_schema=schema),
         call.run.journal.now_ms() + int(Approval().expires_seconds * 1000),
-        **call.as_question(),
-        kind="confirmation",
-        data=data,
-        reason=f"The reply could not be confirmed: {BrokenContract(*doubts)}.",
-        answer_schema=tool.contract.result_schema,
     )
 
 
-async def _confirmed(call: Call, path: str) -> dict[str, Any]:
+async def _confirmed(call: Call, path: str) -> Result:
     why = f"the reply of {call.name} needs confirming; see `stepline approvals list`"
     asked, decision = await questions.answer(call.run, path, why)
-    if not (decision and decision["approved"]):
+    if not (decision and decision.approved):
         actual = "a rejection" if decision else "no answer in time"
         raise BrokenContract(Violation("", "a person's confirmation", actual))
-    return {"data": decision.get("data", asked["data"]), "confirmed_by": decision["by"]}
+    data = decision.data if "data" in decision.model_fields_set else asked.data
+    return Result(data=data, confirmed_by=decision.by)

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
-from stepline.schemas.definitions.records import RecordList
+from stepline.schemas.definitions import RecordList
 from stepline.schemas.errors import BrokenContract, Violation
 from stepline.schemas.support.shapes import json_type
 from stepline.tools.contracts.check import require

@@ -6,6 +6,7 @@ from stepline.schemas.definitions.tool import Approval
 from stepline.schemas.errors import ExpressionError, StepFailed
 from stepline.schemas.support import expressions
 from stepline.schemas.wire import task_ids
+from stepline.state.journal.entries import Answered, Asked
 from stepline.state.redis.meters import Window
 from stepline.tools import questions, recording
 from stepline.tools.calls import Call, ReadyTool
@@ -22,8 +23,8 @@ async def approved_arguments(call: Call, tool: ReadyTool) -> Any:
     # A retried task keeps an approval, but asks again after a rejection or an expiry.
     for generation in range(1, journal.generation + 1):
         path = f"{call.path}/approval{generation}"
-        earlier = journal.get(f"{path}/answer")
-        if earlier and earlier.value and earlier.value["approved"]:
+        earlier = journal.find(f"{path}/answer", Answered)
+        if earlier and earlier.decision and earlier.decision.approved:
             break
 
     # A request that was made stands, even if today's definition would not have made it.
@@ -41,10 +42,10 @@ async def approved_arguments(call: Call, tool: ReadyTool) -> Any:
     asked, decision = await questions.answer(call.run, path, why)
     if decision is None:
         raise StepFailed("Nobody approved the call in time; it was not sent.", cause="expired")
-    if not decision["approved"]:
-        reason = decision.get("reason") or "no reason was given"
+    if not decision.approved:
+        reason = decision.reason or "no reason was given"
         raise StepFailed(f"A person rejected the call: {reason}", cause="rejected")
-    return decision.get("arguments", asked["arguments"])
+    return asked.arguments if decision.arguments is None else decision.arguments
 
 
 async def _ask(call: Call, tool: ReadyTool, path: str, reason: str) -> None:
@@ -54,15 +55,12 @@ async def _ask(call: Call, tool: ReadyTool, path: str, reason: str) -> None:
         name: {"const": call.arguments[name]} if name in call.arguments else False
         for name in tool.definition.bind
     }
-    await questions.record(
-        call.run,
-        path,
+    schema = schema | {"properties": schema.get("properties", {}) | bound}
+    await call.ask(
+        Asked(
+            path=path, kind="approval", reason=reason, group=approval.group, answer_schema=schema
+        ),
         call.run.journal.now_ms() + int(approval.expires_seconds * 1000),
-        **call.as_question(),
-        kind="approval",
-        reason=reason,
-        group=approval.group,
-        answer_schema=schema | {"properties": schema.get("properties", {}) | bound},
     )
 
 

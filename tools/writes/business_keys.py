@@ -4,13 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
-from stepline.schemas.support import clock, exact_json, expressions
-from stepline.schemas.support.expressions import Expression
-from stepline.state.journal.entries import Entry
-from stepline.state.runs.run import Wait
-from stepline.state.store import UNFINISHED, Store, StoredTask
+from stepline.schemas.support import Expression, clock, exact_json, expressions
+from stepline.state.journal.entries import (
+    Doubt,
+    Entry,
+    Failure,
+    Intent,
+    KeyHolder,
+    Replayed,
+    Result,
+)
+from stepline.state.runs import Wait
+from stepline.state.store import UNFINISHED, Store
 from stepline.tools.calls import Call
-from stepline.tools.writes.intents import Intents
+
+from .intents import Intents
 
 _CHECK_RUNNING_HOLDER_MS = 500
 _CHECK_WAITING_HOLDER_MS = 5000
@@ -38,35 +46,33 @@ def _one_spelling(value: Any) -> Any:
 
 async def restore(store: Store, task_id: str, entries: Sequence[Entry]) -> None:
     """Store again the keys that a journal shows as held or used. A result outranks a holder."""
-    writes: dict[tuple[str, str], tuple[Entry, Entry | None]] = {}
+    writes: dict[tuple[str, str], tuple[Intent, Entry | None]] = {}
     keys: dict[str, str] = {}
     for entry in entries:
         path = entry.path.removesuffix("/job")
-        if entry.kind == "intent" and entry.value.get("business_key"):
-            path = entry.path.rpartition("/")[0]
-            keys[path] = entry.value["key"]
-            writes[path, keys[path]] = (entry, None)
-        elif entry.kind in ("tool", "page", "failure") and path in keys:
+        if isinstance(entry, Intent) and entry.business_key:
+            keys[entry.parent] = entry.key
+            writes[entry.parent, entry.key] = (entry, None)
+        elif isinstance(entry, Result | Failure) and path in keys:
             key = keys.pop(path)
             writes[path, key] = (writes[path, key][0], entry)
-        elif entry.kind == "replay":
+        elif isinstance(entry, Replayed):
             keys.clear()
     for (path, key), (intent, result) in writes.items():
-        name, state = f"write:{key}", {"task_id": task_id, "step": path}
+        name, state = f"write:{key}", KeyHolder(task_id=task_id, step=path)
         current = await store.get(name)
         if result is None and current is None:
-            arguments = intent.value.get("inherited", intent.value)["arguments"]
-            await store.swap(name, None, exact_json.dumps(state | {"arguments": arguments}))
-        elif result and result.kind != "failure":
-            left_ms = result.at + int(intent.value["business_key"] * 1000) - clock.now_ms()
-            if left_ms > 0:
-                done = exact_json.dumps(state | {"data": result.value["data"]})
-                await store.swap(name, current, done, left_ms)
+            state["arguments"] = (
+                intent.inherited["arguments"] if intent.inherited else intent.arguments
+            )
+            await store.swap(name, None, exact_json.dumps(state))
+        elif isinstance(result, Result):
+            state["data"] = result.data
+            if (left_ms := result.at + int(intent.business_key * 1000) - clock.now_ms()) > 0:
+                await store.swap(name, current, exact_json.dumps(state), left_ms)
 
 
 class BusinessKey:
-    """The shared value names its holder, with the `arguments` being sent or the `data` got."""
-
     def __init__(self, call: Call, key: str, seconds: float) -> None:
         self._call = call
         self._seconds = seconds
@@ -76,11 +82,11 @@ class BusinessKey:
         self._holder = {"task_id": call.event.task_id, "step": call.path}
         self._held: bytes | None = None
 
-    async def earlier_result(self) -> dict[str, Any] | None:
+    async def earlier_result(self) -> Result | None:
         """The result of the write that used this key. Parks while another task holds it."""
         return self._result_in((await self._read_when_free())[1])
 
-    async def reserve(self, intents: Intents) -> dict[str, Any] | None:
+    async def reserve(self, intents: Intents) -> Result | None:
         """Hold the key for this call, or return the result of the write that used it."""
         while True:
             current, state = await self._read_when_free()
@@ -106,53 +112,45 @@ class BusinessKey:
         if self._held:
             await self._store.swap(self._name, self._held, None)
 
-    def _is_ours(self, state: dict[str, Any]) -> bool:
-        return all(state[name] == value for name, value in self._holder.items())
+    def _is_ours(self, state: KeyHolder) -> bool:
+        return all(state.get(name) == value for name, value in self._holder.items())
 
-    def _result_in(self, state: dict[str, Any]) -> dict[str, Any] | None:
+    def _result_in(self, state: KeyHolder) -> Result | None:
         if "data" not in state:
             return None
-        return {"data": state["data"]} | (
-            {} if self._is_ours(state) else {"done_by": state["task_id"]}
-        )
+        if self._is_ours(state):
+            return Result(data=state["data"])
+        return Result(data=state["data"], done_by=state["task_id"])
 
-    async def _read_when_free(self) -> tuple[bytes | None, dict[str, Any]]:
+    async def _read_when_free(self) -> tuple[bytes | None, KeyHolder]:
         """The stored value and its meaning, unless another unfinished task holds the key."""
         current = await self._store.get(self._name)
-        state = exact_json.loads(current or b"{}", max_depth=exact_json.ENVELOPE_DEPTH)
+        state = exact_json.load_stored(current or b"{}")
         if not state or "data" in state or self._is_ours(state):
             return current, state
         task_id = self._call.event.task_id
         ended = self._call.run.journal.get(state["step"]) if state["task_id"] == task_id else None
-        if ended and ended.kind == "failure":  # Its worker died before it could free the key.
+        if isinstance(ended, Failure):  # Its worker died before it could free the key.
             return current, {}
-        holder = await self._store.read(state["task_id"], last_entry=0)
-        if holder and holder.snapshot.status in UNFINISHED and not await self._blocks(holder):
-            running = holder.snapshot.status == "running"
-            delay = _CHECK_RUNNING_HOLDER_MS if running else _CHECK_WAITING_HOLDER_MS
+        # A holder that is queued behind this task could never free the key.
+        if (status := await self._store.status_of(state["task_id"], task_id)) in UNFINISHED:
+            delay = _CHECK_RUNNING_HOLDER_MS if status == "running" else _CHECK_WAITING_HOLDER_MS
             reason = f"task {state['task_id']} holds the business key of {self._call.name}"
-            await self._call.run.park(Wait(reason, self._call.run.journal.now_ms() + delay))
+            await self._call.run.waiting.park(Wait(reason, self._call.run.journal.now_ms() + delay))
         # The holder may have finished properly since the key was read.
         if await self._store.get(self._name) != current:
             return await self._read_when_free()
         return current, state
 
-    async def _blocks(self, holder: StoredTask) -> bool:
-        """Whether the holder is queued behind this task, and so can never free the key."""
-        if holder.snapshot.status != "queued":
-            return False
-        queue = (await self._store.locate(holder.snapshot.task_id)).key_queue
-        return queue[:1] == [self._call.event.task_id]
-
-    async def _inherit_doubt(self, intents: Intents, state: dict[str, Any]) -> None:
+    async def _inherit_doubt(self, intents: Intents, state: KeyHolder) -> None:
         call = self._call
-        details = {
-            "arguments": call.arguments,
-            "key": call.idempotency_key,
-            "send_by": call.run.journal.now_ms() + int(call.execution.send_within_seconds * 1000),
-            "business_key": self._seconds,
-            "inherited": state,
-        }
-        await intents.add(details, self._replicas)
+        intent = Intent(
+            arguments=call.arguments,
+            key=call.idempotency_key,
+            send_by=call.run.journal.now_ms() + int(call.execution.send_within_seconds * 1000),
+            business_key=self._seconds,
+            inherited=state,
+        )
+        await intents.add(intent, self._replicas)
         reason = f"task {state['task_id']} ended while it held the same business key"
-        await intents.mark("doubt", reason)
+        await intents.mark(Doubt, reason)

@@ -1,54 +1,49 @@
 """Finds out whether a write with an unknown result happened: by its lookup, or from a person."""
 
 import dataclasses
-from typing import Any
 
+from stepline.schemas import errors
 from stepline.schemas.definitions.tool import Lookup
-from stepline.schemas.errors import (
-    BrokenContract,
-    ExpressionError,
-    Refused,
-    RefusedByServer,
-    StepFailed,
-    Uncertain,
-)
-from stepline.schemas.support import clock, expressions
-from stepline.schemas.support.secrets import brief
-from stepline.schemas.support.shapes import Shape
-from stepline.state.runs.run import Wait
+from stepline.schemas.support import Shape, brief, clock, expressions
+from stepline.schemas.wire.messages import Decision
+from stepline.state.journal.entries import Absent, Asked, Doubt, Result
+from stepline.state.runs import Wait
 from stepline.tools import questions
 from stepline.tools.calls import Call, ReadyTool
-from stepline.tools.writes.intents import Intents
+
+from .intents import Intents
 
 _LOOKUP_FAULTS = (
-    ExpressionError,
-    StepFailed,
-    Refused,
-    Uncertain,
-    BrokenContract,
+    errors.ExpressionError,
+    errors.StepFailed,
+    errors.Refused,
+    errors.Uncertain,
+    errors.BrokenContract,
     ValueError,
 )
 
 
-async def settle(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[str, Any] | None:
+async def settle(call: Call, tool: ReadyTool | None, intents: Intents) -> Result | None:
     """The write's result if it happened. If it did not, the journal now says so."""
     inherited = intents.inherited
-    sent = (inherited or intents.doubtful[-1].value)["arguments"]
+    sent = inherited["arguments"] if inherited else intents.doubtful[-1].arguments
     result = await _find_out(dataclasses.replace(call, arguments=sent), tool, intents)
-    return result | {"done_by": inherited["task_id"]} if result and inherited else result
+    if result and inherited:
+        result.done_by = inherited["task_id"]
+    return result
 
 
-async def _find_out(call: Call, tool: ReadyTool | None, intents: Intents) -> dict[str, Any] | None:
+async def _find_out(call: Call, tool: ReadyTool | None, intents: Intents) -> Result | None:
     run = call.run
-    doubt = intents.get("doubt") or await intents.mark(
-        "doubt", "its worker stopped mid-call, or Redis lost the result"
+    doubt = intents.get(Doubt) or await intents.mark(
+        Doubt, "its worker stopped mid-call, or Redis lost the result"
     )
     # Until then, a frozen worker may still send it, or a slow server may still apply it.
-    last_chance = max(doubt.at, intents.doubtful[-1].value["send_by"])
+    last_chance = max(doubt.at, intents.doubtful[-1].send_by)
     settled_at = last_chance + int(call.execution.settle_seconds * 1000)
-    reason = f"The result is unknown: {doubt.value['reason']}."
+    reason = f"The result is unknown: {doubt.reason}."
 
-    if tool and tool.definition.lookup and not intents.get("unknown"):
+    if tool and tool.definition.lookup and not run.journal.get(intents.path("unknown")):
         had_settled = run.journal.now_ms() >= settled_at
         try:
             found = await _look_up(call, tool, tool.definition.lookup, intents.path("lookup"))
@@ -59,22 +54,23 @@ async def _find_out(call: Call, tool: ReadyTool | None, intents: Intents) -> dic
                 return found
             if not had_settled:
                 again = f"{call.name} will be looked up again"
-                await run.park(Wait(again, settled_at))
-            await intents.mark("absent", "the lookup did not find it")
+                await run.waiting.park(Wait(again, settled_at))
+            await intents.mark(Absent, "the lookup did not find it")
             return None
 
     answer = await _ask_person(call, tool, intents.path("unknown"), reason, settled_at)
-    if answer["happened"]:
-        return {"data": answer["result"], "confirmed_by": answer["by"]}
-    await run.sleep_until(settled_at, f"{call.name} will be sent again once it has settled")
-    await intents.mark("absent", f"{answer['by']} said that it did not happen")
+    if answer.happened:
+        return Result(data=answer.result, confirmed_by=answer.by)
+    await run.waiting.sleep_until(settled_at, f"{call.name} will be sent again once it has settled")
+    await intents.mark(Absent, f"{answer.by} said that it did not happen")
     return None
 
 
-async def _look_up(call: Call, tool: ReadyTool, lookup: Lookup, path: str) -> dict[str, Any] | None:
+async def _look_up(call: Call, tool: ReadyTool, lookup: Lookup, path: str) -> Result | None:
     try:
-        reply = await call.ask_helper(path, lookup.tool, lookup.arguments, call.variables())
-    except RefusedByServer as refusal:
+        arguments = expressions.evaluate_all(lookup.arguments, call.variables())
+        reply = await call.read_with(call, path, lookup.tool, arguments)
+    except errors.RefusedByServer as refusal:
         if refusal.status == lookup.absent_status:
             return None
         raise
@@ -82,18 +78,15 @@ async def _look_up(call: Call, tool: ReadyTool, lookup: Lookup, path: str) -> di
     if lookup.found and not expressions.holds(lookup.found, variables):
         return None
     result = expressions.evaluate(lookup.result, variables) if lookup.result else reply
-    return {"data": Shape(tool.contract.result_schema).parse(result), "confirmed_by": "lookup"}
+    return Result(data=Shape(tool.contract.result_schema).parse(result), confirmed_by="lookup")
 
 
 async def _ask_person(
     call: Call, tool: ReadyTool | None, path: str, reason: str, settled_at: int
-) -> Any:
+) -> Decision:
     approval = tool.definition.approval if tool else None
-    await questions.record(
-        call.run,
-        path,
-        None,
-        **call.as_question(),
+    question = Asked(
+        path=path,
         kind="unknown_write",
         reason=reason,
         group=approval.group if approval else None,
@@ -101,5 +94,8 @@ async def _ask_person(
         settles_at=clock.to_text(settled_at),
         answer_schema=tool.contract.result_schema if tool else {},
     )
+    await call.ask(question, None)
     why = f"{call.name} may or may not have happened; answer with `stepline tasks resolve`"
-    return (await questions.answer(call.run, path, why))[1]
+    _, decision = await questions.answer(call.run, path, why)
+    assert decision, "this question never expires"
+    return decision

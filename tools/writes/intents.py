@@ -6,10 +6,12 @@ PATH/doubtN    sending is over, and attempts up to N may have had an effect
 PATH/absentN   a lookup or a person found that no attempt up to N had an effect
 """
 
-from typing import Any
+from typing import TypeVar
 
-from stepline.state.journal.entries import Entry
-from stepline.state.journal.journal import Journal
+from stepline.state.journal import Journal
+from stepline.state.journal.entries import Absent, Entry, Finding, Intent, KeyHolder, Unsent
+
+E = TypeVar("E", bound=Entry)
 
 
 class Intents:
@@ -24,17 +26,17 @@ class Intents:
     def path(self, mark: str, number: int | None = None) -> str:
         return f"{self._path}/{mark}{number or self.count}"
 
-    def get(self, mark: str, number: int | None = None) -> Entry | None:
-        return self._journal.get(self.path(mark, number))
+    def get(self, kind: type[E], number: int | None = None) -> E | None:
+        return self._journal.find(self.path(kind.KIND, number), kind)
 
     @property
-    def doubtful(self) -> list[Entry]:
+    def doubtful(self) -> list[Intent]:
         """The attempts that may have had an effect, oldest first."""
         found = []
         for number in range(self.count, 0, -1):
-            if self.get("absent", number):
+            if self.get(Absent, number):
                 break
-            if not self.get("unsent", number) and (intent := self.get("intent", number)):
+            if not self.get(Unsent, number) and (intent := self.get(Intent, number)):
                 found.append(intent)
         return found[::-1]
 
@@ -45,19 +47,19 @@ class Intents:
         return bool(self.doubtful) and not has_result
 
     @property
-    def inherited(self) -> dict[str, Any] | None:
+    def inherited(self) -> KeyHolder | None:
         """The other task and its arguments, if the doubt came with a business key."""
-        return next((intent.value.get("inherited") for intent in self.doubtful[::-1]), None)
+        return next((intent.inherited for intent in self.doubtful[::-1]), None)
 
-    async def add(self, details: dict[str, Any], replicas: int) -> None:
-        path = self.path("intent", self.count + 1)
-        await self._journal.append(path, "intent", details, replicas=replicas)
+    async def add(self, intent: Intent, replicas: int) -> None:
+        intent.path = self.path("intent", self.count + 1)
+        await self._journal.append(intent, replicas=replicas)
 
-    async def mark(self, mark: str, reason: str) -> Entry:
-        return await self._journal.append(self.path(mark), mark, {"reason": reason})
+    async def mark(self, kind: type[Finding], reason: str) -> Finding:
+        return await self._journal.append(kind(path=self.path(kind.KIND), reason=reason))
 
 
 def unknown_writes(journal: Journal) -> list[str]:
     """The paths of writes that may have happened and have no result."""
-    paths = {entry.path.rpartition("/")[0] for entry in journal if entry.kind == "intent"}
+    paths = {intent.parent for intent in journal.all(Intent)}
     return sorted(path for path in paths if Intents(journal, path).unsettled())

@@ -3,23 +3,16 @@
 import time
 from typing import Any
 
-from stepline.schemas.errors import (
-    BrokenContract,
-    Refused,
-    RefusedByServer,
-    StepFailed,
-    TooLateToSend,
-    TryAgain,
-    Unavailable,
-    Uncertain,
-)
-from stepline.schemas.support.secrets import brief
+from stepline.schemas import errors
+from stepline.schemas.support import brief
+from stepline.state.journal.entries import Absent, Doubt, Intent, Result, Unsent
 from stepline.tools.calls import FALLBACK_PATH, Call, ReadyTool
 from stepline.tools.downstream import attempts
 from stepline.tools.policy import gates
-from stepline.tools.writes import approvals, business_keys, doubts
-from stepline.tools.writes.business_keys import BusinessKey
-from stepline.tools.writes.intents import Intents
+
+from . import approvals, business_keys, doubts
+from .business_keys import BusinessKey
+from .intents import Intents
 
 _STILL_IN_PROGRESS = 409
 
@@ -37,7 +30,7 @@ class Write:
         self._business_key: BusinessKey | None = None
         self._proposed = call.arguments
 
-    async def perform(self) -> dict[str, Any]:
+    async def perform(self) -> Result:
         """The write's result. StepFailed and Refused mean that it certainly did not happen."""
         call = self._call
         self._refuse_if_abandoned()
@@ -51,21 +44,24 @@ class Write:
             self._business_key = self._derive_key()
 
         result = await self._until_known()
-        sent = self._tool.without_bound(call.arguments)
-        return result | ({} if sent == self._proposed else {"edited_to": sent})
+        if (sent := self._tool.without_bound(call.arguments)) != self._proposed:
+            result.edited_to = sent
+        return result
 
     def recall(self) -> bool:
         """Take up the arguments and key of the last intent, if there is one."""
-        call, intent = self._call, self._intents.get("intent")
+        call, intent = self._call, self._intents.get(Intent)
         if intent:
-            call.arguments, call.idempotency_key = intent.value["arguments"], intent.value["key"]
-            if seconds := intent.value.get("business_key"):
+            call.arguments, call.idempotency_key = intent.arguments, intent.key
+            if seconds := intent.business_key:
                 self._business_key = BusinessKey(call, call.idempotency_key, seconds)
         return intent is not None
 
     def _refuse_if_abandoned(self) -> None:
         if self._call.run.journal.is_abandoned(self._call.path) and not self._intents.doubtful:
-            raise StepFailed("The handler gave the call up; it was not sent.", cause="abandoned")
+            raise errors.StepFailed(
+                "The handler gave the call up; it was not sent.", cause="abandoned"
+            )
 
     async def free_key(self) -> None:
         """Call once the failure is journaled. Sooner, a new owner might still be sending."""
@@ -79,7 +75,7 @@ class Write:
         self._call.idempotency_key = key
         return BusinessKey(self._call, key, self._definition.business_key_seconds)
 
-    async def _until_known(self) -> dict[str, Any]:
+    async def _until_known(self) -> Result:
         call, intents = self._call, self._intents
         while True:
             if self._business_key and (earlier := await self._business_key.reserve(intents)):
@@ -93,38 +89,36 @@ class Write:
                 data = await self._tool.breaker.call(
                     call.run, call.path, self._send, repeatable=self._definition.idempotent
                 )
-            except (Uncertain, Refused, StepFailed, _CannotResend) as fault:
+            except (errors.Uncertain, errors.Refused, errors.StepFailed, _CannotResend) as fault:
                 if not intents.doubtful:
                     raise
-                await intents.mark("doubt", brief(str(fault)))
+                await intents.mark(Doubt, brief(str(fault)))
             else:
-                return await self._keep({"data": data})
+                return await self._keep(Result(data=data))
 
-    async def _keep(self, result: dict[str, Any]) -> dict[str, Any]:
+    async def _keep(self, result: Result) -> Result:
         if self._business_key:
-            await self._business_key.keep(result["data"])
+            await self._business_key.keep(result.data)
         return result
 
     def _may_resend(self) -> bool:
-        if not self._definition.idempotent or self._intents.get("doubt"):
+        if not self._definition.idempotent or self._intents.get(Doubt):
             return False
         send_within = self._call.execution.send_within_seconds
         latest = self._call.run.journal.now_ms() + send_within * 1000
-        return all(
-            latest < intent.value.get("key_kept_until", 0) for intent in self._intents.doubtful
-        )
+        return all(latest < intent.key_kept_until for intent in self._intents.doubtful)
 
     def _give_up_if_never_applied(self) -> None:
         intents = self._intents
-        absences = sum(bool(intents.get("absent", n)) for n in range(1, intents.count + 1))
+        absences = sum(bool(intents.get(Absent, n)) for n in range(1, intents.count + 1))
         allowed = (self._call.execution.max_retries + 1) * self._call.run.journal.tries
         if absences >= allowed:
-            raise StepFailed(
+            raise errors.StepFailed(
                 f"The call was sent {absences} times and never took effect.", cause="tool_failed"
             )
 
     async def _send(self) -> Any:
-        await self._call.run.checkpoint()
+        await self._call.run.activity.checkpoint()
         async with attempts.prepared(self._call, self._tool) as attempt:
             self._refuse_if_abandoned()
             resending = bool(self._intents.doubtful)
@@ -135,37 +129,43 @@ class Write:
             self._tool.check(self._call.arguments)
             try:
                 return await self._attempt(attempt)
-            except TooLateToSend:
-                await self._intents.mark("unsent", "its send-by time had passed")
-                raise TryAgain from None
-            except (Unavailable, Refused) as fault:
-                await self._intents.mark("unsent", brief(str(fault)))
-                status = fault.status if isinstance(fault, RefusedByServer) else None
+            except errors.TooLateToSend:
+                await self._intents.mark(Unsent, "its send-by time had passed")
+                raise errors.TryAgain from None
+            except (errors.Unavailable, errors.Refused) as fault:
+                await self._intents.mark(Unsent, brief(str(fault)))
+                status = fault.status if isinstance(fault, errors.RefusedByServer) else None
                 if resending and status == _STILL_IN_PROGRESS:
-                    raise Uncertain("the server is still working on the first attempt") from None
+                    raise errors.Uncertain(
+                        "the server is still working on the first attempt"
+                    ) from None
                 raise
-            except BrokenContract as fault:
+            except errors.BrokenContract as fault:
                 # A reply can be garbled on its way; a function's result cannot.
                 retry = self._definition.http is not None
-                raise Uncertain(f"the reply broke its contract: {fault}", retry=retry) from None
+                raise errors.Uncertain(
+                    f"the reply broke its contract: {fault}", retry=retry
+                ) from None
 
     async def _attempt(self, attempt: attempts.ReadyAttempt) -> Any:
         call, journal = self._call, self._call.run.journal
         send_within = call.execution.send_within_seconds
         now, deadline = journal.now_ms(), time.monotonic() + send_within
         send_by = now + int(send_within * 1000)
-        details = call.as_question() | {"key": call.idempotency_key, "send_by": send_by}
+        intent = Intent(arguments=call.arguments, key=call.idempotency_key, send_by=send_by)
+        intent.tool, intent.round = call.name, call.round
         if self._definition.idempotent:
-            details["key_kept_until"] = now + int(self._definition.idempotent_for_seconds * 1000)
+            intent.key_kept_until = now + int(self._definition.idempotent_for_seconds * 1000)
         if self._business_key:
-            details["business_key"] = self._definition.business_key_seconds
-        await self._intents.add(details, call.execution.wait_for_replicas)
-        await journal.secure()
+            intent.business_key = self._definition.business_key_seconds
+        await self._intents.add(intent, call.execution.wait_for_replicas)
+        await journal.attest()
+        await call.run.back_up()
 
         def last_check() -> None:
             # The wall clock can be set back, and the monotonic one stops while a host sleeps.
             if time.monotonic() > deadline or journal.now_ms() > send_by:
-                raise TooLateToSend
+                raise errors.TooLateToSend
 
         contract = self._tool.contract
         return await attempt.send(

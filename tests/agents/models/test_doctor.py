@@ -6,7 +6,6 @@ from stepline import App
 from stepline.agents.program import Program
 from stepline.operators import model_checks
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.downstream.transport import Transport
 from tests.agents.models.stand_ins import ROUTES, serve
 from tests.support.apps import model_app, read_tool
 from tests.support.world import says, status
@@ -17,8 +16,8 @@ ANSWER = {"type": "object", "properties": {"urgent": {"type": "boolean"}}}
 async def remarks(world, model=None):
     tools = {"stock": read_tool(world, "stock")}
     app = App(**model_app(world, tools, model, output_schema=ANSWER))
-    async with contextlib.aclosing(Transport()) as transport:
-        program = Program(Catalogue(app, transport), "a")
+    async with contextlib.aclosing(Catalogue(app)) as catalogue:
+        program = Program(catalogue, "a")
         return [remark async for remark in model_checks.check(program, program.models[0])]
 
 

@@ -11,8 +11,8 @@ from stepline.schemas.errors import OwnershipLost
 from stepline.schemas.wire.events import Event
 from stepline.schemas.wire.records import Record
 from stepline.state.redis.store import RedisStore
-from stepline.state.store import Denied
-from tests.state.test_store import ENDING, LONG, admit, ticket
+from stepline.state.store import Append, Denied
+from tests.state.test_store import ENDING, LONG, admit, claim_of
 from tests.support.apps import app
 
 OBEY = "tests.support.handlers:obey"
@@ -74,7 +74,7 @@ async def test_a_claim_that_is_sent_again_does_not_hide_the_loss(store, monkeypa
 async def test_a_late_reply_from_the_old_primary_is_not_believed(store, monkeypatch):
     held, _ = await admit(store, "1")
     go_back = await copy_of(store._client, store._namespace)
-    await store.append(held, 1, b"intent", "", "")
+    await store.append(held, Append(1, b"intent", "", ""))
     exchange = store._batcher._exchange
 
     async def fail_over_behind(batch):
@@ -99,7 +99,7 @@ async def test_replies_that_overtake_each_other_are_no_loss(store):
 async def test_a_write_is_not_cleared_if_only_its_intent_is_lost(store):
     held, _ = await admit(store)
     go_back = await copy_of(store._client, store._namespace)
-    await store.append(held, 1, b"intent", "", "")
+    await store.append(held, Append(1, b"intent", "", ""))
     await go_back()
     with pytest.raises(OwnershipLost):
         await store.attest(held, 2)
@@ -114,15 +114,15 @@ async def test_a_rebuilt_task_passes_only_later_events_that_have_not_begun(store
 
     async def restore(name, **options):
         record = Record("in", 0, int(name[0]), key=b"k", value=b"{}")
-        new = new_task(Event(ticket(name[0]).task_id, name[0], record, {}, {}), "")
+        new = new_task(Event(claim_of(name[0]).task_id, name[0], record, {}, {}), "")
         entries = [new.first_entry] + [b"step"] * name.count("*")
-        await store.restore(ticket(name[0]).task_id, new, entries, len(entries), **options)
+        await store.restore(claim_of(name[0]).task_id, new, entries, len(entries), **options)
 
     for name in queue.split():
         await restore(name)
-    await store.claim(ticket(queue[0]), LONG)
+    await store.claim(claim_of(queue[0]), LONG)
     await restore("2", overrule=True)
-    head, *rest = ids = [ticket(name).task_id for name in rebuilt.split()]
+    head, *rest = ids = [claim_of(name).task_id for name in rebuilt.split()]
     assert (await store.locate(head)).key_queue == ids
     assert (await store.read(head)).snapshot.status in ("ready", "running")
     assert {(await store.read(task_id)).snapshot.status for task_id in rest} == {"queued"}

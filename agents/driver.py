@@ -1,0 +1,195 @@
+"""Claims a task, runs it, and leaves it finished or parked.
+
+A worker, the simulator and a shadow run all drive their tasks here. They differ only in their
+store, and in the methods at the end of `Driver`.
+"""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+from stepline.schemas import errors
+from stepline.schemas.support import Logger
+from stepline.schemas.wire import Event
+from stepline.state.journal import Journal
+from stepline.state.journal.entries import EVENT, OUTCOME, Ended, TakenOver
+from stepline.state.runs import Run
+from stepline.state.runs.waiting import Waiting
+from stepline.state.store import Claim, Denied, Ending, Snapshot, Store, StoredTask, Wake
+from stepline.tools.recording import Recording
+
+from . import spending, stored_tasks
+from .program import Context, Program
+from .runner import Runner
+
+CRASHES_BEFORE_ALONE = 2
+CRASHES_ALONE = 2
+_RECHECK_UNUSABLE_MS = 30_000
+
+# Called once a new task has its place in the store, with whether it is left to wait there.
+Placed = Callable[[bool], None]
+
+
+class Left(Enum):
+    FINISHED = auto()
+    PARKED = auto()
+    STOPPED = auto()  # Its journal does not fit the code. It is parked, and tried again.
+    UNFINISHED = auto()  # Any worker may go on with it at once.
+    LOST = auto()  # Another worker has taken it over.
+
+
+class Output:
+    """What others are told of one run. This one tells nobody. Each may raise Unavailable."""
+
+    async def back_up(self) -> None: ...
+
+    async def parked(self, run: Run) -> None: ...
+
+    async def finished(self, ended: Ended) -> str:
+        """Returns where the task's history is kept."""
+        return ""
+
+
+class Driver:
+    waiting = Waiting
+    recording: Recording | None = None
+
+    def __init__(self, program: Program, store: Store, worker: str, log: Logger) -> None:
+        self.program = program
+        self.log = log
+        self.lease_ms = int(program.app.worker.session_timeout_seconds * 1000)
+        # By fencing token, from before a claim is sent until the task has been let go.
+        self.runs: dict[str, Run | None] = {}
+        self.runs_ended = 0
+        self.counts: Counter[str] = Counter()
+        self._store = store
+        self._worker = worker
+        self._tokens = itertools.count()
+        self._stalls_after_ms = int(program.app.agent_session.idle_ttl_seconds * 1000)
+
+    async def drive(
+        self, task_id: str, event: Event | None = None, placed: Placed = lambda _: None
+    ) -> Denied | Left:
+        """With an event, the task is created if it is unknown."""
+        version, max_queue = self.program.version, self.program.agent.max_key_queue
+        new = stored_tasks.new_task(event, version, max_queue) if event else None
+        claim = Claim(task_id, self._worker, f"{self._worker}/{next(self._tokens)}", self.lease_ms)
+        self.runs[claim.token] = None
+        try:
+            claimed = await self._store.claim(claim, self._stalls_after_ms, new)
+            if claimed not in (Denied.FULL, Denied.LOST):
+                placed(claimed is Denied.PARKED)
+            if claimed is Denied.NEWER:
+                self.log.warning("left to a newer release", task_id=task_id)
+            if isinstance(claimed, Denied):
+                return claimed
+            # A duplicate can come from another position, so only a new task trusts its copy.
+            is_new = new is not None and claimed.entries == [new.first_entry]
+            return await self._run(claim, claimed, event if is_new else None)
+        except errors.OwnershipLost:
+            self.log.warning("no longer the owner", task_id=task_id)
+            return Left.LOST
+        finally:
+            self.runs_ended += 1
+            del self.runs[claim.token]
+
+    async def _run(self, claim: Claim, stored: StoredTask, event: Event | None) -> Left:
+        journal = Journal(self._store, claim, stored)
+        try:
+            journal.load(skip_unreadable=journal.cancel_requested)
+            event = event or stored_tasks.stored_event(claim.task_id, journal.get(EVENT))
+            log = self.log.bind(task_id=claim.task_id, trace_id=event.trace_id)
+            output, first_new = self.output(journal, event), len(journal.history)
+            run = self.runs[claim.token] = Run(journal, log, output.back_up, self.waiting)
+            try:
+                ended = await self._to_outcome(run, event, stored.snapshot)
+            except errors.Suspended:
+                await output.parked(run)
+                left = await self._park(run)
+            else:
+                left = await self._finish(run, event, ended, await output.finished(ended))
+            self.observe(journal, event, first_new)
+            return left
+        except errors.UnusableJournal as error:
+            self.log.error("task stopped", task_id=claim.task_id, reason=str(error))
+            await self._release(journal, _RECHECK_UNUSABLE_MS, f"stopped: {error}")
+            return Left.STOPPED
+        except errors.Unavailable as error:
+            # If only this worker is cut off from Kafka, another one can deliver it.
+            self.hold_up("kafka", str(error))
+            await self._release(journal, 0, str(error))
+            return Left.UNFINISHED
+
+    async def _to_outcome(self, run: Run, event: Event, snapshot: Snapshot) -> Ended:
+        runner = Runner(
+            Context(self.program, run, event, self.recording), lambda: self.has_newer(event)
+        )
+        if snapshot.crashes:
+            run.follows_crash = True
+            self.counts["takeovers"] += 1
+            run.log.info("taking over", after_step=snapshot.step or None)
+        if ended := run.journal.find(OUTCOME, Ended):
+            return ended
+        if snapshot.strikes >= CRASHES_ALONE:
+            reason = f"Its worker died {snapshot.strikes} times while this task ran alone."
+            return await runner.fail(errors.StepFailed(reason, cause="kills_worker"))
+        if snapshot.crashes:
+            path = f"/takeover{snapshot.takeovers}"
+            await run.journal.append(TakenOver(path=path, value=self._worker))
+        async with self.running(run, alone=snapshot.crashes >= CRASHES_BEFORE_ALONE):
+            return await runner.to_outcome()
+
+    async def _park(self, run: Run) -> Left:
+        waits = run.waiting.parked
+        if run.activity.handing_over or not waits:
+            await self._release(run.journal, 0, "")
+            return Left.UNFINISHED
+        times = [wait.until for wait in waits if wait.until is not None]
+        after_ms = max(1, min(times) - run.journal.now_ms()) if times else None
+        reason = "; ".join(dict.fromkeys(wait.reason for wait in waits))
+        await self._release(run.journal, after_ms, reason)
+        self.counts["waits"] += 1
+        run.log.info("waiting", reason=reason)
+        return Left.PARKED
+
+    async def _release(self, journal: Journal, after_ms: int | None, reason: str) -> None:
+        hold_key = self.program.agent.hold_key_while_waiting
+        wake = Wake(after_ms, reason, len(journal.signals), hold_key)
+        if successor := await self._store.release(journal.claim, wake):
+            self.wake(successor)
+
+    async def _finish(self, run: Run, event: Event, ended: Ended, archive: str) -> Left:
+        agent, status = self.program.agent, ended.status
+        window_ms = int(agent.deduplicate_seconds * 1000)
+        reason = "" if status == "completed" else ended.outcome.reason or ""
+        ending = Ending(status, reason, 0, window_ms, archive)
+        if status != "skipped":
+            ending.keep_journal_ms = min(int(agent.keep_journal_seconds * 1000), window_ms)
+            ending.costs = spending.rows(event, run.journal.this_generation)
+        if successor := await self._store.close(run.journal.claim, ending):
+            self.wake(successor)
+        self.counts[status] += 1
+        (run.log.debug if status == "skipped" else run.log.info)("finished", status=status)
+        return Left.FINISHED
+
+    def output(self, journal: Journal, event: Event) -> Output:
+        return Output()
+
+    def running(self, run: Run, *, alone: bool) -> contextlib.AbstractAsyncContextManager[Any]:
+        """Surrounds the task's code. `alone` says that the task may be killing its workers."""
+        return contextlib.nullcontext()
+
+    async def has_newer(self, event: Event) -> bool:
+        """Whether a later event of the key is sure to get a task."""
+        return False
+
+    def wake(self, task_id: str) -> None:
+        """It has become the first in its key's queue."""
+
+    def hold_up(self, service: str, reason: str) -> None: ...
+
+    def observe(self, journal: Journal, event: Event, first_new: int) -> None:
+        """A run has ended. Its entries begin at the index `first_new`."""

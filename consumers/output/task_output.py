@@ -1,0 +1,76 @@
+"""Publishes one run: its questions, audit trail and outcome, and a backup of its journal."""
+
+import asyncio
+
+from stepline.agents.driver import Output
+from stepline.agents.memory import stored_in
+from stepline.producers.kafka import archive
+from stepline.schemas.support import exact_json
+from stepline.schemas.wire import Event
+from stepline.state.journal import Journal
+from stepline.state.journal.entries import Check, Ended, Published
+from stepline.state.runs import Run
+from stepline.tools import audit
+
+from .announcer import Announcer
+from .outbox import Outbox
+
+
+class TaskOutput(Output):
+    def __init__(
+        self, outbox: Outbox, announcer: Announcer, journal: Journal, event: Event
+    ) -> None:
+        self._outbox = outbox
+        self._announcer = announcer
+        self._journal = journal
+        self._event = event
+        self._turn = asyncio.Lock()
+        self._bytes_sent = 0
+        marks = (entry.index for entry in reversed(journal.history) if isinstance(entry, Published))
+        self._entries_sent = next(marks, 0)
+
+    def _piece(self, data: bytes, start: int, *, is_final: bool) -> archive.Piece:
+        journal = self._journal
+        return archive.Piece(journal.history[0].at, journal.generation, start, len(data), is_final)
+
+    async def back_up(self) -> None:
+        async with self._turn:
+            journal, count = self._journal, len(self._journal.raw)
+            new = journal.history[self._entries_sent : count]
+            # A task that only looked at its job again has nothing new to lose.
+            if not all(isinstance(entry, Check | Published) for entry in new):
+                data = archive.encode(journal.raw)
+                piece = self._piece(data, self._bytes_sent, is_final=False)
+                await self._outbox.journal(self._event, data, piece)
+                await self._save_memory(count)
+                self._bytes_sent, self._entries_sent = len(data), count
+
+    async def _save_memory(self, count: int) -> None:
+        new = self._journal.history[self._entries_sent : count]
+        if stored := next(filter(None, map(stored_in, reversed(new))), None):
+            await self._outbox.memory(self._event, exact_json.dumps(stored))
+
+    async def parked(self, run: Run) -> None:
+        journal, event = self._journal, self._event
+        await self._announcer.announce(run, event)
+        await self._outbox.audit(event, audit.unpublished(event, journal.history))
+        await self.back_up()
+        if not isinstance(journal.history[-1], Published):
+            await journal.append(Published(path=f"/published{len(journal.history)}"))
+
+    async def finished(self, ended: Ended) -> str:
+        journal, event, message = self._journal, self._event, ended.message.encode()
+        if ended.status == "failed":
+            failed = ended.outcome
+            task = failed.model_dump(include={"task_id", "generation", "event_id"})
+            await self._outbox.dead_letter(
+                event.record, str(failed.cause), str(failed.reason), **task
+            )
+        if ended.status == "skipped":
+            place = await self._outbox.skip(event, message)
+        else:
+            data, trail = archive.encode(journal.raw), audit.unpublished(event, journal.history)
+            piece = self._piece(data, 0, is_final=True)
+            place = await self._outbox.outcome(event, message, data, piece, trail)
+        await self._save_memory(len(journal.raw))
+        return place

@@ -1,0 +1,40 @@
+"""Says in one line what a journal entry holds."""
+
+from stepline.state.journal import codec, entries
+
+from .output import shown, to_json
+
+
+def describe(entry: entries.Entry, limit: int) -> str:
+    if isinstance(entry, entries.Failure | entries.FailedAttempt | entries.Finding):
+        return shown(entry.reason)
+    return "" if (text := _text(entry)) is None else shown(text, limit)
+
+
+def _text(entry: entries.Entry) -> object:
+    match entry:
+        case entries.ModelTurn(cause=str()):
+            return f"{entry.cause}; it is sent again in smaller parts"
+        case entries.ModelTurn():
+            calls = [f"{call['name']}({call['arguments']})" for call in entry.calls]
+            return f"calls {', '.join(calls)}" if calls else f"says {entry.text}"
+        case entries.Fit():
+            sizes = f" of {to_json(entry.batches)}" if entry.batches else ""
+            return f"{entry.count} of {entry.name} go as {entry.form}{sizes}"
+        case entries.Page():
+            return f"{len(entry.ids)} records"
+        case entries.Asked():
+            return f"{entry.tool}({to_json(entry.arguments)}): " * bool(entry.tool) + entry.reason
+        case entries.CallResult():
+            return f"{entry.tool} gave {to_json(entry.data)}"
+        case entries.Created():
+            return entry.record.get("value")
+        case entries.Remembered():
+            return entry.skip[1] if entry.skip else "admitted" if entry.data is None else entry.data
+        case entries.TakenOver():
+            return f"its worker had stopped; {entry.value} goes on"
+        case entries.Ended():
+            return entry.status
+        case entries.Intent():
+            return f"about to send {to_json(entry.arguments)}"
+    return codec.value_of(entry)

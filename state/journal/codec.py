@@ -1,0 +1,66 @@
+"""The one place where a journal entry becomes JSON, and JSON an entry."""
+
+import contextlib
+from typing import Any
+
+from stepline.schemas.errors import UnusableJournal
+from stepline.schemas.support import exact_json
+from stepline.state.store import FORMAT_VERSION
+
+from . import entries
+from .entries import Bare, Entry
+
+_TYPES: dict[tuple[str, str], type[Entry]] = {
+    (found.KIND, found.TOLD_BY): found
+    for found in vars(entries).values()
+    if isinstance(found, type) and issubclass(found, Entry) and hasattr(found, "KIND")
+}
+_TELLING = {told_by for _, told_by in _TYPES}
+# Fields whose stored names are Python's own words.
+_STORED_AS = {"size": "bytes", "name": "list", "form": "as"}
+
+
+def value_of(entry: Entry) -> Any:
+    if isinstance(entry, Bare):
+        return entry.value
+    return {_STORED_AS.get(name, name): value for name, value in entry.given().items()}
+
+
+def from_value(kind: str, value: Any, **envelope: Any) -> Entry:
+    """Raises ValueError, LookupError or TypeError if the value does not fit the kind."""
+    plain = _TYPES[kind, ""]
+    if issubclass(plain, Bare):
+        return plain(value=value, **envelope)
+    told = (_TYPES.get((kind, name)) for name in _TELLING.intersection(value))
+    return next(filter(None, told), plain).model_validate(value | envelope)
+
+
+def encode(entry: Entry) -> bytes:
+    """Also replaces its fields with what a resumed task would read, so that both agree."""
+    stored = {"v": FORMAT_VERSION, "path": entry.path, "kind": entry.KIND, "at": entry.at}
+    if entry.duration_ms:
+        stored["ms"] = entry.duration_ms
+    if entry.usage:
+        stored["usage"] = entry.usage
+    stored["value"] = value_of(entry)
+    raw, copy = exact_json.round_trip(stored)
+    if isinstance(entry, Bare):
+        entry.__dict__["value"] = copy["value"]
+    else:
+        entry.__dict__.update(zip(entry.given(), copy["value"].values(), strict=True))
+    return raw
+
+
+def decode(raw: bytes, index: int = 0) -> Entry:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        match stored := exact_json.load_stored(raw):
+            case {"v": int(version)} if version > FORMAT_VERSION:
+                raise UnusableJournal(
+                    f"Journal entry {index} has format {version}. Run a newer Stepline."
+                )
+            case {"v": 1 | 2, "path": str(path), "kind": str(kind), "at": int(at), "value": value}:
+                took = {"duration_ms": stored.get("ms", 0), "usage": stored.get("usage")}
+                return from_value(kind, value, path=path, at=at, index=index, **took)
+    # Without its first entry, the event, a task cannot even be given an outcome.
+    fix = "Restore it in Redis, or cancel the task" if index else "Restore it in Redis"
+    raise UnusableJournal(f"Journal entry {index} cannot be read. {fix}.")
