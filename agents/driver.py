@@ -128,7 +128,7 @@ class Driver:
             Context(self.program, run, event, self.recording), lambda: self.has_newer(event)
         )
         if snapshot.crashes:
-            run.follows_crash = True
+            run.waiting.follows_crash = True
             self.counts["takeovers"] += 1
             run.log.info("taking over", after_step=snapshot.step or None)
         if ended := run.journal.find(OUTCOME, Ended):

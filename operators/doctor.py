@@ -23,6 +23,14 @@ from stepline.tools.kinds.invoker import CallContext
 from . import model_checks
 
 _SECONDS = 20
+_TOO_SHORT = (
+    "{} is kept for less than deduplicate_seconds, so a recovery could repeat writes. "
+    "Set its retention.ms to {:.0f} or more."
+)
+_TOO_LONG = (
+    "{} is kept for longer than deduplicate_seconds, so setting offsets far back pauses the agent. "
+    "Raise that, or use `stepline replay`."
+)
 _FAULTS = (SteplineError, KafkaError, Uncertain, GrantGone, OSError)
 
 
@@ -129,19 +137,9 @@ class _Doctor:
             if kept_ms is None:
                 yield "warning", f"{topic} hides its retention. Allow DescribeConfigs on it."
             elif topic in own and kept_ms < window_ms:
-                short = f"{topic} is kept for less than deduplicate_seconds, so a recovery could"
-                yield (
-                    "error",
-                    f"{short} repeat writes. Set its retention.ms to {window_ms:.0f} or more.",
-                )
+                yield "error", _TOO_SHORT.format(topic, window_ms)
             elif topic not in own and kept_ms > window_ms:
-                long = (
-                    f"{topic} is kept for longer than deduplicate_seconds, so setting offsets far"
-                )
-                yield (
-                    "warning",
-                    f"{long} back pauses the agent. Raise that, or use `stepline replay`.",
-                )
+                yield "warning", _TOO_LONG.format(topic)
 
     async def models(self, name: str, catalogue: Catalogue) -> None:
         try:

@@ -27,7 +27,7 @@ from .servers import Servers
 _STATUSES = (*UNFINISHED, "stalled", *get_args(Status))
 _MOST_MATCHES = 1000
 _INDEXES: dict[str | None, list[str]] = {None: ["open", "done"], "completed": ["done"]}
-_INDEXES |= {status: ["open"] for status in UNFINISHED}
+_INDEXES |= {status: ["open"] for status in ("queued", "ready", "waiting")}
 _QUEUED_EVENTS_SHOWN = 20
 
 Report = dict[str, Any]

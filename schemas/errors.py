@@ -66,7 +66,7 @@ class StepFailed(SteplineError):
 
     def __init__(self, message: str, *, cause: str = "step_failed", step: str = "") -> None:
         super().__init__(message)
-        self.cause = cause
+        self.cause = str(cause)
         self.step = step
 
 

@@ -31,11 +31,11 @@ _REFUSALS = frozenset(
 def trail(event: Event, entries: Sequence[Entry], start: int = 0) -> Iterator[AuditRecord]:
     questions = {entry.path: entry for entry in entries if isinstance(entry, Asked)}
     for index, entry in enumerate(entries[start:], start):
-        decision = entry.decision if isinstance(entry, Answered) else None
         about = questions.get(entry.parent) if isinstance(entry, Answered) else entry
         if isinstance(about, Asked | CallResult | CallFailure | Check | Intent) and (
             described := _describe(entry)
         ):
+            decision = entry.decision if isinstance(entry, Answered) else None
             yield AuditRecord(
                 id=f"{event.task_id}:{index}",
                 at=clock.to_text(entry.at),

@@ -60,7 +60,8 @@ class Conversation:
                 data, ids, items = lists.split_event(spec, data)
             except errors.BrokenContract as error:
                 await self._refuse_event(error)
-            listing = Listing.of(EVENT_LIST, EVENT_LIST, spec, ids, items, context.screen)
+            listing = Listing(EVENT_LIST, EVENT_LIST, spec.key_fields)
+            listing.take(ids, items, context.screen)
             self._listings.append((EVENT_LIST, listing))
             self._names[EVENT_LIST] += 1
         shown = attachments.Shown(data)
@@ -94,7 +95,8 @@ class Conversation:
         self._names[name] += 1
         label = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
         source, spec = result.source, tool.records if tool else None
-        listing = Listing.of(label, path, spec, source["ids"], result.data, screen)
+        listing = Listing(label, path, spec.key_fields if spec else [])
+        listing.take(source["ids"], result.data, screen)
         listing.is_search = bool(spec and spec.limit)
         if source["more"]:
             listing.remarks = {"more_exist": True} | (

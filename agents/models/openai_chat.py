@@ -1,7 +1,6 @@
 """OpenAI's chat completions, as the many compatible servers speak it."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import asdict
 from typing import Any
 
 from stepline.schemas.definitions import Model
@@ -41,7 +40,9 @@ def request(model: Model, prompt: Prompt, refused: Set[str]) -> dict[str, Any]:
         is_newer = openai_common.is_openais_own(model) != ("output_limit" in refused)
         body["max_completion_tokens" if is_newer else "max_tokens"] = model.max_output_tokens
     if prompt.tools:
-        body["tools"] = [{"type": "function", "function": asdict(tool)} for tool in prompt.tools]
+        body["tools"] = [
+            {"type": "function", "function": openai_common.function(tool)} for tool in prompt.tools
+        ]
     # Beside tools, some servers refuse a response format and others stop calling tools.
     elif schema := openai_common.answer_schema(prompt):
         if "json_schema" not in refused:

@@ -7,7 +7,7 @@ from typing import Any
 from stepline.schemas.definitions import Model
 from stepline.schemas.support import exact_json
 
-from .prompts import Prompt
+from .prompts import Prompt, ToolOffer
 
 BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 CACHE_FIELDS = {"breakpoint": "prompt_cache_breakpoint", "cache_key": "prompt_cache_key"}
@@ -46,3 +46,7 @@ def arguments_text(arguments: Any) -> str:
         if isinstance(arguments, str | None)
         else exact_json.dumps(arguments).decode()
     )
+
+
+def function(tool: ToolOffer) -> dict[str, Any]:
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}

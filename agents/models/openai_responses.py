@@ -1,7 +1,6 @@
 """OpenAI's Responses API, used without any state on the server."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import asdict
 from typing import Any
 
 from stepline.schemas.definitions import Model
@@ -32,7 +31,10 @@ def request(model: Model, prompt: Prompt, refused: Set[str]) -> dict[str, Any]:
         body["max_output_tokens"] = model.max_output_tokens
     # Strict mode is this API's default, and would make every optional argument required.
     if prompt.tools:
-        body["tools"] = [{"type": "function", **asdict(t), "strict": False} for t in prompt.tools]
+        body["tools"] = [
+            {"type": "function", **f, "strict": False}
+            for f in map(openai_common.function, prompt.tools)
+        ]
     # Beside tools, a format makes some compatible servers stop calling them.
     is_safe = openai_common.is_openais_own(model) or not prompt.tools
     if (schema := openai_common.answer_schema(prompt)) and is_safe and "json_schema" not in refused:

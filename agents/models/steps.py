@@ -69,7 +69,7 @@ class ModelSteps:
         run, started = self.run, time.monotonic()
         exchange, turn = Exchange(self.models[0], run, self.event, self.capture), None
         # A provider may charge for a request whose answer never reached the journal.
-        exchange.usage["lost_calls"] += run.follows_crash
+        exchange.usage["lost_calls"] += run.waiting.follows_crash
         entry: ModelTurn | TurnFailure
         try:
             cheaper = await self.spending.model_to_use()

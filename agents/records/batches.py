@@ -6,6 +6,7 @@ A batch is pending once its plan is journaled, in progress from `started`, and d
 import asyncio
 import itertools
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from stepline.agents.models import tokens
@@ -38,18 +39,18 @@ _JOBS = {
 }
 
 
+@dataclass
 class Batches:
-    def __init__(
-        self, context: Context, path: str, round: int, name: str, background: Shown, job: str
-    ) -> None:
-        self._context = context
-        self._run = context.run
-        self._path = path
-        self._round = round
-        self._name = name
-        self._background = background
-        self._job = job
-        self._shape = context.program.verdict_shape if job == "verdicts" else None
+    _context: Context
+    _path: str
+    _round: int
+    _name: str
+    _background: Shown
+    _job: str
+
+    def __post_init__(self) -> None:
+        self._run = self._context.run
+        self._shape = self._context.program.verdict_shape if self._job == "verdicts" else None
         self._schema = _answer_schema(self._shape.schema) if self._shape else None
 
     def _prompt(self, items: Items, complaint: str = "") -> CheckedPrompt:

@@ -19,29 +19,18 @@ class Listing:
     name: str
     # The step below which its fitting and batches are journaled.
     path: str
-    records: dict[str, Any]
     key_fields: list[str]
+    records: dict[str, Any] = field(default_factory=dict)
     is_search: bool = False
     is_suspect: bool = False
     # What the model is told beside the records, such as that more exist.
     remarks: dict[str, Any] = field(default_factory=dict)
 
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        path: str,
-        spec: RecordList | None,
-        ids: list[str],
-        items: list[Any],
-        screen: Screen,
-    ) -> "Listing":
-        listing = cls(name, path, {}, spec.key_fields if spec else [])
+    def take(self, ids: list[str], items: list[Any], screen: Screen) -> None:
         for record_id, item in zip(ids, items, strict=True):
             shown, suspect = screen.apply(item)
-            listing.records[record_id] = _with_id(record_id, shown)
-            listing.is_suspect |= suspect
-        return listing
+            self.records[record_id] = _with_id(record_id, shown)
+            self.is_suspect |= suspect
 
     def slimmed(self) -> dict[str, Any]:
         kept = {*self.key_fields}

@@ -1,5 +1,6 @@
 """Commands for someone who is writing an agent."""
 
+import asyncio
 import dataclasses
 import shutil
 import sys
@@ -60,8 +61,6 @@ def try_event(
     EVENT is JSON, or a file whose first event is taken. The model and read tools are really
     called. Sleeps are skipped.
     """
-    import asyncio
-
     from stepline.operators.trials.simulation import Simulation, identity_headers
     from stepline.schemas.support import logs
 

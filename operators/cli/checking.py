@@ -1,5 +1,6 @@
 """Commands that check deployments, contracts and records: beforehand, and after the fact."""
 
+import asyncio
 import dataclasses
 import sys
 from pathlib import Path
@@ -39,8 +40,6 @@ def rehearse(app: str, samples: tuple[Path, ...], offline: bool, as_json: bool) 
     SAMPLES are files or folders; by default the folder `rehearsals` beside APP. Only the model is
     really called.
     """
-    import asyncio
-
     from stepline.operators.trials import rehearsal
     from stepline.schemas.definitions import load_app
     from stepline.schemas.support import logs
@@ -111,8 +110,6 @@ def contracts(tool: str | None, retry: bool, acknowledge: bool, by: str, as_json
 @json_option
 def drill(app: "App", as_json: bool, **options: Any) -> None:
     """Send 100 generated records through an agent with a tight window. No tool is called."""
-    import asyncio
-
     from stepline.operators.trials import drill
     from stepline.schemas.support import logs
 
@@ -195,8 +192,6 @@ def _print_diagnosis(report: dict[str, Any]) -> None:
 @json_option
 def doctor(app: "App", as_json: bool) -> None:
     """Check Redis, Kafka, rights, topics, the model and the tools. Only the model is called."""
-    import asyncio
-
     from stepline.operators.doctor import Finding, examine
 
     findings = []

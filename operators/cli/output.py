@@ -1,5 +1,6 @@
 """What the commands share for reading options and printing results."""
 
+import asyncio
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -40,8 +41,6 @@ def listing_group(name: str, summary: str) -> click.Group:
 
 
 def with_client(work: "Callable[[Client], Awaitable[T]]") -> T:
-    import asyncio
-
     from stepline.operators.client import Client
 
     async def connected() -> T:

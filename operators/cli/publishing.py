@@ -1,5 +1,6 @@
 """The command that publishes a file."""
 
+import asyncio
 import sys
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,6 @@ def publish(
     **fields: Any,
 ) -> None:
     """Publish the events of a .jsonl, .json, .csv or .tsv file, or of standard input for -."""
-    import asyncio
     import itertools
 
     from stepline.producers.files import formats, publishing

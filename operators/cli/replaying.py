@@ -1,5 +1,6 @@
 """Commands that run past events again."""
 
+import asyncio
 import sys
 import time
 from collections import Counter
@@ -152,8 +153,6 @@ def _print_plan(plan: Report, to_stderr: bool) -> None:
 
 
 async def _follow(servers: "Servers", replay_id: str, as_json: bool) -> Report:
-    import asyncio
-
     from stepline.operators import overview
     from stepline.operators.replays import launching
 

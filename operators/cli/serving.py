@@ -1,5 +1,6 @@
 """Commands that start something: a worker, local servers, ingest, the console, the demo."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -15,18 +16,14 @@ from stepline.schemas.errors import SteplineError
 from .output import app_argument, json_option, to_json
 
 if TYPE_CHECKING:
-    import asyncio
-
     from stepline.schemas.definitions import App
 
 _PORT = click.IntRange(1, 65535)
 host_option = click.option("--host", default="127.0.0.1", show_default=True, help="Listen here.")
 
 
-def _stop_on_signal() -> "asyncio.Event":
+def _stop_on_signal() -> asyncio.Event:
     """The first SIGTERM or SIGINT sets the event. A second one ends the process at once."""
-    import asyncio
-
     stop = asyncio.Event()
 
     def on_signal() -> None:
@@ -127,8 +124,6 @@ def ingest(app: "App", host: str, port: int) -> None:
 @click.option("--port", type=_PORT, default=8090, show_default=True)
 def console(app: "App", host: str, port: int) -> None:
     """Serve the web console."""
-    import asyncio
-
     from stepline.operators.client import Client
     from stepline.operators.console.server import serving
 

@@ -21,7 +21,7 @@ Json = dict[str, Any]
 class Entry(BaseModel):
     """Only the fields that were given are stored."""
 
-    model_config = ConfigDict(defer_build=True, validate_by_name=True)
+    model_config = ConfigDict(defer_build=True, validate_by_name=True, coerce_numbers_to_str=True)
     KIND: ClassVar[str]
     # If types share a kind, the field that only this one has.
     TOLD_BY: ClassVar[str] = ""
@@ -77,7 +77,7 @@ class Created(Entry):
 class Ended(Entry):
     KIND = "outcome"
     status: str
-    step: str
+    step: Any
     # Kept as text, so that every delivery has the same bytes whichever release sends it.
     message: str
 
@@ -94,8 +94,8 @@ class Retried(Entry):
     """Begins a generation that goes on from the step that ended the last one."""
 
     KIND = "retry"
-    by: str
-    step: str
+    by: Any
+    step: Any
 
 
 class Replayed(Entry):
@@ -103,7 +103,7 @@ class Replayed(Entry):
 
     KIND = "replay"
     id: str
-    by: str = ""
+    by: Any = ""
     version: str | None = None
     history_known: bool = False
     send_writes: bool = False
@@ -205,7 +205,7 @@ class ModelTurn(AboutModel):
 
     KIND = "model"
     text: str = ""
-    calls: list[dict[Literal["id", "name", "arguments"], str]] = []
+    calls: list[dict[Literal["id", "name", "arguments"], Any]] = []
     stop: Any = "finished"
     native: Any = None
     prefix: str = ""
@@ -310,7 +310,7 @@ class Intent(Entry):
     send_by: int
     key_kept_until: int = 0
     # For how many seconds its business key is kept.
-    business_key: float = 0
+    business_key: int | float = 0
     inherited: KeyHolder | None = None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .batching import Argument, Batcher, Script
+from .batching import Argument, Batcher, Script, pairs
 
 # A call keeps its room until it is settled, or for this long if its worker dies first.
 _UNSETTLED_MS = 10_000
@@ -72,6 +72,4 @@ class Meters:
         key = f"stepline:{{{self._namespace}:spent:{agent_id}}}:{day}"
         parts = [part for name, amount in amounts.items() for part in (name, f"{amount:.10f}")]
         flat = await self._batcher.run(Script.of("spend"), (key,), (_SPENDING_KEPT_MS, *parts))
-        return {
-            name.decode(): float(total) for name, total in zip(flat[::2], flat[1::2], strict=True)
-        }
+        return {name: float(total) for name, total in pairs(flat).items()}

@@ -36,8 +36,6 @@ class Run:
         self.activity = Activity(journal)
         self.waiting = waiting(journal, self.activity)
         self._replay = Replay(journal)
-        # Until its first new step ends, it may be repeating what a dead worker had begun.
-        self.follows_crash = False
 
     async def execute(self, code: Coroutine[Any, Any, T]) -> T:
         """Run the task's code. Raises Suspended, OwnershipLost or UnusableJournal if it stops."""
@@ -99,7 +97,6 @@ class Run:
     async def record(self, entry: E, memory: MemoryWrite | None = None) -> E:
         await self.journal.append(entry, memory=memory)
         if entry.KIND in STEP_KINDS:
-            self.follows_crash = False
             self.waiting.note_progress()
         return entry
 

@@ -33,6 +33,8 @@ class Waiting:
         self._journal = journal
         self._activity = activity
         self.parked: list[Wait] = []
+        # Until its first new step ends, it may be repeating what a dead worker had begun.
+        self.follows_crash = False
         self._explained = ("", 0.0)
 
     @property
@@ -48,7 +50,7 @@ class Waiting:
         return reason if time.monotonic() - at < 2 * _EXPLAIN_EVERY_SECONDS else ""
 
     def note_progress(self) -> None:
-        self._explained = ("", 0.0)
+        self._explained, self.follows_crash = ("", 0.0), False
         self._activity.is_harmless.set()
 
     async def park(self, wait: Wait) -> NoReturn:
@@ -82,7 +84,9 @@ class Waiting:
             answer = await journal.answer(path, None)
         else:
             await self.park(wait)
-        return await journal.append(Answered(path=f"{path}/answer", value=answer))
+        entry = await journal.append(Answered(path=f"{path}/answer", value=answer))
+        self.note_progress()
+        return entry
 
     async def back_off(self, attempt: FailedAttempt) -> None:
         """Wait until a failed attempt may be followed by the next, parked if that is far off."""

@@ -60,6 +60,7 @@ class Invoker:
         raise NotImplementedError
 
     async def invoke(self, attempt: Attempt) -> RawReply:
+        """Raise Unavailable or Refused only if the call had no effect, and else Uncertain."""
         raise NotImplementedError
 
 

@@ -19,9 +19,10 @@ def first_unconfirmed(journal: Journal) -> Failure | None:
 
 
 def refuse_write_on_unconfirmed_data(call: Call) -> None:
-    if isinstance(failure := first_unconfirmed(call.run.journal), CallFailure):
+    if failure := first_unconfirmed(call.run.journal):
+        source = failure.tool if isinstance(failure, CallFailure) else failure.path
         raise StepFailed(
-            f"Nothing was sent, because the reply of {failure.tool} was not confirmed.",
+            f"Nothing was sent, because the reply of {source} was not confirmed.",
             cause="writes_blocked",
         )
 

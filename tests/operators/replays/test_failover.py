@@ -36,7 +36,7 @@ async def copy_of(redis, namespace):
 async def store(addresses):
     opening = RedisStore.open(addresses["STEPLINE_REDIS"], uuid.uuid4().hex)
     async with contextlib.aclosing(await opening) as opened:
-        await opened.witness("a", "one").watermark()
+        await opened.loss_detector("a", "one").watermark()
         yield opened
 
 
