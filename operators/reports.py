@@ -13,10 +13,10 @@ from stepline.producers.kafka import Reader
 from stepline.schemas.errors import SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json
 from stepline.schemas.wire import Event, task_ids
-from stepline.schemas.wire.messages import Question, Status
+from stepline.schemas.wire.messages import Status
 from stepline.schemas.wire.records import bytes_from_json
 from stepline.state.journal import Journal, codec
-from stepline.state.journal.entries import EVENT, Ended, Entry, TakenOver, Unreadable
+from stepline.state.journal.entries import EVENT, Asked, Ended, Entry, TakenOver, Unreadable
 from stepline.state.redis.indexes import Indexes
 from stepline.state.redis.store import Location, RedisStore
 from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, Claim, StoredTask
@@ -190,7 +190,7 @@ async def list_requests(servers: Servers, agent: str | None, limit: int | None) 
 async def open_requests(store: RedisStore, stored: StoredTask, where: Location) -> list[Report]:
     task_id = stored.snapshot.task_id
     asked = exact_json.load_stored(stored.snapshot.requests or "[]")
-    asked = [Question(**request) for request in asked if request["id"] not in stored.signals]
+    asked = [Asked(**request) for request in asked if request["id"] not in stored.signals]
     if not asked or CANCEL in stored.signals:
         return []
     event = stored_event(task_id, _readable(stored.entries[0], 0))

@@ -19,6 +19,9 @@ from stepline.state.journal.entries import (
     Retried,
 )
 
+_AUDITED = (Asked, CallResult, CallFailure, Check, Intent)
+# A retry or a replay follows an outcome, before which the trail was published.
+_MARKS = (Published, Retried, Replayed)
 _REFUSALS = frozenset(
     {
         *("unknown_tool", "invalid_arguments", "unbound_argument", "missing_prerequisite"),
@@ -32,9 +35,7 @@ def trail(event: Event, entries: Sequence[Entry], start: int = 0) -> Iterator[Au
     questions = {entry.path: entry for entry in entries if isinstance(entry, Asked)}
     for index, entry in enumerate(entries[start:], start):
         about = questions.get(entry.parent) if isinstance(entry, Answered) else entry
-        if isinstance(about, Asked | CallResult | CallFailure | Check | Intent) and (
-            described := _describe(entry)
-        ):
+        if isinstance(about, _AUDITED) and (described := _describe(entry)):
             decision = entry.decision if isinstance(entry, Answered) else None
             yield AuditRecord(
                 id=f"{event.task_id}:{index}",
@@ -53,10 +54,7 @@ def trail(event: Event, entries: Sequence[Entry], start: int = 0) -> Iterator[Au
 
 
 def unpublished(event: Event, entries: Sequence[Entry]) -> list[AuditRecord]:
-    # A retry follows an outcome, before which the trail was published.
-    marks = [
-        n for n, entry in enumerate(entries) if isinstance(entry, Published | Retried | Replayed)
-    ]
+    marks = [n for n, entry in enumerate(entries) if isinstance(entry, _MARKS)]
     return list(trail(event, entries, max(marks, default=0)))
 
 

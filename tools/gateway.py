@@ -134,10 +134,8 @@ class Gateway:
         except _FAULTS as error:
             entry = _failure(call, tool, error)
         if isinstance(entry, entries.Result):
-            size = len(exact_json.dumps(entry.data))
-            entry = entries.CallResult(
-                **entry.given(entries.Result), tool=call.name, round=call.round, size=size
-            )
+            entry = entries.CallResult(**entry.given())
+            entry.tool, entry.size = call.name, len(exact_json.dumps(entry.data))
         entry.path, entry.round, entry.arguments, entry.key = call.path, call.round, proposed, key
         entry.duration_ms, entry.usage = int((time.monotonic() - started) * 1000), {"tool_calls": 1}
         await run.record(entry)

@@ -2,7 +2,7 @@
 
 from stepline.schemas.support import clock
 from stepline.schemas.wire import Event
-from stepline.schemas.wire.messages import Decision, Question, Request
+from stepline.schemas.wire.messages import Decision, Request
 from stepline.state.journal.entries import Asked
 from stepline.state.runs import Run, Wait
 
@@ -23,9 +23,6 @@ async def answer(run: Run, path: str, why: str) -> tuple[Asked, Decision | None]
     return asked, (await run.waiting.receive(path, wait)).decision
 
 
-def full_request(agent: str, event: Event, asked: Question) -> Request:
-    own = {name: getattr(asked, name) for name in Question.model_fields}
-    key = event.record.key_text
-    return Request(
-        **own, task_id=event.task_id, agent=agent, event_id=event.id, key=key, event=event.data
-    )
+def full_request(agent: str, event: Event, asked: Asked) -> Request:
+    about = {"task_id": event.task_id, "event_id": event.id, "key": event.record.key_text}
+    return Request.model_validate(asked.given() | about | {"agent": agent, "event": event.data})

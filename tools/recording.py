@@ -66,7 +66,11 @@ class Recording:
         same = [e for e in own if e.key == call.idempotency_key[:KEY_CHARS]]
         content = exact_json.digest(proposed)
         for entry in same or (e for e in own if exact_json.digest(e.arguments) == content):
-            return entry.model_copy()
+            return (
+                CallFailure(**entry.given())
+                if isinstance(entry, CallFailure)
+                else Result(**entry.given())
+            )
         tool.check(call.arguments)
         self.unrecorded.append({"tool": call.name, "arguments": proposed})
         if tool.definition.effect == "read":

@@ -126,7 +126,7 @@ def _is_plain(value: Any) -> bool:
     kind = type(value)
     if kind is dict or kind is list:
         items = value.values() if kind is dict else value
-        return all(type(item) in _PLAIN_SCALARS or _is_plain(item) for item in items)
+        return _PLAIN_SCALARS.issuperset(map(type, items)) or all(map(_is_plain, items))
     return kind in _PLAIN_SCALARS or (kind is float and math.isfinite(value))
 
 
@@ -145,7 +145,7 @@ def _dump_exactly(value: Any, *, canonical: bool) -> bytes:
 
 
 def _exact(value: Any, canonical: bool) -> Any:
-    if value is None or isinstance(value, str | bool):
+    if value is None or isinstance(value, (str, bool)):
         return value
     if isinstance(value, dict):
         return {key: _exact(item, canonical) for key, item in value.items()}

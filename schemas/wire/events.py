@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from jsonpointer import JsonPointer
@@ -22,7 +23,7 @@ MAX_LABEL_CHARS = 256
 TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
 
 
-@dataclass(slots=True)
+@dataclass
 class Event:
     task_id: str
     id: str
@@ -34,7 +35,7 @@ class Event:
     # The key's memory before this event, once the task has been admitted.
     memory: dict[str, Any] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def parent(self) -> tuple[str, str] | None:
         """The producer's trace and span, if the event carries them."""
         if not (self.record.headers or self.attributes):
@@ -45,7 +46,7 @@ class Event:
                 return match[1].decode(), match[2].decode()
         return None
 
-    @property
+    @cached_property
     def trace_id(self) -> str:
         """The producer's trace, or else one that stays the same across takeovers."""
         return (self.parent or task_ids.split(self.task_id)[2:])[0]

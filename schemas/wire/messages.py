@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from .records import JsonBytes
 
@@ -131,35 +131,28 @@ class ParkedTask(BaseModel):
     omitted: str | None = None
 
 
-class Question(BaseModel):
-    """What only a person can answer, such as whether a write may go."""
-
-    id: str = ""
-    kind: Literal["approval", "unknown_write", "confirmation", "budget"]
-    tool: str | None = None
-    round: int | None = None
-    arguments: Any = None
-    data: Any = None
-    reason: str
-    asked_at: str = ""
-    group: str | None = None
-    expires_at: str | None = None
-    idempotency_key: str | None = None
-    settles_at: str | None = None
-    answer_schema: dict[str, Any] | None = None
-
-
-class Request(Question):
+class Request(BaseModel):
     """A question that only a person can answer, such as whether a write may go."""
 
     version: int = FORMAT_VERSION
-    id: str = Field()
-    asked_at: str = Field()
+    id: str
+    kind: Literal["approval", "unknown_write", "confirmation", "budget"]
     task_id: str
     agent: str
     event_id: str
     key: str | None
     event: Any
+    tool: str | None = None
+    round: int | None = None
+    arguments: Any = None
+    data: Any = None
+    reason: str
+    asked_at: str
+    group: str | None = None
+    expires_at: str | None = None
+    idempotency_key: str | None = None
+    settles_at: str | None = None
+    answer_schema: dict[str, Any] | None = None
     omitted: str | None = None
 
 

@@ -1,7 +1,7 @@
 """The one place where a journal entry becomes JSON, and JSON an entry."""
 
 import contextlib
-from typing import Any
+from typing import Any, get_type_hints
 
 from stepline.schemas.errors import UnusableJournal
 from stepline.schemas.support import exact_json
@@ -18,6 +18,11 @@ _TYPES: dict[tuple[str, str], type[Entry]] = {
 _TELLING = {told_by for _, told_by in _TYPES}
 # Fields whose stored names are Python's own words.
 _STORED_AS = {"size": "bytes", "name": "list", "form": "as"}
+_READ_AS = {stored: name for name, stored in _STORED_AS.items()}
+_REQUIRED = {
+    kind: {name for name in get_type_hints(kind) if not hasattr(kind, name)}
+    for kind in _TYPES.values()
+}
 
 
 def value_of(entry: Entry) -> Any:
@@ -27,12 +32,15 @@ def value_of(entry: Entry) -> Any:
 
 
 def from_value(kind: str, value: Any, **envelope: Any) -> Entry:
-    """Raises ValueError, LookupError or TypeError if the value does not fit the kind."""
+    """Raises LookupError, TypeError or AttributeError if the value does not fit the kind."""
     plain = _TYPES[kind, ""]
     if issubclass(plain, Bare):
         return plain(value=value, **envelope)
-    told = (_TYPES.get((kind, name)) for name in _TELLING.intersection(value))
-    return next(filter(None, told), plain).model_validate(value | envelope)
+    told = next(filter(None, (_TYPES.get((kind, name)) for name in _TELLING & value.keys())), plain)
+    fields = {_READ_AS.get(name, name): item for name, item in value.items()}
+    if missing := _REQUIRED[told] - fields.keys():
+        raise KeyError(*missing)
+    return told(**fields, **envelope)
 
 
 def encode(entry: Entry) -> bytes:
@@ -45,14 +53,14 @@ def encode(entry: Entry) -> bytes:
     stored["value"] = value_of(entry)
     raw, copy = exact_json.round_trip(stored)
     if isinstance(entry, Bare):
-        entry.__dict__["value"] = copy["value"]
+        entry.value = copy["value"]
     else:
         entry.__dict__.update(zip(entry.given(), copy["value"].values(), strict=True))
     return raw
 
 
 def decode(raw: bytes, index: int = 0) -> Entry:
-    with contextlib.suppress(ValueError, LookupError, TypeError):
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         match stored := exact_json.load_stored(raw):
             case {"v": int(version)} if version > FORMAT_VERSION:
                 raise UnusableJournal(

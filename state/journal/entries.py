@@ -1,12 +1,9 @@
 """The kinds of journal entry. Their fields are the stored format: see `codec.py`."""
 
-from typing import Any, ClassVar, Literal
-
-from pydantic import BaseModel, ConfigDict, Field
-from typing_extensions import TypedDict
+from typing import Any, ClassVar, Literal, TypedDict, dataclass_transform
 
 from stepline.schemas.support import exact_json
-from stepline.schemas.wire.messages import Decision, Outcome, Question, Skip
+from stepline.schemas.wire.messages import Decision, Outcome, Skip
 
 EVENT, OUTCOME = "/event", "/outcome"
 # The causes of a broken contract: one ends the task as insufficient_information, one as failed.
@@ -18,10 +15,15 @@ STEP_KINDS = frozenset({"step", "model", "tool", "page", "memory", "failure", "a
 Json = dict[str, Any]
 
 
-class Entry(BaseModel):
-    """Only the fields that were given are stored."""
+@dataclass_transform(kw_only_default=True)
+class _Fields:
+    """mypy checks its heirs as dataclasses. An instance holds only the fields that it was given."""
 
-    model_config = ConfigDict(defer_build=True, validate_by_name=True, coerce_numbers_to_str=True)
+    def __init__(self, **fields: Any) -> None:
+        self.__dict__ = fields
+
+
+class Entry(_Fields):
     KIND: ClassVar[str]
     # If types share a kind, the field that only this one has.
     TOLD_BY: ClassVar[str] = ""
@@ -41,14 +43,12 @@ class Entry(BaseModel):
     def parent(self) -> str:
         return self.path.rpartition("/")[0]
 
-    def given(self, part: "type[BaseModel] | None" = None) -> Json:
-        """The fields of its kind that were given, or only those that `part` has too."""
-        names = self.__pydantic_fields_set__ - _ENVELOPE
-        names = names & part.model_fields.keys() if part else names
-        return {name: value for name, value in self.__dict__.items() if name in names}
+    def given(self) -> Json:
+        """The fields of its kind. Those that were never given are not stored."""
+        return {name: value for name, value in self.__dict__.items() if name not in _ENVELOPE}
 
 
-_ENVELOPE = frozenset(Entry.model_fields)
+_ENVELOPE = frozenset(Entry.__annotations__)
 
 
 def root_of(path: str) -> str:
@@ -77,7 +77,7 @@ class Created(Entry):
 class Ended(Entry):
     KIND = "outcome"
     status: str
-    step: Any
+    step: str
     # Kept as text, so that every delivery has the same bytes whichever release sends it.
     message: str
 
@@ -94,8 +94,8 @@ class Retried(Entry):
     """Begins a generation that goes on from the step that ended the last one."""
 
     KIND = "retry"
-    by: Any
-    step: Any
+    by: str
+    step: str
 
 
 class Replayed(Entry):
@@ -103,7 +103,7 @@ class Replayed(Entry):
 
     KIND = "replay"
     id: str
-    by: Any = ""
+    by: str = ""
     version: str | None = None
     history_known: bool = False
     send_writes: bool = False
@@ -155,8 +155,23 @@ class Timer(Entry):
     until: int
 
 
-class Asked(Entry, Question):
+class Asked(Entry):
+    """A question for a person. `Request` has these fields too, with those of the task."""
+
     KIND = "request"
+    id: str = ""
+    kind: Literal["approval", "unknown_write", "confirmation", "budget"]
+    reason: str
+    tool: str | None = None
+    round: int | None = None
+    arguments: Any = None
+    data: Any = None
+    group: str | None = None
+    idempotency_key: str | None = None
+    settles_at: str | None = None
+    answer_schema: Json | None = None
+    asked_at: str = ""
+    expires_at: str | None = None
 
 
 class Answered(Bare):
@@ -205,7 +220,7 @@ class ModelTurn(AboutModel):
 
     KIND = "model"
     text: str = ""
-    calls: list[dict[Literal["id", "name", "arguments"], Any]] = []
+    calls: list[dict[Literal["id", "name", "arguments"], str]] = []
     stop: Any = "finished"
     native: Any = None
     prefix: str = ""
@@ -254,7 +269,7 @@ class AboutCall(Entry):
 
 class CallResult(AboutCall, Result):
     KIND = "tool"
-    size: int = Field(default=0, validation_alias="bytes")
+    size: int = 0
 
 
 class CallFailure(AboutCall, Failure):
@@ -310,7 +325,7 @@ class Intent(Entry):
     send_by: int
     key_kept_until: int = 0
     # For how many seconds its business key is kept.
-    business_key: int | float = 0
+    business_key: float = 0
     inherited: KeyHolder | None = None
 
 
@@ -338,13 +353,13 @@ class Abandoned(Bare):
 
 
 class AboutList(Entry):
-    name: str = Field(validation_alias="list")
+    name: str
     count: int
 
 
 class Fit(AboutList):
     KIND = "fit"
-    form: Any = Field(validation_alias="as")
+    form: Any
     batches: list[int] | None = None
     ids: list[str] = []
     control_characters: int = 0

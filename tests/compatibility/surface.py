@@ -81,8 +81,7 @@ def present():
     records = [
         m
         for m in vars(messages).values()
-        if getattr(m, "__module__", "") == messages.__name__
-        and m not in (messages.Question, messages.Decision)
+        if getattr(m, "__module__", "") == messages.__name__ and m is not messages.Decision
     ]
     found += [(f"record {model.__name__}", list(model.model_fields)) for model in records]
     return {name: set(parts) for name, parts in found}

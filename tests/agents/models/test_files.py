@@ -74,7 +74,7 @@ async def test_files_of_the_event_and_of_a_tool_arrive_as_files_and_are_stored_o
     assert (result.output, provider.refusals, len(world.at("files"))) == ("Done.", [], 1)
     assert [seen.files for seen in provider.seen] == [[PHOTO, BILL], [PHOTO, BILL, SCAN, pdf(2)]]
     assert len(world.at("model")[0].body) < len(uri(PHOTO)) + len(uri(BILL)) + 2000
-    journal = str([entry.model_dump() for entry in entries])
+    journal = str([entry.given() for entry in entries])
     assert [journal.count(uri(data).partition(",")[2]) for data in (PHOTO, BILL, SCAN)] == [0, 1, 1]
 
 
