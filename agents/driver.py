@@ -8,10 +8,12 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
 from stepline.schemas import errors
+from stepline.schemas.errors import CodeChanged
 from stepline.schemas.support import Logger
 from stepline.schemas.wire import Event
 from stepline.state.journal import Journal
@@ -105,7 +107,15 @@ class Driver:
             output, first_new = self.output(journal, event), len(journal.history)
             run = self.runs[claim.token] = Run(journal, log, output.back_up, self.waiting)
             try:
-                ended = await self._to_outcome(run, event, stored.snapshot)
+                try:
+                    ended = await self._to_outcome(run, event, stored.snapshot)
+                except CodeChanged:
+                    if not journal.is_from_format_1:
+                        raise
+                    # Its later steps may rest on the order in which that release replayed.
+                    run = self.runs[claim.token] = Run(journal, log, output.back_up, self.waiting)
+                    run.as_format_1 = True
+                    ended = await self._to_outcome(run, event, replace(stored.snapshot, crashes=0))
             except errors.Suspended:
                 await output.parked(run)
                 left = await self._park(run)

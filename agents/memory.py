@@ -31,6 +31,7 @@ class TaskMemory:
         self._event = event
         self._key = event.record.key or b""
         self.data: Data = {}
+        self._latest = -1
 
     async def stored(self) -> Data:
         agent_id = task_ids.split(self._event.task_id)[0]
@@ -51,13 +52,16 @@ class TaskMemory:
                 raise StepFailed(reason, cause="memory_error") from None
         return found
 
-    async def remember(self, path: str, changes: Data) -> None:
+    async def remember(self, path: str, changes: Data) -> Data:
         async def record() -> Entry:
             return await self.record(
                 Remembered(path=path), await self.stored(), self.data | changes
             )
 
-        self.data = (await self._run.step(path, Remembered, record)).data or {}
+        entry = await self._run.step(path, Remembered, record)
+        if entry.index > self._latest:
+            self.data, self._latest = entry.data or {}, entry.index
+        return entry.data or {}
 
     async def record(self, entry: Remembered, stored: Data, data: Data) -> Entry:
         """Journal the step and write the memory, as one."""

@@ -1,8 +1,12 @@
 """An agent's definition, prepared once for all of its tasks, and what one task works with."""
 
-from functools import cached_property
+import inspect
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
 
 from stepline.schemas.definitions import Model
+from stepline.schemas.definitions.signatures import underlying
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.settings import KafkaNames
 from stepline.schemas.support import Shape
@@ -46,7 +50,8 @@ class Program:
             else agent.max_tool_calls
         )
         self.models = [self._prepare(model, stand_in) for model in agent.models]
-        self._breakers: dict[str, CircuitBreaker] = {}
+        self.signature = cache(lambda tool: app.tools[tool].signature(tool))
+        self._breakers: dict[object, CircuitBreaker] = {}
 
         sources = {tool: app.tools[tool].records for tool in agent.tools} | {
             EVENT_LIST: agent.records
@@ -90,12 +95,16 @@ class Program:
             CircuitBreaker(f"model {model.name}", policy, needs_other_success=True),
         )
 
-    def breaker(self, function_name: str) -> CircuitBreaker:
-        """What a handler's step depends on is unknown, so each function stands for its own."""
-        if function_name not in self._breakers:
-            breaker = CircuitBreaker(f"step {function_name}", self.app.tool_execution)
-            self._breakers[function_name] = breaker
-        return self._breakers[function_name]
+    def breaker(self, service: str | Callable[..., Any]) -> CircuitBreaker:
+        """A step that names no service is taken to have one of its own: that of its code."""
+        function = None if isinstance(service, str) else inspect.unwrap(underlying(service))
+        label = function.__qualname__ if function else str(service)
+        code = getattr(function, "__code__", None)
+        key = (code.co_filename, code) if code else label
+        if key not in self._breakers:
+            name = f"step {label}" if function else label
+            self._breakers[key] = CircuitBreaker(name, self.app.tool_execution)
+        return self._breakers[key]
 
 
 class Context:

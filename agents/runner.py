@@ -21,6 +21,7 @@ from stepline.state.journal import entries
 from stepline.state.runs import Wait
 from stepline.state.store import CANCEL
 from stepline.tools.calls import FALLBACK_PATH, task_variables
+from stepline.tools.kinds.functions import on_exception
 from stepline.tools.policy.gates import first_unconfirmed
 from stepline.tools.writes.intents import unknown_writes
 
@@ -132,10 +133,12 @@ class Runner:
         except SystemExit as error:
             raise RuntimeError("the handler called sys.exit") from error
         except ExceptionGroup as group:
-            failures = [error for error in group.exceptions if isinstance(error, StepFailed)]
-            raise (failures[0] if failures else group) from None
+            found: BaseException = group.subgroup(StepFailed) or group
+            while found is not group and isinstance(found, ExceptionGroup):
+                found = found.exceptions[0]
+            raise found from None
         try:
-            output = scrub(exact_json.loads(exact_json.dumps(result)))
+            output = scrub(exact_json.plain(result))
             if program.output_shape:
                 program.output_shape.parse(output)
         except (JsonError, ShapeError) as error:
@@ -145,6 +148,7 @@ class Runner:
 
     async def _after_exception(self, error: Exception) -> Exception:
         """An exception outside any step: count it, and run the task again later or fail it."""
+        on_exception.get()(error)
         self._run.log.warning("exception", stack=stack(error))
         execution = self._program.app.tool_execution
         attempts = self._journal.count("/attempt") + 1

@@ -14,11 +14,11 @@ from stepline.consumers.dispatch import supervisor
 from stepline.producers.kafka import Reader, reading, topics, unsupported
 from stepline.schemas import settings
 from stepline.schemas.definitions import App
+from stepline.schemas.definitions.signatures import CallContext
 from stepline.schemas.errors import GrantGone, SteplineError, Uncertain
 from stepline.schemas.support import hosts, secrets
 from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
-from stepline.tools.kinds.invoker import CallContext
 
 from . import model_checks
 

@@ -233,6 +233,14 @@ class UnusableJournal(Exception):
     """The task cannot go on with this journal and this code. It is kept as it is."""
 
 
+class CodeChanged(UnusableJournal):
+    def __init__(self, difference: str) -> None:
+        super().__init__(
+            f"The journal {difference}. Deploy code that takes the journaled steps (it can branch "
+            "on task.version), or cancel the task."
+        )
+
+
 class Skipped(Exception):
     def __init__(self, cause: Any, reason: str) -> None:
         super().__init__(reason)

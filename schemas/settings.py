@@ -25,7 +25,7 @@ def variable(name: str) -> str | None:
     if name in os.environ or not os.environ.get(f"{name}_FILE"):
         return os.environ.get(name)
     value = read_file(os.environ[f"{name}_FILE"])
-    secrets.remember_named({name: value})
+    secrets.remember_variable(name, value)
     return value
 
 

@@ -20,7 +20,7 @@ class MemoryStore:
         self.owner: Claim | None = None
         self.wake = Wake(0, "", 0)
         self.memory: bytes | None = None
-        self._shared: dict[str, tuple[bytes | None, float]] = {}
+        self.shared: dict[str, tuple[bytes | None, float]] = {}
 
     def now_ms(self) -> int:
         return clock.now_ms()
@@ -60,12 +60,12 @@ class MemoryStore:
         return "running"
 
     async def get(self, name: str) -> bytes | None:
-        value, expires_at = self._shared.get(name, (None, 0))
+        value, expires_at = self.shared.get(name, (None, 0))
         return value if self.now_ms() < expires_at else None
 
     async def swap(
         self, name: str, old: bytes | None, new: bytes | None, keep_ms: int = 0, replicas: int = 0
     ) -> bytes | None:
         if await self.get(name) in (old, new):
-            self._shared[name] = (new, self.now_ms() + (keep_ms or float("inf")))
+            self.shared[name] = (new, self.now_ms() + (keep_ms or float("inf")))
         return await self.get(name)

@@ -29,8 +29,8 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def python_of(page):
-    (source,), names = blocks(page, "python"), {}
+def python_of(page, number=0):
+    source, names = blocks(page, "python")[number], {}
     exec(source, names)
     return names
 
@@ -90,9 +90,21 @@ def test_the_filter(yaml_of):
 
 def test_the_handler():
     result = simulate(
-        python_of("docs/agents.md")["app"], {"text": "Fire"}, model=ScriptedModel({"urgent": True})
+        python_of("docs/handlers.md")["app"],
+        {"text": "Fire"},
+        model=ScriptedModel({"urgent": True}),
     )
     assert (result.output, len(result.steps)) == (True, 4)
+
+
+def test_the_concurrent_handler():
+    app, event = python_of("docs/handlers.md", 1)["app"], {"orders": ["A", "B"]}
+    outputs = [simulate(app, event, approve=approve).output for approve in (True, None)]
+    assert outputs == ["refunded", "not approved within an hour"]
+
+
+def test_the_lifespan():
+    assert simulate(python_of("docs/handlers.md", 2)["app"], {"a": 1, "b": 2}).output == 3
 
 
 def test_the_models_that_are_named_are_current():

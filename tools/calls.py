@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from stepline.schemas.definitions import Agent, Tool, ToolExecution
+from stepline.schemas.definitions.signatures import CallContext
 from stepline.schemas.errors import StepFailed
 from stepline.schemas.wire import Event
 from stepline.state.journal.entries import Asked
@@ -17,7 +18,7 @@ from .contracts.drift import DriftWatch
 from .downstream.breaker import CircuitBreaker
 from .downstream.credentials import Credentials
 from .downstream.quotas import Limiter
-from .kinds.invoker import CallContext, Invoker
+from .kinds.invoker import Invoker
 from .policy.screening import Screen
 
 FALLBACK_PATH = "/fallback"
@@ -64,6 +65,7 @@ class Call:
     event: Event
     agent: Agent
     screen: Screen
+    resources: Any
     # The latest result of each tool in this task.
     results: dict[str, Any]
     # Calls a read tool on this call's behalf. Takes this call, a path, the tool and its arguments.
@@ -94,7 +96,8 @@ class Call:
             self.execution.idempotency_header: self.idempotency_key,
         }
         who = (identity.user, identity.tenant, tuple(tool.scope) or identity.scope)
-        return CallContext(task_id, self.name, self.round, self.idempotency_key, headers, *who)
+        what = (task_id, self.name, self.round, self.idempotency_key, headers)
+        return CallContext(*what, *who, resources=self.resources)
 
 
 def task_variables(run: Run, event: Event, results: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """An app's tools, prepared once and shared by all of its tasks."""
 
+import contextlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stepline.schemas.definitions import App, Contract, ContractField, Tool, ToolExecution
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.support import extras
 from stepline.schemas.support.hosts import AllowedHosts
 
+from . import lifespans
 from .calls import ReadyTool
 from .contracts.check import ContractCheck
 from .contracts.drift import DriftWatch
@@ -33,9 +35,15 @@ class Catalogue:
         self.downloads = Downloads(transport, AllowedHosts(app.allowed_hosts), app.tool_execution)
         self._limiters: dict[str, Limiter] = {}
         self._connectors: dict[str, Connector] = {}
+        # What the app's lifespan gave, once it has begun.
+        self.resources: Any = None
+        self._lifespan: contextlib.AsyncExitStack | None = None
         self.tools = {name: self._prepare(name, tool) for name, tool in app.tools.items()}
 
     async def start(self, agents: Iterable[str]) -> None:
+        if self._lifespan is None and callable(self.app.lifespan):
+            self._lifespan = contextlib.AsyncExitStack()
+            self.resources = await lifespans.enter(self.app.lifespan, self._lifespan)
         for name in dict.fromkeys(t for agent in agents for t in self.app.tools_used_by(agent)):
             tool = self.tools[name]
             await tool.invoker.start()
@@ -48,6 +56,8 @@ class Catalogue:
         for connector in self._connectors.values():
             await connector.aclose()
         await self.transport.aclose()
+        if self._lifespan:
+            await self._lifespan.aclose()
 
     def limiter(self, downstream: str) -> Limiter:
         if downstream not in self._limiters:

@@ -22,6 +22,7 @@ from stepline.schemas.support import brief, exact_json
 from stepline.schemas.support.secrets import scrub
 from stepline.schemas.wire import Event
 from stepline.state.journal import entries
+from stepline.state.journal.entries import Json
 from stepline.state.runs import Run
 
 from . import jobs, recording
@@ -61,18 +62,41 @@ class Gateway:
         """The idempotency key of the next call with these arguments."""
         content = exact_json.digest(name, arguments)
         self._occurrences[content] += 1
-        return exact_json.digest(self._event.task_id, content, self._occurrences[content])[:32]
+        return self.key_of(content, self._occurrences[content])
+
+    def key_of(self, content: str, number: int) -> str:
+        return exact_json.digest(self._event.task_id, content, number)[:32]
 
     async def call(
-        self, path: str, round: int, name: str, arguments: Any, key: str
+        self,
+        path: str,
+        round: int,
+        name: str,
+        arguments: Any,
+        key: str,
+        options: Json | None = None,
     ) -> entries.CallResult:
         """Raises StepFailed."""
         run, catalogue = self._run, self._catalogue
         allowed = name in self._agent.tools or path == FALLBACK_PATH
         tool = catalogue.tools[name] if allowed else None
         execution = tool.execution if tool else catalogue.app.tool_execution
-        of_task = (run, self._event, self._agent, catalogue.screen, self.results, self._read_with)
-        call = Call(*of_task, execution, path, round, name, arguments, key)
+        execution = execution.model_copy(update=options) if options else execution
+        call = Call(
+            run=run,
+            event=self._event,
+            agent=self._agent,
+            screen=catalogue.screen,
+            resources=catalogue.resources,
+            results=self.results,
+            read_with=self._read_with,
+            execution=execution,
+            path=path,
+            round=round,
+            name=name,
+            arguments=arguments,
+            idempotency_key=key,
+        )
         same_calls = self._note_content(call)
         intents = Intents(run.journal, path)
         writes = tool is not None and tool.definition.effect == "write"
@@ -82,7 +106,7 @@ class Gateway:
                 name, requires, run.journal.has_begun(path), bool(run.journal.get(path))
             ):
                 work = partial(self._record, call, tool, same_calls)
-                step = run.step(path, entries.CallResult, work, writes=writes)
+                step = run.step(path, entries.CallResult, work)
                 if writes or intents.count:
                     step = run.see_through(path, step, intents.unsettled)
                 result = await step
@@ -90,7 +114,9 @@ class Gateway:
             failure = run.journal.find(path, entries.CallFailure)
             self._note_result(name, failure)
             if failure and failure.error is not None:
-                raise errors.BusinessError(failure.error, failure.data, path) from None
+                raise errors.BusinessError(
+                    failure.error, exact_json.copy(failure.data), path
+                ) from None
             raise
         self._note_result(name, result)
         return result

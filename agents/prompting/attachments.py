@@ -110,6 +110,7 @@ class Attachments:
                 return await run.fail(path, error.cause, str(error))
             return await run.record(StepResult(path=path, value=file))
 
+        run.operations.reach(path, None)  # Other results need not wait while this one waits here.
         async with self._fetching[path]:
             return (await run.step(path, StepResult, record)).value
 

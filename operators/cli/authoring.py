@@ -1,17 +1,18 @@
 """Commands for someone who is writing an agent."""
 
 import asyncio
-import dataclasses
 import shutil
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from stepline.schemas.errors import SteplineError
 
-from .output import app_argument, json_option, parse_json, shown, to_json
+from .output import app_argument, json_option, parse_json, shown, to_json, with_task
 
 if TYPE_CHECKING:
     from stepline.schemas.definitions import App
@@ -40,7 +41,14 @@ def init(folder: Path) -> None:
 
 @click.command("try")
 @app_argument
-@click.argument("event")
+@click.argument("event", required=False)
+@click.option(
+    "--task", metavar="ID", help="Run a real task again from its journal, in place of EVENT."
+)
+@click.option(
+    "--go-on", is_flag=True, help="With --task: also run its failed step and what follows."
+)
+@click.option("--pdb", "debug", is_flag=True, help="Open the debugger at the first exception.")
 @click.option("--agent", help="Which agent, if the app has several.")
 @click.option("--key", help="The event's Kafka key.")
 @click.option("--user", help="Whom the task acts for, as in the header stepline-user.")
@@ -49,7 +57,10 @@ def init(folder: Path) -> None:
 @json_option
 def try_event(
     app: "App",
-    event: str,
+    event: str | None,
+    task: str | None,
+    go_on: bool,
+    debug: bool,
     agent: str | None,
     key: str | None,
     send_writes: bool,
@@ -60,9 +71,14 @@ def try_event(
 
     EVENT is JSON, or a file whose first event is taken. The model and read tools are really
     called. Sleeps are skipped.
+
+    With --task, the code gets the results in that task's journal, and stops where they end. No
+    model, tool or step is called, and the real task is not changed.
     """
+    from stepline.operators.trials import real_tasks
     from stepline.operators.trials.simulation import Simulation, identity_headers
     from stepline.schemas.support import logs
+    from stepline.tools.kinds.functions import on_exception
 
     from . import timeline
 
@@ -76,16 +92,54 @@ def try_event(
         return not send_writes or click.confirm(f"Approve {call}?", err=True)
 
     logs.configure("error")  # Each step says what the warnings would.
-    data = _one_event(event)
+    if (event is None) == (task is None) or (task and send_writes) or (go_on and not task):
+        raise click.UsageError(
+            "Give EVENT or --task. --send-writes goes with the first, and --go-on with the second."
+        )
     simulation = Simulation(app, agent, approve=approve, on_entry=print_entry, describe_first=True)
     if not send_writes:
         simulation.replace_tools = _withhold_writes
-    result = asyncio.run(simulation.run(data, key, identity_headers(**who)))
+    if debug:
+        on_exception.set(_debugger())
+    if task:
+        fetch = partial(real_tasks.checkpoint_of, retries_failure=go_on)
+        checkpoint = with_task(task, lambda client, task_id: fetch(client._servers, task_id))
+        simulation.agent, simulation.only_replays = real_tasks.agent_of(app, checkpoint), not go_on
+        simulation.model = None if go_on else _no_model
+        for entry in real_tasks.entries_of(checkpoint):
+            if entry.KIND not in ("published", "note", "intent"):
+                print_entry(entry)
+        result = asyncio.run(simulation.resume(checkpoint))
+    else:
+        result = asyncio.run(simulation.run(_one_event(str(event)), key, identity_headers(**who)))
     if as_json:
-        click.echo(to_json(dataclasses.asdict(result)))
+        click.echo(
+            to_json({name: value for name, value in vars(result).items() if name != "journal"})
+        )
     else:
         click.echo(f"{result.status}: {shown(result.reason or result.output)}")
     sys.exit(result.status not in ("completed", "filtered", "skipped"))
+
+
+def _debugger() -> Callable[[BaseException], None]:
+    import pdb
+    import traceback
+
+    seen: list[BaseException] = []
+
+    def post_mortem(error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if not seen:  # Each retry would stop here again.
+            seen.append(error)
+            click.echo("".join(traceback.format_exception(error)))
+            pdb.post_mortem(error.__traceback__)
+
+    return post_mortem
+
+
+async def _no_model(*_: object) -> NoReturn:
+    raise AssertionError("a replay asks no model")
 
 
 def _one_event(given: str) -> Any:

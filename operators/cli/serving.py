@@ -42,35 +42,50 @@ def _interrupt_on_signal() -> None:
 
 
 @click.command()
-@app_argument
+@click.argument("app")
+@click.option("--reload", is_flag=True, help="Restart it when a .py, .yaml or .json file changes.")
 @click.option("--agent", "only", multiple=True, help="Run only this agent. May be repeated.")
 @host_option
 @click.option("--port", type=_PORT, help="Serve /metrics, /livez and /readyz here.")
 @click.option("--only-shadow", is_flag=True, help="Take no events; serve this app's shadow runs.")
-def run(app: "App", only: tuple[str, ...], host: str, port: int | None, only_shadow: bool) -> None:
+def run(
+    app: str, reload: bool, only: tuple[str, ...], host: str, port: int | None, only_shadow: bool
+) -> None:
     """Run a worker. SIGTERM drains it."""
     import gc
 
     import uvloop
 
     from stepline.consumers.worker import run_shadow_worker, run_worker
+    from stepline.schemas.definitions import load_app
 
-    for name in set(only) - app.agents.keys():
-        raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(app.agents)}.")
+    if reload:
+        return asyncio.run(_run_reloading(app))
+    loaded = load_app(app)
+    for name in set(only) - loaded.agents.keys():
+        raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(loaded.agents)}.")
 
     async def work() -> None:
-        names, stop = only or list(app.agents), _stop_on_signal()
+        names, stop = only or list(loaded.agents), _stop_on_signal()
         if only_shadow:
-            await run_shadow_worker(app, names, stop)
+            await run_shadow_worker(loaded, names, stop)
         else:
-            await run_worker(app, names, stop, (host, port) if port else None)
+            await run_worker(loaded, names, stop, (host, port) if port else None)
         # A tool's thread that outlived drain_seconds would otherwise keep the process alive.
         sys.stdout.flush()
         os._exit(0)
 
     # Modules never become garbage, so collections need not walk them.
     gc.freeze()
-    uvloop.run(work())
+    return uvloop.run(work())
+
+
+async def _run_reloading(app: str) -> None:
+    from stepline.operators.reloading import run_reloading
+
+    arguments = [argument for argument in sys.argv[1:] if argument != "--reload"]
+    folder = Path(app).resolve().parent if Path(app).is_file() else Path.cwd()
+    await run_reloading(arguments, [folder], _stop_on_signal())
 
 
 @click.command()

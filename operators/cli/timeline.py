@@ -33,6 +33,8 @@ def _text(entry: entries.Entry) -> object:
             return entry.skip[1] if entry.skip else "admitted" if entry.data is None else entry.data
         case entries.TakenOver():
             return f"its worker had stopped; {entry.value} goes on"
+        case entries.Elapsed():
+            return "a timer of asyncio's went off"
         case entries.Ended():
             return entry.status
         case entries.Intent():

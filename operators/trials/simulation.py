@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -42,6 +43,18 @@ class Result:
     records: list[dict[str, Any]] = field(default_factory=list)
     verdicts: list[dict[str, Any]] | None = None
     memory: dict[str, Any] | None = None
+    #: Give this to `simulate` as its `journal`, to go on from where the task stands.
+    journal: Any = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that a simulated task has stored, and its clock."""
+
+    task: StoredTask
+    shared: dict[str, tuple[bytes | None, float]] = field(default_factory=dict)
+    memory: bytes | None = None
+    skipped_ms: int = 0
 
 
 def agent_name(app: App, chosen: str | None) -> str:
@@ -76,6 +89,9 @@ class Simulation:
     crash_after: Collection[int] = ()
     on_entry: Callable[[Entry], None] = lambda _: None
     starts_at: int | None = None
+    stop_at_wait: bool = False
+    # Whether it ends before the first step that is not in its journal.
+    only_replays: bool = False
 
     def __post_init__(self) -> None:
         self._skipped_ms = 0 if self.starts_at is None else self.starts_at - clock.now_ms()
@@ -89,20 +105,27 @@ class Simulation:
         self, data: Any, key: str | None, headers: Mapping[str, str | None] = {}
     ) -> Result:
         topic = self.app.agents[agent_name(self.app, self.agent)].topics[0]
-        self._record = Record(
+        record = Record(
             *(topic, 0, 0, self.now_ms()),
             key.encode() if key else None,
             exact_json.dumps(data),
             [(header, text.encode()) for header, text in headers.items() if text],
         )
-        return await self._go_on()
+        return await self._go_on(record)
 
-    async def resume(self, app: App, approve: Callable[[Mapping[str, Any]], bool | None]) -> Result:
-        """Go on from a wait, as after a deploy."""
-        self.app, self.approve = app, approve
-        return await self._go_on()
+    async def resume(self, checkpoint: Checkpoint) -> Result:
+        store, checkpoint = self._store, copy.deepcopy(checkpoint)
+        store.task, store.shared, store.memory = (
+            checkpoint.task,
+            checkpoint.shared,
+            checkpoint.memory,
+        )
+        self._skipped_ms = checkpoint.skipped_ms
+        for entry in map(codec.decode, store.task.entries):
+            self._note_result(entry)
+        return await self._go_on(None)
 
-    async def _go_on(self) -> Result:
+    async def _go_on(self, record: Record | None) -> Result:
         async with contextlib.aclosing(Catalogue(self.app)) as catalogue:
             name = agent_name(self.app, self.agent)
             if self.describe_first:
@@ -110,25 +133,45 @@ class Simulation:
             self.replace_tools(catalogue.tools)
             await catalogue.start([name])
             program = Program(catalogue, name, self.model)
-            if (event := program.intake.read(self._record)) is None:
-                return Result("filtered")
-            return await self._to_the_end(program, event)
-
-    async def _to_the_end(self, program: Program, event: Event) -> Result:
+            task = self._store.task
+            if record:
+                if (event := program.intake.read(record)) is None:
+                    return Result("filtered")
+                task.snapshot.task_id = event.task_id
+                task.entries.append(stored_tasks.new_task(event, program.version).first_entry)
+            event = stored_tasks.stored_event(task.snapshot.task_id, codec.decode(task.entries[0]))
+            await self._to_the_end(program, event, has_waited=record is None)
         store, result = self._store, self._result
-        if not store.task.entries:
-            store.task.entries.append(stored_tasks.new_task(event, program.version).first_entry)
+        result.memory = exact_json.loads(store.memory)["data"] if store.memory else None
+        result.journal = Checkpoint(store.task, store.shared, store.memory, self._skipped_ms)
+        return result
+
+    async def _to_the_end(self, program: Program, event: Event, *, has_waited: bool) -> None:
+        store, result = self._store, self._result
         driver = _Driver(program, store, "simulation", SILENT)
+        driver.only_replays = self.only_replays
         for _ in range(_MOST_WAKES):
+            before = len(result.steps)
             left = await driver.drive(event.task_id)
+            # A resumed task first comes back to the wait at which it stood.
+            has_waited &= len(result.steps) == before
             if left is Left.STOPPED:
                 problem = store.wake.reason.removeprefix("stopped: ")
                 raise SteplineError(f"The handler is not repeatable. {problem}")
             if left is Left.LOST:
                 result.crashes += 1
-            elif left is Left.FINISHED or not await self._end_waits(program, event, driver.waits):
-                result.memory = exact_json.loads(store.memory)["data"] if store.memory else None
-                return result
+            elif left is Left.FINISHED:
+                return
+            elif self.only_replays:
+                result.reason = driver.waits[0].reason if driver.waits else None
+                result.reason = (
+                    result.reason or f"its journal ends before the step '{driver.next_step}'"
+                )
+                return
+            elif not await self._end_waits(
+                program, event, driver.waits, self.stop_at_wait and not has_waited
+            ):
+                return
         raise SteplineError(f"The task has not ended after waking {_MOST_WAKES} times.")
 
     @property
@@ -137,19 +180,22 @@ class Simulation:
         journal.load()
         return journal
 
-    async def _end_waits(self, program: Program, event: Event, waits: list[Wait]) -> bool:
+    async def _end_waits(
+        self, program: Program, event: Event, waits: list[Wait], stops: bool
+    ) -> bool:
         """Answer what can be answered, or else skip to the next timer."""
         answered = False
         for question in (wait.question for wait in waits if wait.question):
             request = dict(full_request(program.name, event, question))
+            request = exact_json.copy(request)
             if all(question.id != known["id"] for known in self._result.requests):
                 self._result.requests.append(request)
-            has_proposal = question.kind == "approval" or question.data is not None
+            has_proposal = not stops and (question.kind == "approval" or question.data is not None)
             if has_proposal and (verdict := self.approve(request)) is not None:
                 decision = exact_json.dumps({"approved": verdict, "by": "simulation"})
                 await self._store.signal(event.task_id, question.id, decision)
                 answered = True
-        times = [wait.until for wait in waits if wait.until and not wait.question]
+        times = [wait.until for wait in waits if wait.until and not (wait.question or stops)]
         if times and not answered:
             self._skipped_ms += max(min(times) - self.now_ms(), 0)
         self._result.reason = waits[0].reason
@@ -158,12 +204,16 @@ class Simulation:
     def note(self, entry: Entry) -> bool:
         """True if the worker is to crash now."""
         self.on_entry(entry)
+        return self._note_result(entry) and len(self._result.steps) in self.crash_after
+
+    def _note_result(self, entry: Entry) -> bool:
+        """True for a step."""
         if isinstance(entry, Ended):
             for name in ("status", "reason", "output", "cause", "records", "verdicts"):
                 setattr(self._result, name, entry.published.get(name, getattr(self._result, name)))
         elif entry.KIND in STEP_KINDS:
             self._result.steps.append(entry.path)
-            return len(self._result.steps) in self.crash_after
+            return True
         return False
 
 
@@ -199,9 +249,14 @@ class _Waiting(Waiting):
 class _Driver(Driver, Output):
     waiting = _Waiting
     waits: list[Wait]
+    only_replays = False
 
     def output(self, journal: Journal, event: Event) -> Output:
         return self
 
     async def parked(self, run: Run) -> None:
-        self.waits = run.waiting.parked
+        self.waits, self.next_step = run.waiting.parked, run.first_new_step
+
+    def running(self, run: Run, *, alone: bool) -> contextlib.AbstractAsyncContextManager[None]:
+        run.activity.handing_over = self.only_replays
+        return contextlib.nullcontext()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepline.schemas.errors import Uncertain
+from stepline.schemas.support import exact_json
 from stepline.tools.calls import ReadyTool
 from stepline.tools.contracts.check import ContractCheck
 from stepline.tools.kinds.functions import call_function
@@ -28,13 +29,13 @@ class StandIn(Invoker):
 
     async def invoke(self, attempt: Attempt) -> RawReply:
         try:
-            arguments = attempt.arguments | attempt.page
+            arguments = exact_json.copy(attempt.arguments | attempt.page)
             reply = await call_function(self._function, (), arguments, attempt.last_check)
         except Uncertain as fault:
             if isinstance(fault.__cause__, AssertionError):
                 self._on_assertion(fault.__cause__)
             raise
-        return reply if isinstance(reply, RawReply) else as_reply(reply)
+        return reply if isinstance(reply, RawReply) else as_reply(reply, self._real.returns)
 
 
 def replace(

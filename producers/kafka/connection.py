@@ -77,9 +77,9 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
     async def token(self) -> str:
         if self._client is None:
             return _required("TOKEN")
+        from stepline.schemas.definitions.signatures import CallContext
         from stepline.tools.downstream.credentials import Credentials
         from stepline.tools.downstream.transport import Transport
-        from stepline.tools.kinds.invoker import CallContext
 
         transport = Transport()
         try:

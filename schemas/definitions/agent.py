@@ -2,18 +2,21 @@
 
 import inspect
 from datetime import UTC, date, datetime
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, get_args
 
 from pydantic import Field, PlainValidator, field_validator, model_validator
+from typing_extensions import is_typeddict
 
 from stepline.schemas.support import Expression
 
 from . import parts
 from .access import IdentityRules
+from .keywords import AgentKeys
 from .limits import Budget
 from .memory import Memory
 from .model import Model
 from .records import RecordList
+from .signatures import hints_of
 from .tool import Tool
 
 
@@ -70,6 +73,10 @@ class Agent(parts.Definition):
     deduplicate_seconds: parts.Seconds = 7 * parts.DAY
     keep_journal_seconds: parts.Seconds = parts.DAY
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Unpack[AgentKeys]) -> None: ...
+
     @field_validator("event_id", "topics", mode="before")
     @classmethod
     def _one_or_many(cls, given: Any) -> Any:
@@ -88,6 +95,10 @@ class Agent(parts.Definition):
             raise ValueError("an agent needs 'instructions' and 'model', or a 'handler'")
         if self.handler and not inspect.iscoroutinefunction(self.handler):
             raise ValueError("the handler must be declared as `async def name(task)`")
+        wanted, stated = self.event_type, self.event_schema
+        is_model = isinstance(wanted, type) and not is_typeddict(wanted)
+        if stated and is_model and not (isinstance(stated, type) and issubclass(stated, wanted)):
+            raise ValueError(f"the handler takes Task[{wanted.__name__}], so remove 'event_schema'")
         if self.memory and not self.hold_key_while_waiting:
             raise ValueError("'memory' needs a key's tasks in order; keep hold_key_while_waiting")
         if self.handler and (self.verdict_schema or self.records):
@@ -105,6 +116,21 @@ class Agent(parts.Definition):
                 if model.prices is None:
                     raise ValueError(f"a budget in money needs 'prices' for {model.name}")
         return self
+
+    @property
+    def event_type(self) -> Any:
+        """`Ticket`, for a handler that takes a `Task[Ticket]`."""
+        try:
+            hints = hints_of(self.handler) if self.handler else {}
+        except NameError:  # Its types are imported only for type checkers.
+            return None
+        tasks = (
+            hint
+            for name, hint in hints.items()
+            if name != "return" and getattr(hint, "__name__", "") == "Task"
+        )
+        wanted = next((kind for hint in tasks for kind in get_args(hint)), Any)
+        return None if wanted is Any else wanted
 
     @property
     def models(self) -> list[Model]:

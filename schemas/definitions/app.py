@@ -1,8 +1,9 @@
 """How an app is declared, in YAML or in Python."""
 
+import contextlib
 import graphlib
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from pydantic import Field, field_validator, model_validator
 
@@ -13,8 +14,19 @@ from .access import Screening
 from .agent import Agent
 from .console import Console
 from .ingest import Route, Stream
+from .keywords import AppKeys
 from .limits import Quota
-from .parts import DAY, Backoff, Definition, HeaderName, Name, Seconds, Secret, SigningSecret
+from .parts import (
+    DAY,
+    Backoff,
+    Definition,
+    Function,
+    HeaderName,
+    Name,
+    Seconds,
+    Secret,
+    SigningSecret,
+)
 from .sources import McpServer
 from .tool import Tool
 
@@ -72,6 +84,7 @@ class App(Definition):
 
     agents: dict[Name, Agent] = Field(min_length=1)
     tools: dict[Name, Tool] = {}
+    lifespan: Function | None = None
     allowed_hosts: list[str] = []
     mcp_servers: dict[Name, McpServer] = {}
     quotas: list[Quota] = []
@@ -83,6 +96,10 @@ class App(Definition):
     tool_execution: ToolExecution = Field(default_factory=ToolExecution)
     agent_session: AgentSession = Field(default_factory=AgentSession)
     worker: WorkerOptions = Field(default_factory=WorkerOptions)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Unpack[AppKeys]) -> None: ...
 
     @field_validator("tools", mode="before")
     @classmethod
@@ -123,6 +140,9 @@ class App(Definition):
                     raise ValueError(
                         f"tool '{name}' relies on '{helper}', which must be a read tool"
                     )
+            with contextlib.suppress(NameError):  # A type may be defined later in its module.
+                if item.python:
+                    item.signature(name)
             check = item.job.check if item.job else None
             if check and check.url and not self.tools[check.tool].http:
                 raise ValueError(f"tool '{name}' checks a URL, which takes an HTTP tool")

@@ -1,12 +1,11 @@
 """Turns an APP argument, a YAML or JSON file or `module:attribute`, into an App."""
 
-import difflib
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -27,6 +26,7 @@ MAX_FILE_BYTES = 1024 * 1024
 # Counted with aliases expanded, since a small file can expand without bound.
 MAX_VALUES = 100_000
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_SENT = {"http", "url", "base_url", "headers", "query", "body", "form", "env", "command", "options"}
 _MODULE_REFERENCE = re.compile(r"[\w.]+:[\w.]+")
 
 Place = Sequence[str | int]
@@ -98,7 +98,7 @@ class _File:
             return kind.model_validate(document, context={"folder": self._path.resolve().parent})
         except ValidationError as error:
             problems = error.errors(include_input=False)
-            lines = [self._at(problem["loc"], _explain(problem, kind)) for problem in problems]
+            lines = [self._at(problem["loc"], _explain(problem)) for problem in problems]
             raise DefinitionError("\n".join(lines)) from None
 
     def _expand(self, value: Any, place: Place) -> Any:
@@ -122,6 +122,8 @@ class _File:
         if value is None:
             problem = f"the environment variable {name} is not set; set it, or use ${{{name}:-x}}"
             raise DefinitionError(self._at(place, problem))
+        if _SENT.intersection(place):
+            secrets.remember_by_name(name, value)
         return value
 
     def _at(self, place: Place, problem: str) -> str:
@@ -142,34 +144,7 @@ class _File:
         return ": ".join(filter(None, [where, ".".join(map(str, place)), problem]))
 
 
-def _explain(problem: ErrorDetails, kind: type[Definition]) -> str:
+def _explain(problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         return "this key is required"
-    if problem["type"] != "extra_forbidden":
-        return problem["msg"].removeprefix("Value error, ")
-    *parents, key = problem["loc"]
-    known = _keys_at(parents, kind)
-    nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
-    hint = f"did you mean '{nearest[0]}'?" if nearest else f"known keys: {', '.join(known)}"
-    return f"unknown key; {hint}"
-
-
-def _keys_at(place: Place, model: type[Definition]) -> list[str]:
-    parts = iter(place)
-    for part in parts:
-        if isinstance(part, int):
-            continue
-        field = model.model_fields[part]
-        model = next(_definitions_in(field.annotation))
-        if any(
-            get_origin(kind) is dict for kind in (field.annotation, *get_args(field.annotation))
-        ):
-            next(parts)  # The user's own name for an agent, tool or field.
-    return [field.alias or name for name, field in model.model_fields.items()]
-
-
-def _definitions_in(annotation: Any) -> Iterator[type[Definition]]:
-    if isinstance(annotation, type) and issubclass(annotation, Definition):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _definitions_in(argument)
+    return problem["msg"].removeprefix("Value error, ")

@@ -1,13 +1,14 @@
 """How a model is declared."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack
 
 import httpx
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
 from stepline.schemas.support import hosts, secrets
 
+from .keywords import ModelKeys
 from .parts import Definition, Function, Headers, HttpUrl, Seconds, Secret, import_object
 
 WireFormat = Literal["responses", "chat", "messages", "gemini", "converse", "own"]
@@ -96,6 +97,10 @@ class Model(Definition):
     downstream: str | None = None
     prices: Prices | None = None
     options: dict[str, Any] = {}
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Unpack[ModelKeys]) -> None: ...
 
     @model_validator(mode="before")
     @classmethod

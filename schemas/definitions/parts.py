@@ -1,10 +1,11 @@
 """Field types that the definitions of apps and tools share."""
 
+import difflib
 import pkgutil
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import jsonpointer
 from pydantic import (
@@ -12,11 +13,15 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     PlainValidator,
     SecretStr,
     StringConstraints,
+    ValidationError,
     ValidationInfo,
+    model_validator,
 )
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from stepline.schemas.settings import NAME_PATTERN
 from stepline.schemas.support import exact_json, expressions, hosts, secrets, shapes
@@ -33,6 +38,32 @@ class Definition(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True
     )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _suggest_keys(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        try:
+            return validate(given)
+        except ValidationError as error:
+            if not any(
+                e["type"] == "extra_forbidden" and len(e["loc"]) == 1 for e in error.errors()
+            ):
+                raise
+            problems = [cls._with_suggestion(problem) for problem in error.errors()]
+            raise ValidationError.from_exception_data(
+                cls.__name__, problems, hide_input=True
+            ) from None
+
+    @classmethod
+    def _with_suggestion(cls, problem: ErrorDetails) -> InitErrorDetails:
+        message, place = problem["msg"], problem["loc"]
+        if problem["type"] == "extra_forbidden" and len(place) == 1:
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            nearest = difflib.get_close_matches(str(place[0]).lower(), known, n=1)
+            hint = f"did you mean '{nearest[0]}'?" if nearest else f"known keys: {', '.join(known)}"
+            message = f"unknown key; {hint}"
+        explained = PydanticCustomError(problem["type"], "{message}", {"message": message})
+        return {"type": explained, "loc": place, "input": problem["input"]}
 
 
 def import_object(reference: str) -> Any:
@@ -143,6 +174,6 @@ HttpUrl = Annotated[str, AfterValidator(lambda text: hosts.check_url(text))]
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 Headers = Annotated[
     dict[HeaderName, Annotated[str, PlainValidator(_header_value)]],
-    AfterValidator(secrets.remember_named),
+    AfterValidator(secrets.remember_headers),
 ]
 Backoff = Annotated[list[Annotated[float, Field(ge=0, le=DAY)]], Field(min_length=1)]

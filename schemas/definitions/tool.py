@@ -1,9 +1,21 @@
 """How a tool is declared, in YAML or in Python."""
 
-import inspect
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Never, Self
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    Never,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -21,7 +33,9 @@ from stepline.schemas.support import Expression, exact_json, hosts, secrets, tem
 from . import openapi, parts
 from .access import Auth, Scope
 from .contract import Contract
+from .keywords import FunctionKeys, ToolKeys
 from .records import Records
+from .signatures import Signature, description_of, name_of
 from .sources import McpTarget, Operation, Smtp
 
 _REQUEST_LINE = re.compile(r"(GET|POST|PUT|PATCH|DELETE) +(https?://\S+)")
@@ -154,6 +168,10 @@ class Tool(parts.Definition):
     approval: Approval | None = Field(default_factory=Approval)
     job: Job | None = None
 
+    if TYPE_CHECKING:
+
+        def __init__(self, **keys: Unpack[ToolKeys]) -> None: ...
+
     @model_validator(mode="before")
     @classmethod
     def _from_its_source(cls, given: Any, info: ValidationInfo) -> Any:
@@ -177,7 +195,11 @@ class Tool(parts.Definition):
             raise ValueError(
                 "name a plain function here, without @tool; the file gives its options"
             )
-        return {"description": inspect.getdoc(function) or "", **given, "python": function}
+        return {
+            "description": description_of(function) if callable(function) else "",
+            **given,
+            "python": function,
+        }
 
     @field_validator("approval", mode="before")
     @classmethod
@@ -266,6 +288,12 @@ class Tool(parts.Definition):
             for name in set(records.key_fields) - contract.fields.keys():
                 raise ValueError(f"key_fields names '{name}', which the contract does not list")
 
+    def signature(self, name: str) -> Signature:
+        """Of a Python tool."""
+        function: Any = self.python
+        has_contract = self.is_unchecked or bool(self.contract and self.contract.lists_fields)
+        return Signature(name, function, has_contract=has_contract)
+
     @property
     def is_unchecked(self) -> bool:
         return self.contract is None and "contract" in self.model_fields_set
@@ -290,14 +318,33 @@ class Tool(parts.Definition):
         return [use.tool for use in (self.lookup, self.job and self.job.check) if use]
 
 
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """What `@tool` makes. Calling it calls the plain function, outside any task."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return cast(Callable[P, R], self.python)(*args, **kwargs)
+
+    def __class_getitem__(cls, _: Any) -> Any:
+        return cls
+
+
+@overload
 def tool(
-    *misplaced: Never, effect: Literal["read", "write"] | None = None, **options: Any
-) -> Callable[[Callable[..., Any]], Tool]:
+    *, effect: Literal["read", "write"], **options: Unpack[FunctionKeys]
+) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+@overload
+def tool(misplaced: Never, /) -> Never: ...
+def tool(*misplaced: Any, effect: Any = None, **options: Any) -> Any:
     """Make a typed function a tool. The options are the keys that a tool has in YAML."""
     if misplaced or effect is None:
         raise DefinitionError('Declare the effect: @tool(effect="read") or @tool(effect="write").')
 
     def define(function: Callable[..., Any]) -> Tool:
-        return Tool(**{"name": function.__name__, **options}, effect=effect, python=function)
+        keys = {"name": name_of(function), **options, "effect": effect, "python": function}
+        return FunctionTool.model_validate(keys)
 
     return define

@@ -1,17 +1,21 @@
 """JSON that comes back as it went in: no rounded number, and no NaN turned into null."""
 
-import dataclasses
+import contextlib
 import hashlib
 import json
 import math
 import re
+from datetime import date, time
 from decimal import Decimal
+from enum import Enum
 from typing import Any, NoReturn, Self
+from uuid import UUID
 
 import orjson
-from pydantic import BaseModel
 
 from stepline.schemas.errors import JsonError
+
+from . import python_values
 
 MAX_DEPTH = 64
 
@@ -105,11 +109,26 @@ def dumps(value: Any) -> bytes:
 
 
 def round_trip(value: Any) -> tuple[bytes, Any]:
-    """The value's JSON, and the plain copy that reading it gives."""
-    if encoded := _dump_directly(value):
-        return encoded, orjson.loads(encoded)
+    """The value's JSON, and the plain copy that reading it gives, on this run as on any other."""
+    if _is_plain(value):
+        with contextlib.suppress(TypeError):
+            encoded = orjson.dumps(value)
+            return encoded, orjson.loads(encoded)
     encoded = _dump_exactly(value, canonical=False)
     return encoded, load_stored(encoded)
+
+
+def plain(value: Any) -> Any:
+    """A user's value as JSON data, within the limit on depth."""
+    encoded, copied = round_trip(value)
+    return loads(encoded) if encoded.count(b"[") + encoded.count(b"{") > MAX_DEPTH else copied
+
+
+def copy(data: Any) -> Any:
+    """Of JSON data."""
+    if type(data) is dict:
+        return {k: v if type(v) in _PLAIN_SCALARS else copy(v) for k, v in data.items()}
+    return list(map(copy, data)) if type(data) is list else data
 
 
 def _dump_directly(value: Any) -> bytes | None:
@@ -122,12 +141,15 @@ def _dump_directly(value: Any) -> bytes | None:
     return encoded if b"null" not in encoded or _is_plain(value) else None
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     if kind is dict or kind is list:
         items = value.values() if kind is dict else value
-        return _PLAIN_SCALARS.issuperset(map(type, items)) or all(map(_is_plain, items))
-    return kind in _PLAIN_SCALARS or (kind is float and math.isfinite(value))
+        return _PLAIN_SCALARS.issuperset(map(type, items)) or (
+            depth < MAX_DEPTH and all(_is_plain(item, depth + 1) for item in items)
+        )
+    # Outside this range, orjson spells a float otherwise than Python does.
+    return kind in _PLAIN_SCALARS or (kind is float and (value == 0 or 1e-4 <= abs(value) < 1e16))
 
 
 def digest(*values: Any) -> str:
@@ -140,7 +162,7 @@ def _dump_exactly(value: Any, *, canonical: bool) -> bytes:
         return orjson.dumps(
             _exact(value, canonical), option=orjson.OPT_SORT_KEYS if canonical else 0
         )
-    except (TypeError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise JsonError(str(error)) from None
 
 
@@ -148,22 +170,20 @@ def _exact(value: Any, canonical: bool) -> Any:
     if value is None or isinstance(value, (str, bool)):
         return value
     if isinstance(value, dict):
-        return {key: _exact(item, canonical) for key, item in value.items()}
+        return {key: _exact(item, canonical) for key, item in python_values.items_of(value)}
     if isinstance(value, list | tuple):
         return [_exact(item, canonical) for item in value]
     if isinstance(value, int | float | Decimal):
+        value = value.value if isinstance(value, Enum) else value
         number = Decimal(value if isinstance(value, int) else str(value))
         if not number.is_finite():
             raise JsonError(f"{value} is not a JSON value")
         if canonical:
             return orjson.Fragment(_without_spelling(number))
         return orjson.Fragment(str(value if isinstance(value, float) else number))
-    if isinstance(value, BaseModel):
-        return _exact(value.model_dump(by_alias=True), canonical)
-    if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        return {field.name: _exact(getattr(value, field.name), canonical) for field in fields}
-    return value
+    if isinstance(value, date | time | UUID):
+        return value
+    return _exact(python_values.simplified(value), canonical)
 
 
 def _without_spelling(number: Decimal) -> str:

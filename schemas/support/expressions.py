@@ -8,6 +8,7 @@ from typing import Any
 
 from stepline.schemas.errors import ExpressionError
 
+from . import exact_json
 from .secrets import describe
 
 Expression = str | Callable[..., Any]
@@ -17,7 +18,9 @@ _CEL_TYPES = ("bool", "bytes", "double", "int", "list", "map", "null_type", "str
 @cache
 def _compile(expression: Expression) -> tuple[Callable[[dict[str, Any]], Any], list[str]]:
     if not isinstance(expression, str):
-        return lambda given: expression(**given), list(inspect.signature(expression).parameters)
+        return lambda given: expression(**exact_json.copy(given)), list(
+            inspect.signature(expression).parameters
+        )
     import cel  # Slow to import, and many apps have no rule.
 
     program = cel.compile(expression)

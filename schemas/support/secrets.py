@@ -13,8 +13,16 @@ MASK = "[secret]"
 # Shorter values are placeholders such as "none", and masking them would garble ordinary words.
 _SHORTEST = 8
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+# A name that only ends in `key` is as likely a sort key or a partition key.
 _CREDENTIAL_NAME = re.compile(
-    r"authorization|cookie|(key|token|secret|password|signature|auth)$", re.IGNORECASE
+    r"authorization|cookie|(token|secret|password|signature|auth)$|^key$"
+    r"|(api|access|app|application|auth|client|consumer|functions|licen[cs]e|master|private|secret"
+    r"|service|signing|subscription|user).?key$",
+    re.IGNORECASE,
+)
+# Stepline itself reads these.
+_OUR_VARIABLE = re.compile(
+    r"STEPLINE_|(OPENAI|ANTHROPIC|AZURE_OPENAI|GEMINI|GOOGLE)_API_KEY$|AWS_(SECRET|SESSION|BEARER)"
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]*:[^/\s]*@")
 _MAX_ERROR_CHARS = 1000
@@ -24,24 +32,35 @@ _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
 
+# Credentials that Stepline was given, which are masked everywhere.
 _known: list[str] = []
+# Values that only their name makes suspect. They are masked in error text, and never in data.
+_suspected: list[str] = []
 # Users' tokens are too many to remember, so each counts while its call is under way.
 _in_use: ContextVar[tuple[str, ...]] = ContextVar("secrets_in_use", default=())
 
 
-def remember(secret: str) -> None:
+def remember(secret: str, among: list[str] = _known) -> None:
     # The token of "Bearer TOKEN" may be echoed on its own.
     scheme, _, token = secret.partition(" ")
     parts = {secret, token} if scheme.isalpha() else {secret}
     found = {part for part in parts if len(part) >= _SHORTEST}
-    _known[:] = sorted({*_known, *found}, key=len, reverse=True)
+    among[:] = sorted({*among, *found}, key=len, reverse=True)
+
+
+def remember_by_name(name: str, value: str) -> None:
+    """For a value that Stepline is given to send."""
+    if _CREDENTIAL_NAME.search(name):
+        remember(value)
+    elif _SECRET_NAME.search(name):
+        remember(value, _suspected)
 
 
 def remember_named(values: Any) -> Any:
     """Remember the headers, parameters or variables whose names say that they are credentials."""
     for name, value in values.items() if isinstance(values, dict) else ():
-        if isinstance(value, str) and "{" not in value and _CREDENTIAL_NAME.search(str(name)):
-            remember(value)
+        if isinstance(value, str) and "{" not in value:
+            remember_by_name(str(name), value)
         remember_named(value)
     return values
 
@@ -62,10 +81,18 @@ def in_use(secret: str | None) -> Iterator[None]:
         _in_use.reset(before)
 
 
+def remember_variable(name: str, value: str) -> None:
+    if _SECRET_NAME.search(name):
+        remember(value, _known if _OUR_VARIABLE.match(name) else _suspected)
+
+
 def remember_environment() -> None:
     for name, value in os.environ.items():
-        if _SECRET_NAME.search(name):
-            remember(value)
+        remember_variable(name, value)
+
+
+def are_known() -> bool:
+    return bool(_known or _in_use.get())
 
 
 def mask(text: str) -> str:
@@ -80,7 +107,7 @@ def mask_bytes(data: bytes) -> bytes:
 
 def scrub(value: Any) -> Any:
     """JSON data with every secret masked."""
-    return _scrubbed(value) if _known or _in_use.get() else value
+    return _scrubbed(value) if are_known() else value
 
 
 def _scrubbed(value: Any) -> Any:
@@ -92,7 +119,10 @@ def _scrubbed(value: Any) -> Any:
 
 
 def redact(text: str) -> str:
-    return _URL_PASSWORD.sub("[secret]@", mask(text))
+    """For error text and logs."""
+    for secret in sorted((*_in_use.get(), *_known, *_suspected), key=len, reverse=True):
+        text = text.replace(secret, MASK)
+    return _URL_PASSWORD.sub("[secret]@", text)
 
 
 def brief(text: str) -> str:
@@ -104,9 +134,21 @@ def describe(error: BaseException) -> str:
     return brief(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
+def is_users_file(path: str) -> bool:
+    return not path.startswith(_NOT_THE_USERS)
+
+
 def describe_in_code(error: BaseException) -> str:
     """Also names the innermost line that is the user's own, not a library's or ours."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    own = [frame for frame in frames if is_users_file(frame.filename)]
     place = f" (at {os.path.basename(own[-1].filename)}:{own[-1].lineno})" if own else ""
     return describe(error) + place
+
+
+def remember_headers(headers: dict[str, str]) -> dict[str, str]:
+    """In a header, any key is a credential."""
+    for name, value in headers.items():
+        if "{" not in value and re.search(r"(?<!partition)(?<!idempotency)-key$", name.lower()):
+            remember(value)
+    return dict(remember_named(headers))

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection
 from decimal import Decimal
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -12,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from stepline.schemas.errors import Problem, ShapeError
 
-from . import exact_json, json_schemas
+from . import exact_json, json_schemas, python_values
 from .json_schemas import SchemaFile
 from .logs import log
 
@@ -93,7 +94,7 @@ class Shape:
         is_schema = isinstance(source, dict | SchemaFile)
         self._checker: Any = _validator(source) if is_schema else TypeAdapter(source)
 
-    @property
+    @cached_property
     def schema(self) -> dict[str, Any]:
         if isinstance(self._checker, TypeAdapter):
             return self._checker.json_schema()
@@ -110,14 +111,28 @@ class Shape:
 
     def listed(self, value: Any) -> Any:
         """The value with only the fields that a Python type lists, and no defaults filled in."""
-        return self._checker.dump_python(self._instance(value), by_alias=True, exclude_unset=True)
+        return python_values.dumped(self._checker, self._instance(value), exclude_unset=True)
+
+    def listed_from_python(self, value: Any) -> Any:
+        """The same for a value with models in it, whose validators have run. Raises ValueError."""
+        required = self.schema.get("required", ()) if isinstance(value, dict) else ()
+        if not python_values.is_validated(value) or any(name not in value for name in required):
+            value = self._checker.validate_python(value, strict=True)
+        given = python_values.as_given(value)
+        return python_values.dumped(self._checker, given, exclude_unset=True, warnings="error")
+
+    @cached_property
+    def _may_hold_digits(self) -> bool:
+        return any(
+            f"'type': '{kind}'" in str(self._checker.core_schema) for kind in ("decimal", "any")
+        )
 
     def _instance(self, value: Any) -> Any:
         try:
             instance = self._checker.validate_json(exact_json.dumps(value), strict=True)
-            if exact_json.has_spelled_floats(value):
+            if exact_json.has_spelled_floats(value) and self._may_hold_digits:
                 # pydantic reads JSON numbers as doubles, which would round a Decimal field.
-                return self._checker.validate_python(value, strict=False)
+                return self._checker.validate_python(exact_json.copy(value), strict=False)
         except ValidationError as error:
             raise ShapeError(list(map(_type_problem, error.errors()[:_MAX_PROBLEMS]))) from None
         return instance

@@ -72,7 +72,7 @@ class Intake:
     def __init__(self, agent_id: str, agent: Agent) -> None:
         self._agent_id = agent_id
         self._agent = agent
-        self._shape = Shape(agent.event_schema) if agent.event_schema else None
+        self._shape = Shape(source) if (source := agent.event_schema or agent.event_type) else None
         self._id_fields = [JsonPointer(pointer) for pointer in agent.event_id]
 
     def read(self, record: Record) -> Event | None:

@@ -1,15 +1,22 @@
 """Test an agent with no servers: a scripted model, fake tools, and crashes where you choose."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
 from stepline.operators.trials import rehearsal, stand_ins
-from stepline.operators.trials.simulation import Result, Simulation, identity_headers, with_memory
+from stepline.operators.trials.simulation import (
+    Checkpoint,
+    Result,
+    Simulation,
+    identity_headers,
+    with_memory,
+)
 from stepline.schemas.definitions.app import App
 from stepline.schemas.definitions.loading import load_app
 from stepline.schemas.errors import StepFailed, SteplineError
@@ -69,7 +76,7 @@ class FakeTool:
 
 async def simulate_async(
     app: App | str | os.PathLike[str],
-    event: Any,
+    event: Any = None,
     *,
     agent: str | None = None,
     key: str | None = None,
@@ -80,6 +87,9 @@ async def simulate_async(
     tools: Mapping[str, Callable[..., Any]] | None = None,
     approve: bool | Callable[[Mapping[str, Any]], bool | None] | None = None,
     crash_after: int | Collection[int] = (),
+    resources: Any = None,
+    stop_at_wait: bool = False,
+    journal: Any = None,
 ) -> Result:
     """Run one event to its end. A model or tool that is not replaced is really called."""
 
@@ -92,6 +102,10 @@ async def simulate_async(
             stand_ins.replace(real[name], fake, failed_assertions.append)
 
     loaded = app if isinstance(app, App) else load_app(app)
+    if resources is not None:
+        loaded = loaded.model_copy(update={"lifespan": lambda: contextlib.nullcontext(resources)})
+    if journal is not None and (event is not None or not isinstance(journal, Checkpoint)):
+        raise SteplineError("Give either an event, or the `journal` of an earlier result.")
     simulation = Simulation(
         with_memory(loaded, agent, memory) if memory else loaded,
         agent,
@@ -99,15 +113,34 @@ async def simulate_async(
         replace_tools,
         approve=approve if callable(approve) else lambda _: approve,
         crash_after=[crash_after] if isinstance(crash_after, int) else crash_after,
+        stop_at_wait=stop_at_wait,
     )
-    result = await simulation.run(event, key, identity_headers(user, tenant))
+    headers = identity_headers(user, tenant)
+    result = await (simulation.resume(journal) if journal else simulation.run(event, key, headers))
     # The gateway took these for faults of the tool, but they are the test's verdict.
     for assertion in failed_assertions:
         raise assertion
     return result
 
 
-def simulate(app: App | str | os.PathLike[str], event: Any, **options: Any) -> Result:
+class _Options(TypedDict, total=False):
+    agent: str | None
+    key: str | None
+    user: str | None
+    tenant: str | None
+    memory: Mapping[str, Any] | None
+    model: ScriptedModel | None
+    tools: Mapping[str, Callable[..., Any]] | None
+    approve: bool | Callable[[Mapping[str, Any]], bool | None] | None
+    crash_after: int | Collection[int]
+    resources: Any
+    stop_at_wait: bool
+    journal: Any
+
+
+def simulate(
+    app: App | str | os.PathLike[str], event: Any = None, **options: Unpack[_Options]
+) -> Result:
     """`simulate_async` for tests that have no event loop."""
     return asyncio.run(simulate_async(app, event, **options))
 

@@ -50,6 +50,8 @@ def encode(entry: Entry) -> bytes:
         stored["ms"] = entry.duration_ms
     if entry.usage:
         stored["usage"] = entry.usage
+    if entry.branch:
+        stored["branch"] = entry.branch
     stored["value"] = value_of(entry)
     raw, copy = exact_json.round_trip(stored)
     if isinstance(entry, Bare):
@@ -68,6 +70,7 @@ def decode(raw: bytes, index: int = 0) -> Entry:
                 )
             case {"v": 1 | 2, "path": str(path), "kind": str(kind), "at": int(at), "value": value}:
                 took = {"duration_ms": stored.get("ms", 0), "usage": stored.get("usage")}
+                took |= {"branch": stored.get("branch", ""), "format": stored["v"]}
                 return from_value(kind, value, path=path, at=at, index=index, **took)
     # Without its first entry, the event, a task cannot even be given an outcome.
     fix = "Restore it in Redis, or cancel the task" if index else "Restore it in Redis"

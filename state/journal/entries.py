@@ -4,8 +4,9 @@ from typing import Any, ClassVar, Literal, TypedDict, dataclass_transform
 
 from stepline.schemas.support import exact_json
 from stepline.schemas.wire.messages import Decision, Outcome, Skip
+from stepline.state.store import FORMAT_VERSION
 
-EVENT, OUTCOME = "/event", "/outcome"
+EVENT, OUTCOME, TIMEOUT = "/event", "/outcome", "/timeout/"
 # The causes of a broken contract: one ends the task as insufficient_information, one as failed.
 UNCONFIRMED, VIOLATION = "unconfirmed", "contract_violation"
 # Entries of these kinds are finished steps. The others note what happened on the way to one.
@@ -34,6 +35,9 @@ class Entry(_Fields):
     usage: dict[str, int] | None = None
     # Its place in the journal, once it is in one.
     index: int = 0
+    # Of a handler's concurrent code, the part that took the step.
+    branch: str = ""
+    format: int = FORMAT_VERSION
 
     @property
     def root(self) -> str:
@@ -153,6 +157,12 @@ class FailedAttempt(Entry):
 class Timer(Entry):
     KIND = "timer"
     until: int
+
+
+class Elapsed(Bare):
+    """A timer of asyncio's went off."""
+
+    KIND = "elapsed"
 
 
 class Asked(Entry):

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from stepline.schemas.errors import OwnershipLost
@@ -16,6 +17,7 @@ from .entries import (
     VIOLATION,
     Abandoned,
     Created,
+    Elapsed,
     Ended,
     Entry,
     FailedAttempt,
@@ -26,6 +28,9 @@ from .entries import (
     Retried,
     root_of,
 )
+
+# Set while an operation of a concurrent handler runs.
+current_branch = ContextVar("branch", default="")
 
 E = TypeVar("E", bound=Entry)
 
@@ -50,7 +55,7 @@ class Journal:
         self.before_replay: list[Entry] = []
         # Each retry by an operator grants the allowances of calls and answers again.
         self.tries = 1
-        self.has_written = False
+        self.has_written = self.has_timeouts = False
         self._parents: set[str] = set()
         self._unread = stored.entries
         self._entries: dict[str, Entry] = {}
@@ -67,8 +72,14 @@ class Journal:
         self._unread = []
 
     def _add(self, entry: Entry) -> None:
-        if isinstance(entry, Retried):
+        kind = type(entry)
+        if kind is FailedAttempt and not entry.parent:
+            self._forget_last_timeouts()
+        elif kind is Elapsed:
+            self.has_timeouts = True
+        elif isinstance(entry, Retried):
             self.tries += 1
+            self._forget_last_timeouts()
             self._forget_failure(entry.step)
         elif isinstance(entry, Replayed):
             self._start_over(entry)
@@ -78,7 +89,20 @@ class Journal:
         self._parents.add(entry.parent)
         entry.index = len(self.history)
         self.history.append(entry)
-        self.has_written |= isinstance(entry, Intent)
+        self.has_written |= kind is Intent
+
+    def _forget_last_timeouts(self) -> None:
+        """If the task failed of one, the next try gets its time anew. No step was built on them."""
+        for entry in reversed(list(self)):
+            if isinstance(entry, Elapsed):
+                del self._entries[entry.path]
+                self._entries.pop(entry.parent, None)
+            elif entry.root and not self.is_abandoned(entry.root):
+                return
+
+    @property
+    def is_from_format_1(self) -> bool:
+        return any(entry.root and entry.format == 1 for entry in self)
 
     def _start_over(self, terms: Replayed) -> None:
         self.replay, self.before_replay, self.tries = terms, list(self.history), 1
@@ -171,6 +195,8 @@ class Journal:
     async def append(self, entry: E, *, replicas: int = 0, memory: MemoryWrite | None = None) -> E:
         """Store an entry, and return it as a resumed task would read it."""
         entry.at = self.now_ms()
+        if branch := current_branch.get():
+            entry.branch = branch
         raw = codec.encode(entry)
         async with self._appending:
             index = len(self._raw)

@@ -1,4 +1,4 @@
-"""Knows which of a run's steps are at work and which have stopped, and so when the run is idle.
+"""Knows which of a run's steps are at work and which have stopped, and whether its code can move.
 
 A step that must not go on never returns. Once every step has finished or stopped like that, the
 code is cancelled. So a wait or a handover cuts no call off, whatever the code does with exceptions.
@@ -6,67 +6,80 @@ code is cancelled. So a wait or a handover cuts no call off, whatever the code d
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn, TypeVar
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
-from stepline.schemas.errors import OwnershipLost
 from stepline.state.journal import Journal
 
-T = TypeVar("T")
-Branch = asyncio.Task[Any]
+from .branches import AsyncTask, Branches
 
-# How long parallel branches get to reach their next step before the run counts as idle.
-IDLE_SECONDS = 0.005
+# Code that spins on `sleep(0)` until a step has ended must not keep that step's result from it.
+_MOST_TURNS = 1000
 
 
 class Activity:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self.main: Branch | None = None
+        self.loop = asyncio.get_running_loop()
+        self.main: AsyncTask | None = None
+        self.branches = Branches(journal.claim.task_id)
         self.handing_over = self.closed = False
         self.fault: Exception | None = None
         # Set once the task has shown that it does not bring its worker down.
         self.is_harmless = asyncio.Event()
         # The writes that outlive their callers, each with a way to ask whether it is in doubt.
-        self.seen_through: dict[Branch | None, Callable[[], bool]] = {}
-        self._busy = 0
-        self._stopped: set[Branch] = set()
-        self._abandoned: set[Branch] = set()
-        self._changed = asyncio.Event()
+        self.seen_through: dict[AsyncTask | None, Callable[[], bool]] = {}
+        self.busy = 0
+        self.stopped: set[AsyncTask] = set()
+        # When a step last began or ended.
+        self.moved_at = time.monotonic()
+        self._abandoned: set[AsyncTask] = set()
+        self._stirred = False
+        self._change: asyncio.Future[None] | None = None
 
-    def __enter__(self) -> None:
-        """A step is at work."""
-        self._busy += 1
+    def stir(self, *_: object) -> None:
+        """Something has happened that may let the code move."""
+        self._stirred = True
+        if change := self._change:
+            self._change = None
+            if not change.done():
+                change.set_result(None)
 
-    def __exit__(self, *_: object) -> None:
-        self._busy -= 1
-        if self._stopped or (self.main and self.main.done()):
-            self._changed.set()
+    async def settled(self) -> None:
+        """Returns when no callback of the code is left on the loop. The loop runs them in order."""
+        for _ in range(_MOST_TURNS):
+            if not self._stirred:
+                return
+            self._stirred = False
+            await asyncio.sleep(0)
 
-    async def until_idle(self, code: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self.main = main = asyncio.create_task(code)
-        main.add_done_callback(lambda _: self._changed.set())
-        while not isinstance(self.fault, OwnershipLost):
-            self._changed.clear()
-            if self._busy or not (main.done() or self._stopped):
-                await self._changed.wait()
-            elif main.done():
-                break
-            else:
-                await asyncio.sleep(IDLE_SECONDS)
-                if not self._changed.is_set() and not self._busy:
-                    break
-        return main
+    async def changed(self, seconds: float | None = None) -> None:
+        if not self._stirred:
+            self._change = change = self.loop.create_future()
+            timer = None if seconds is None else self.loop.call_later(seconds, self.stir)
+            try:
+                await change
+            finally:
+                if timer:
+                    timer.cancel()
 
-    def close(self) -> None:
+    def end_work(self) -> None:
+        self.busy -= 1
+        self.moved_at = time.monotonic()
+        if self.stopped or len(self.branches.alive) > 1 or (self.main and self.main.done()):
+            self.stir()
+
+    def close(self, others: Iterable[AsyncTask]) -> None:
         self.closed = True
-        for task in filter(None, {self.main, *self.seen_through, *self._stopped}):
-            task.cancel()
-            task.add_done_callback(_discard_result)
+        for task in dict.fromkeys([self.main, *others, *self.seen_through, *self.stopped]):
+            if task:
+                task.cancel()
+                task.add_done_callback(discard_result)
 
-    def abandon(self, write: Branch) -> None:
+    def abandon(self, write: AsyncTask) -> None:
         self._abandoned.add(write)
-        if write in self._stopped:
+        if write in self.stopped:
             write.cancel()
 
     @property
@@ -75,35 +88,41 @@ class Activity:
         in_doubt = self.seen_through.get(asyncio.current_task())
         return in_doubt is not None and in_doubt()
 
+    @property
+    def is_interrupted(self) -> bool:
+        return bool(self.fault) or self.handing_over or self._journal.cancel_requested
+
     async def checkpoint(self) -> None:
         """Stop here if no new work may begin."""
         ended = self.main is not None and self.main.done()
         given_up = ended or (self._abandoned and asyncio.current_task() in self._abandoned)
-        if self.closed or (given_up and not self.is_settling):
-            await self.stop()
-        if self.fault or self.handing_over or self._journal.cancel_requested:
+        if self.closed or (given_up and not self.is_settling) or self.is_interrupted:
             await self.stop()
 
     def note_fault(self, fault: Exception | None) -> None:
         self.fault = self.fault or fault
-        self._changed.set()
+        self.stir()
 
     async def stop(self, fault: Exception | None = None) -> NoReturn:
-        task = asyncio.current_task()
         self.note_fault(fault)
+        while True:
+            await self.rest(None)
+
+    async def rest(self, seconds: float | None) -> None:
+        """A step is not at work for this long, so the run may end without it."""
+        task = asyncio.current_task()
         if self.closed or task is None or task in self._abandoned:
             raise asyncio.CancelledError
-        self._stopped.add(task)
-        self._busy -= 1
-        never: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
+        self.stopped.add(task)
+        self.end_work()
         try:
-            await never
+            await (self.loop.create_future() if seconds is None else asyncio.sleep(seconds))
         finally:
-            self._busy += 1
-            self._stopped.remove(task)
+            self.busy += 1
+            self.stopped.remove(task)
 
 
-def _discard_result(task: Branch) -> None:
+def discard_result(task: asyncio.Future[Any]) -> None:
     """Until it is asked, a cancelled task keeps its traceback, and so the whole run, in a cycle."""
     with contextlib.suppress(asyncio.CancelledError):
         task.exception()

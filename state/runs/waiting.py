@@ -54,13 +54,19 @@ class Waiting:
         self._activity.is_harmless.set()
 
     async def park(self, wait: Wait) -> NoReturn:
+        while True:
+            await self._park(wait, None)
+
+    async def _park(self, wait: Wait, seconds: float | None) -> None:
         wait.delays_outcome = self._activity.is_settling
         self.parked.append(wait)
+        is_over = False
         try:
-            await self._activity.stop()
+            await self._activity.rest(seconds)
+            is_over = True
         finally:
-            # The code gave this step up and goes on without it.
-            if not self._activity.closed and not wait.delays_outcome:
+            # Or the code gave this step up, and goes on without it.
+            if is_over or not (self._activity.closed or wait.delays_outcome):
                 self.parked.remove(wait)
 
     async def deadline(self, path: str, seconds: float) -> int:
@@ -70,8 +76,10 @@ class Waiting:
         return (journal.find(path, Timer) or await journal.append(timer)).until
 
     async def sleep_until(self, until: int, reason: str) -> None:
-        if self._journal.now_ms() < until:
-            await self.park(Wait(reason, until))
+        """If other branches keep the run going for that long, it ends in place."""
+        while (left_ms := until - self._journal.now_ms()) > 0:
+            await self._park(Wait(reason, until), left_ms / 1000)
+            await self._activity.checkpoint()
 
     async def receive(self, path: str, wait: Wait) -> Answered:
         """Park until the signal named `path` has come. If the wait ends first, it holds None."""

@@ -54,7 +54,9 @@ def test_a_result_is_plain_json_on_the_first_run_as_on_a_resume():
     assert seen == [[1, {"urgent": True}, 2**64]] * 2
 
 
-@pytest.mark.parametrize("result", [float("nan"), {"a": [None, float("inf")]}, b"bytes", {1: 2}])
+@pytest.mark.parametrize(
+    "result", [float("nan"), {"a": [None, float("inf")]}, b"\xff", {1: 2, "1": 3}, object()]
+)
 def test_a_result_that_is_not_json_fails_the_task_and_is_not_run_again(result):
     work = FakeTool(result)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import typing
 from pathlib import Path
 
 import click
@@ -12,7 +13,6 @@ from stepline import providers, testing
 from stepline.operators.cli import stepline as command
 from stepline.operators.console.api import OPERATIONS
 from stepline.schemas.definitions.app import App
-from stepline.schemas.definitions.loading import _definitions_in
 from stepline.schemas.definitions.parts import Definition
 from stepline.schemas.definitions.rehearsal import Rehearsal
 from stepline.schemas.wire import messages
@@ -22,7 +22,7 @@ PIN = Path(__file__).with_name("surface.txt")
 
 def parameters(function):
     named = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    return [p.name if p.kind is p.KEYWORD_ONLY else f"{p.name}@{n}" for n, p in enumerate(named)]
+    return [p.name if p.kind >= p.KEYWORD_ONLY else f"{p.name}@{n}" for n, p in enumerate(named)]
 
 
 def python_names():
@@ -38,11 +38,11 @@ def python_names():
             elif issubclass(value, BaseModel):
                 yield path, list(value.model_fields)
             else:
-                own = {n: m for n, m in vars(value).items() if inspect.isfunction(m)}
+                own = dict(inspect.getmembers(value, inspect.isfunction))
                 yield (
                     path,
                     parameters(own["__init__"])
-                    if "__init__" in own and name not in ("Task", "Provider")
+                    if "__init__" in own and name not in ("Task", "Steps", "Provider")
                     else [],
                 )
                 yield from ((f"{path}.{n}", parameters(m)) for n, m in own.items() if n[0] != "_")
@@ -59,6 +59,13 @@ def commands(node, path="command stepline"):
     yield path, options + [f"{name}@{place}" for place, name in enumerate(arguments)]
     for name, child in getattr(node, "commands", {}).items():
         yield from commands(child, f"{path} {name}")
+
+
+def _definitions_in(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, Definition):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _definitions_in(argument)
 
 
 def keys(model, path, above=()):

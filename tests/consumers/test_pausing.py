@@ -15,6 +15,7 @@ from tests.support.waiting import until
 
 def a_run():
     journal = SimpleNamespace(explain=lambda *_, **__: asyncio.sleep(0))
+    journal.claim = SimpleNamespace(task_id="task")
     return type("Run", (), {"journal": journal, "log": SILENT, "activity": Activity(journal)})
 
 

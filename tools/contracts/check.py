@@ -196,7 +196,7 @@ class ContractCheck:
         edition.refuse_undeclared_error(reply.body, is_page)
         if is_page and reply.files:
             raise BrokenContract(Violation("", "a page of records", "a file beside it"))
-        if self._returns is None:
+        if self._returns is None or reply.is_listed:
             return edition, reply.body
         listed = _check_shape(self._returns, reply.body, "", listed=True)
         return edition, exact_json.round_trip(listed)[1]

@@ -5,12 +5,13 @@ import dataclasses
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NoReturn, TypeVar
 
+from stepline.schemas.definitions.signatures import CallContext
 from stepline.schemas.errors import BrokenContract, CredentialRefused, GrantGone, TryAgain
 from stepline.schemas.support import secrets
 from stepline.schemas.wire import files
 from stepline.state.runs import Wait
 from stepline.tools.calls import Call, ReadyTool
-from stepline.tools.kinds.invoker import Attempt, CallContext, RawReply
+from stepline.tools.kinds.invoker import Attempt, RawReply
 
 from .credentials import Credential
 from .quotas import Permit

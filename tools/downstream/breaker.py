@@ -56,6 +56,7 @@ class CircuitBreaker:
         *,
         repeatable: bool = True,
         canary: Canary | None = None,
+        policy: ToolExecution | None = None,
     ) -> T:
         """Outlast outages, and retry other faults a bounded number of times.
 
@@ -97,7 +98,9 @@ class CircuitBreaker:
             except errors.Uncertain as fault:
                 first_fault = None if fault.outage else first_fault or self._attempts
                 own_fault = others_pass or fault.own
-                await self._after_fault(run, path, fault, own_fault, repeatable, canary)
+                await self._after_fault(
+                    run, path, fault, own_fault, repeatable, canary, policy or self._policy
+                )
             else:
                 self._succeeded(number)
                 return result
@@ -110,6 +113,7 @@ class CircuitBreaker:
         own_fault: bool,
         repeatable: bool,
         canary: Canary | None,
+        policy: ToolExecution,
     ) -> None:
         if not own_fault and len(self._failing) < _CALLS_IN_AN_OUTAGE:
             self._failing.add((run.journal.claim.task_id, path))
@@ -119,7 +123,7 @@ class CircuitBreaker:
                 self._mark_down(fault)
             raise fault
         attempts = run.journal.count(f"{path}/attempt") + 1
-        spent = not fault.retry or attempts > self._policy.max_retries
+        spent = not fault.retry or attempts > policy.max_retries
         if down or (spent and fault.retry and self._needs_other_success and not own_fault):
             # A server that struggles gets one canary at a time, and one that is gone gets none.
             is_gone = fault.outage or isinstance(fault, errors.NoReply)
@@ -130,7 +134,7 @@ class CircuitBreaker:
         if spent:
             raise fault
         reason = f"{self._name} failed and will be tried again: {brief(str(fault))}"
-        delay = int((fault.retry_after or 0) * 1000) or self._policy.backoff_ms(attempts)
+        delay = int((fault.retry_after or 0) * 1000) or policy.backoff_ms(attempts)
         at, retry_at = f"{path}/attempt{attempts}", run.journal.now_ms() + delay
         noted = await run.record(FailedAttempt(path=at, reason=reason, retry_at=retry_at))
         run.log.warning("retrying", step=path, attempt=attempts, reason=reason)

@@ -13,9 +13,9 @@ from urllib.parse import quote_plus, urlencode
 from stepline.schemas import errors
 from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.access import Auth, OAuthClient, TokenExchange
+from stepline.schemas.definitions.signatures import CallContext
 from stepline.schemas.support import exact_json, secrets
 from stepline.tools.kinds.functions import call_function
-from stepline.tools.kinds.invoker import CallContext
 
 from .statuses import retry_after
 from .transport import Transport, build_request

@@ -18,6 +18,8 @@ from stepline.schemas.support.secrets import describe_in_code
 _threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="stepline")
 _SERVER_DOWN = (ConnectionError, httpx.ConnectError, httpx.ConnectTimeout)
 _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+# Told of each exception of a user's code, for a debugger.
+on_exception = contextvars.ContextVar[Callable[[BaseException], object]]("on_exception", default=id)
 
 
 async def call_function(
@@ -46,6 +48,7 @@ async def call_function(
     except (Unavailable, Refused, TooLateToSend):
         raise
     except (Exception, SystemExit) as error:
+        on_exception.get()(error)
         down = isinstance(error, _SERVER_DOWN)
         if not down:
             log.warning("exception", stack=stack(error))

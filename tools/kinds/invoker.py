@@ -4,24 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepline.schemas.definitions.signatures import CallContext
 from stepline.schemas.support import Shape
 
 NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
-
-
-@dataclass(frozen=True, slots=True)
-class CallContext:
-    """Given to a Python tool that has a parameter of this type. The model does not see it."""
-
-    task_id: str
-    tool: str
-    round: int
-    idempotency_key: str
-    headers: dict[str, str] = field(repr=False)
-    user: str | None = None
-    tenant: str | None = None
-    scope: tuple[str, ...] = ()
-    token: str | None = field(default=None, repr=False)
 
 
 @dataclass(slots=True)
@@ -43,6 +29,8 @@ class RawReply:
     url: str = ""
     # Files that came beside the body, as JSON. They are no fields, so no contract hides them.
     files: Sequence[Any] = ()
+    # Whether the body was written from instances of the return type, which need no second check.
+    is_listed: bool = False
 
 
 class Invoker:

@@ -54,7 +54,11 @@ async def fetch(
             ) as go:
                 return await go.send(check, **{"url": url} | place)
 
-        return await (tool.breaker.call(call.run, path, attempt) if retry else attempt())
+        return await (
+            tool.breaker.call(call.run, path, attempt, policy=call.execution)
+            if retry
+            else attempt()
+        )
 
     def check_whole(reply: RawReply) -> tuple[Result, list[Violation]]:
         variables = call.variables()

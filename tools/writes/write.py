@@ -87,7 +87,11 @@ class Write:
                 continue
             try:
                 data = await self._tool.breaker.call(
-                    call.run, call.path, self._send, repeatable=self._definition.idempotent
+                    call.run,
+                    call.path,
+                    self._send,
+                    repeatable=self._definition.idempotent,
+                    policy=call.execution,
                 )
             except (errors.Uncertain, errors.Refused, errors.StepFailed, _CannotResend) as fault:
                 if not intents.doubtful:

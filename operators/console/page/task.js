@@ -3,7 +3,7 @@ import { badge, card, count, duration, facts, h, json, jsonText, labelled, link,
 
 const RETRIABLE = ["failed", "cancelled", "insufficient_information"];
 const UNFINISHED = ["queued", "ready", "running", "stalled", "waiting"];
-const HIDDEN = ["published", "note"];
+const HIDDEN = ["elapsed", "published", "note"];
 const MOST_STEPS = 500;
 
 export async function task({ id, live }) {

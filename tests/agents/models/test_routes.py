@@ -103,10 +103,10 @@ async def test_a_waiting_task_goes_on_with_another_provider(world, route):
 
 async def across_a_deploy(before, after, meanwhile=lambda: None):
     """Runs a task until it waits for approval, and then on with other definitions."""
-    simulation = Simulation(App(**before))
-    assert (await simulation.run({}, None)).status == "waiting"
+    waiting = await simulate_async(App(**before), {})
+    assert waiting.status == "waiting"
     meanwhile()
-    return await simulation.resume(App(**after), approve=lambda _: True)
+    return await simulate_async(App(**after), journal=waiting.journal, approve=True)
 
 
 @pytest.mark.parametrize("route", ["anthropic", "claude on vertex", "bedrock"])

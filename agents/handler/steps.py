@@ -1,0 +1,213 @@
+"""Carries a handler's operations out as durable steps, and gives each its path in the journal."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic import ValidationError
+
+from stepline.agents.models.prompts import UserMessage
+from stepline.agents.program import Context
+from stepline.agents.prompting import answers, attachments, documents
+from stepline.agents.prompting.attachments import Source
+from stepline.schemas.definitions import ToolExecution
+from stepline.schemas.definitions.parts import MAX_SECONDS
+from stepline.schemas.errors import DefinitionError, JsonError, Refused, Uncertain, WrongAnswer
+from stepline.schemas.support import Shape, brief, exact_json, secrets
+from stepline.schemas.wire import files
+from stepline.state.journal.entries import Entry, Json, StepResult
+from stepline.tools.kinds.functions import call_function
+
+_inside_step: ContextVar[bool] = ContextVar("inside_step", default=False)
+
+
+@dataclass(slots=True)
+class Options:
+    service: str | None = None
+    # The keys of `tool_execution` that are replaced.
+    execution: Json = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, service: str | None, max_retries: int | None, retry_backoff: Any) -> "Options":
+        given = {"max_retries": max_retries, "retry_backoff": retry_backoff}
+        try:
+            checked = ToolExecution.model_validate(
+                {k: v for k, v in given.items() if v is not None}
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise DefinitionError(f"task.options: {problem['loc'][0]}: {problem['msg']}.") from None
+        return cls(service, checked.model_dump(exclude_unset=True))
+
+
+def _refuse_inside_step() -> None:
+    if _inside_step.get():
+        raise DefinitionError("A step cannot use the task. Move this call into the handler.")
+
+
+def _escaped(name: str) -> str:
+    return name.replace("%", "%25").replace("/", "%2F").replace("@", "%40")
+
+
+class HandlerSteps:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._run = context.run
+        self._names: set[str] = set()
+        self._rounds = itertools.count(1)
+        self._remembering = asyncio.Lock()
+
+    async def _numbered(self, prefix: str) -> str:
+        _refuse_inside_step()
+        return f"{prefix}{await self._run.number(prefix, lambda number: f'{prefix}{number}')}"
+
+    def path_of_step(self, name: str, function: Any) -> str:
+        _refuse_inside_step()
+        if not (isinstance(name, str) and callable(function)):
+            raise DefinitionError(
+                "task.step takes a name, a function and its arguments. Do not call the function."
+            )
+        if not name or name in self._names:
+            raise DefinitionError(
+                f"Each step needs a name of its own, but '{name}' is empty or was used before. "
+                'In a loop, add the item to it: f"fetch {item_id}".'
+            )
+        self._names.add(name)
+        return _escaped(name)
+
+    async def path_of_function(self, name: str) -> str:
+        return await self._numbered(f"{_escaped(name)}()@")
+
+    async def step(
+        self,
+        options: Options,
+        path: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Json,
+        to_json: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        run, program, shadow = self._run, self.context.program, self.context.gateway.shadow
+
+        async def attempt() -> Any:
+            inside = _inside_step.set(True)
+            try:
+                return await call_function(function, args, kwargs)
+            finally:
+                _inside_step.reset(inside)
+
+        async def record() -> Entry:
+            started, policy, name = time.monotonic(), program.app.tool_execution, unquote(path)
+            policy = policy.model_copy(update=options.execution) if options.execution else policy
+            try:
+                if shadow:
+                    result = shadow.step(path)
+                else:
+                    breaker = program.breaker(options.service or function)
+                    result = await breaker.call(run, path, attempt, policy=policy)
+                    result = to_json(result) if to_json else result
+                if secrets.are_known():
+                    result = files.masked(secrets.scrub(exact_json.round_trip(result)[1]))
+                ms = int((time.monotonic() - started) * 1000)
+                entry: Entry = await run.record(StepResult(path=path, value=result, duration_ms=ms))
+            except (Uncertain, Refused) as error:
+                entry = await run.fail(path, "step_failed", f"'{name}' failed: {brief(str(error))}")
+            except JsonError as error:
+                reason = brief(f"'{name}' ran, but its result cannot be stored as JSON: {error}")
+                entry = await run.fail(path, "unstorable_result", reason)
+            run.log.debug("step", step=path, result="ok" if entry.KIND == "step" else "failed")
+            return entry
+
+        result = await run.operate(path, partial(run.step, path, StepResult, record))
+        return exact_json.copy(result.value)
+
+    async def call(self, options: Options, tool: str, arguments: Json) -> Any:
+        _refuse_inside_step()
+        if options.service:
+            raise DefinitionError("Only a step names its service. Give the tool a `downstream`.")
+        gateway, given = self.context.gateway, exact_json.plain(arguments)
+        content = exact_json.digest(tool, given)
+
+        def path_of(number: int) -> str:
+            return f"{tool}@{gateway.key_of(content, number)[:12]}"
+
+        key = gateway.key_of(content, await self._run.number(content, path_of))
+        path = f"{tool}@{key[:12]}"
+        work = partial(gateway.call, path, next(self._rounds), tool, given, key, options.execution)
+        return exact_json.copy((await self._run.operate(path, work)).data)
+
+    async def ask(self, prompt: str, data: Any, schema: Any, given: Sequence[Source]) -> Any:
+        if self.context.agent.model is None:
+            name = self.context.program.name
+            raise DefinitionError(f"task.ask needs a model. Give the agent '{name}' one.")
+        sources, data = attachments.as_sources(given), exact_json.round_trip(data)[1]
+        asked = [prompt, data, sources] if sources else [prompt] if data is None else [prompt, data]
+        root = await self._numbered(f"ask@{exact_json.digest(*asked)[:12]}.")
+        shape = None if schema is None else Shape(schema)
+        work = partial(self._converse, root, next(self._rounds), prompt, data, shape, sources)
+        answer = await self._run.operate(root, work, is_root=True)
+        return shape.parse(answer) if shape else answer
+
+    async def _converse(
+        self,
+        root: str,
+        round: int,
+        prompt: str,
+        data: Any,
+        shape: Shape | None,
+        sources: list[Source],
+    ) -> Any:
+        context, agent = self.context, self.context.agent
+        instructions, message = agent.instructions, documents.escaped(context.screen.masked(prompt))
+        shown = await context.attachments.show(data, sources)
+        if data is not None or sources:
+            instructions += f"\n\n{documents.DATA_RULE}"
+            message += f"\n\n{documents.render(documents.of_data(context.screen, {}, shown))}"
+        question = UserMessage(message, shown.files)
+        conversation = answers.begin(instructions, shape.schema if shape else None, question)
+        final = answers.Answers(self._run, shape, agent.max_output_retries)
+        for number in itertools.count(1):
+            path = f"{root}/turn{number}"
+            turn = await context.model.turn(path, round, conversation)
+            with contextlib.suppress(WrongAnswer):
+                return await final.accept(path, turn, conversation)
+
+    async def remember(self, fields: Json) -> Json:
+        if (memory := self.context.memory) is None:
+            name = self.context.program.name
+            raise DefinitionError(f"task.remember needs a memory. Give '{name}' `memory: {{}}`.")
+        with contextlib.suppress(JsonError):  # The step says why it cannot be stored.
+            fields = exact_json.round_trip(fields)[1]
+        path = await self._numbered("remember@")
+
+        async def work() -> Json:
+            # A journaled one must not wait behind new work, which waits for the replay's end.
+            async with (
+                contextlib.nullcontext() if self._run.journal.get(path) else self._remembering
+            ):
+                return await memory.remember(path, fields)
+
+        return await self._run.operate(path, work)
+
+    async def sleep(self, seconds: float) -> None:
+        if not seconds <= MAX_SECONDS:
+            raise DefinitionError("task.sleep takes seconds or a timedelta, up to ten years.")
+        run, waiting = self._run, self._run.waiting
+        is_main = asyncio.current_task() is run.activity.main
+        path = await self._numbered("sleep@" if is_main else f"sleep@{seconds:g}s.")
+
+        async def record() -> Entry:
+            if not self.context.gateway.shadow:
+                await waiting.sleep_until(
+                    await waiting.deadline(f"{path}/timer", seconds), "sleeping"
+                )
+            return await run.record(StepResult(path=path))
+
+        await run.operate(path, partial(run.step, path, StepResult, record))

@@ -1,0 +1,71 @@
+"""Tells a run what its task's code asks of the event loop.
+
+The code runs on the worker's own loop, so that it can share pools and locks with other code.
+asyncio has no hooks for this, so five methods are wrapped on the loop. They pass all else on.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextvars import Context, ContextVar
+from typing import Any, Protocol
+
+
+class Watcher(Protocol):
+    def on_callback(self) -> None: ...
+
+    def on_task(self, code: Any, options: dict[str, Any], usual: Callable[..., Any]) -> Any:
+        """Starts an asyncio task."""
+
+    def on_thread(self, result: asyncio.Future[Any]) -> None: ...
+
+    def on_timer(self, seconds: float, callback: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """A handle if the run takes the timer over, or else None."""
+
+
+# Set in a task's code, and cleared while one of its steps is at work.
+watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+def install(loop: Any) -> None:
+    if "call_soon" in vars(loop):
+        return
+    soon, later, at = loop.call_soon, loop.call_later, loop.call_at
+    new_task, in_thread = loop.create_task, loop.run_in_executor
+
+    def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
+        if found := watcher.get() if context is None else context.get(watcher):
+            found.on_callback()
+        return soon(callback, *args, context=context)
+
+    def call_later(delay: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        found = None if context else watcher.get()
+        taken = found and found.on_timer(delay, callback, args)
+        return taken or later(delay, callback, *args, context=context)
+
+    def call_at(when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
+        found = None if context else watcher.get()
+        taken = found and found.on_timer(when - loop.time(), callback, args)
+        return taken or at(when, callback, *args, context=context)
+
+    def create_task(coro: Any, **options: Any) -> Any:
+        context = options.get("context")
+        found = watcher.get() if context is None else context.get(watcher)
+        return found.on_task(coro, options, new_task) if found else new_task(coro, **options)
+
+    def run_in_executor(*args: Any) -> Any:
+        result = in_thread(*args)
+        if found := watcher.get():
+            found.on_thread(result)
+        return result
+
+    for hook in (call_soon, call_later, call_at, create_task, run_in_executor):
+        setattr(loop, hook.__name__, hook)
+    vars(asyncio.tasks)["set"] = _set_in_order
+
+
+def _set_in_order(items: Iterable[Any] = ()) -> Any:
+    """`as_completed` starts its coroutines from a set, which is in the order of their addresses."""
+    if watcher.get() is None:
+        return set(items)
+    items = list(items)
+    return dict.fromkeys(items) if any(map(asyncio.iscoroutine, items)) else set(items)
