@@ -32,7 +32,7 @@ def items_of(mapping: Mapping[Any, Any]) -> Iterable[tuple[str, Any]]:
 
 def simplified(value: Any) -> Any:
     """One level nearer to JSON. Raises ValueError if pydantic cannot write it."""
-    if isinstance(value, BaseModel) or is_pydantic_dataclass(type(value)):
+    if _is_model(value):
         return dumped(adapter_for(type(value)), value)
     if isinstance(value, Enum):
         return value.value
@@ -77,18 +77,36 @@ def _sort_key(item: Any) -> tuple[bool, Any]:
     return (False, item) if is_number else (True, str(item))
 
 
-def is_validated(value: Any) -> bool:
-    """Whether it holds pydantic's instances and nothing else."""
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return bool(items) and all(item is None or is_validated(item) for item in items)
+def _is_model(value: Any) -> bool:
     return isinstance(value, BaseModel) or is_pydantic_dataclass(type(value))
+
+
+def is_validated(annotation: Any, value: Any) -> bool:
+    """Whether it holds nothing but instances of the models that its type names."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, typing.Union, types.UnionType):
+        return any(is_validated(part, value) for part in parts)
+    if origin is None:
+        return (value is None or _is_model(value)) and _is_a(value, annotation)
+    if not (parts and isinstance(value, list | tuple | dict) and _is_a(value, origin)):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return all(any(is_validated(part, item) for part in parts) for item in items)
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    return (
+        not is_typeddict(kind)
+        and isinstance(kind, type)
+        and kind is not Any
+        and isinstance(value, kind)
+    )
 
 
 def holds_models(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(holds_models, value.values() if isinstance(value, dict) else value))
-    return is_validated(value)
+    return _is_model(value)
 
 
 def as_given(value: Any) -> Any:

@@ -115,8 +115,7 @@ class Shape:
 
     def listed_from_python(self, value: Any) -> Any:
         """The same for a value with models in it, whose validators have run. Raises ValueError."""
-        required = self.schema.get("required", ()) if isinstance(value, dict) else ()
-        if not python_values.is_validated(value) or any(name not in value for name in required):
+        if not python_values.is_validated(self._source, value):
             value = self._checker.validate_python(value, strict=True)
         given = python_values.as_given(value)
         return python_values.dumped(self._checker, given, exclude_unset=True, warnings="error")

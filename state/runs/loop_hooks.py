@@ -34,6 +34,10 @@ def install(loop: Any) -> None:
 
     def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
         if found := watcher.get() if context is None else context.get(watcher):
+            # `asyncio.timeout` sets no timer for a time that has passed.
+            is_timeout = context is None and getattr(callback, "__name__", "") == "_on_timeout"
+            if is_timeout and (taken := found.on_timer(0, callback, args)):
+                return taken
             found.on_callback()
         return soon(callback, *args, context=context)
 

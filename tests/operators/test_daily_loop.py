@@ -1,6 +1,7 @@
 """Reloading a worker, and running a real task again on a laptop."""
 
 import json
+import signal
 
 import pytest
 
@@ -69,7 +70,7 @@ async def test_a_worker_reloads_and_outlives_a_mistake(stage):
     write_app(stage, "2")
     await stage.publish({"id": "2"})
     assert (await stage.task("2", status="completed"))["outcome"]["output"] == 2
-    worker.process.terminate()
+    worker.signal(signal.SIGTERM)
     await until(lambda: worker.process.poll() is not None)
     assert (worker.process.returncode, worker.log.read_text().count('"stopped"')) == (0, 2)
 

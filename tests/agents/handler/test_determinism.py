@@ -41,7 +41,7 @@ async def test_random_handlers_on_a_real_worker_that_is_stopped_again_and_again(
     await stage.run(definition)
     outcomes = await stage.outcomes(60)
     world.check()
-    assert {outcome["cause"] for outcome in outcomes} <= {None, "step_failed"}
+    assert {outcome["cause"] for outcome in outcomes.values()} <= {None, "step_failed"}
 
 
 def app_of(handler, *tools, **agent):
@@ -142,6 +142,18 @@ def test_a_timeout_goes_on_while_its_task_is_parked(approve, expected):
         return verdict
 
     assert simulate(app_of(handle, pay), {}, approve=approve).output == expected
+
+
+def test_a_deadline_that_has_passed_by_the_time_of_a_replay_changes_nothing():
+    seconds = iter([60, -1])
+
+    async def handle(task):
+        async with asyncio.timeout(next(seconds)):
+            await task.step("a", int)
+        await task.sleep(1)
+        return "in time"
+
+    assert simulate(app_of(handle), {}).output == "in time"
 
 
 def test_a_sleep_can_win_against_a_slow_step():

@@ -49,13 +49,15 @@ async def test_a_step_whose_service_is_down_waits_although_other_lambdas_pass(st
             await task.step("geocoder", lambda: fetch("geocoder"))
 
     await stage.run(app(handler=handle, execution={"retry_backoff": [0.2]}))
-    for _ in range(10):
+    await stage.publish({}, {}, {})
+    while len(tries) < 7:
         count = len(tries)
-        await stage.publish({}, {}, {})
-        await until(lambda count=count: len(tries) > count)
+        await stage.publish({})
+        await until(lambda count=count: len(tries) > count, 10)
     is_up.append(True)
-    statuses = [outcome["status"] for outcome in await stage.outcomes(30)]
-    assert statuses.count("failed") <= 2
+    await stage.lag_is_zero()
+    statuses = [outcome["status"] for outcome in (await stage.outcomes(3)).values()]
+    assert set(statuses) == {"completed"}
 
 
 def pool_app(lifespan):
