@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, cached_property
+from types import FunctionType
 from typing import Any
 
 from stepline.schemas.definitions import Model
@@ -97,6 +98,9 @@ class Program:
 
     def breaker(self, service: str | Callable[..., Any]) -> CircuitBreaker:
         """A step that names no service is taken to have one of its own: that of its code."""
+        if isinstance(service, FunctionType) and not service.__dict__:  # It wraps no other.
+            if found := self._breakers.get((service.__code__.co_filename, service.__code__)):
+                return found
         function = None if isinstance(service, str) else inspect.unwrap(underlying(service))
         label = function.__qualname__ if function else str(service)
         code = getattr(function, "__code__", None)
@@ -119,8 +123,18 @@ class Context:
         # Of the agent as it was when the task, or its replay, began.
         self.version = (first and first.version) or program.version
         self.screen = program.catalogue.screen
-        self.gateway = Gateway(program.catalogue, self.agent, run, event, shadow)
+        self.shadow = shadow
         self.memory = TaskMemory(self.agent.memory, run, event) if self.agent.memory else None
-        self.attachments = Attachments(run, program.catalogue.downloads, shadow)
-        spending = self.gateway.spending
-        self.model = ModelSteps(program.models, run, event, spending, self.agent.capture)
+
+    @cached_property
+    def gateway(self) -> Gateway:
+        return Gateway(self.program.catalogue, self.agent, self.run, self.event, self.shadow)
+
+    @cached_property
+    def attachments(self) -> Attachments:
+        return Attachments(self.run, self.program.catalogue.downloads, self.shadow)
+
+    @cached_property
+    def model(self) -> ModelSteps:
+        spending, capture = self.gateway.spending, self.agent.capture
+        return ModelSteps(self.program.models, self.run, self.event, spending, capture)

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,8 +23,6 @@ from stepline.schemas.support import Shape, brief, exact_json, secrets
 from stepline.schemas.wire import files
 from stepline.state.journal.entries import Entry, Json, StepResult
 from stepline.tools.kinds.functions import call_function
-
-_inside_step: ContextVar[bool] = ContextVar("inside_step", default=False)
 
 
 @dataclass(slots=True)
@@ -47,11 +44,6 @@ class Options:
         return cls(service, checked.model_dump(exclude_unset=True))
 
 
-def _refuse_inside_step() -> None:
-    if _inside_step.get():
-        raise DefinitionError("A step cannot use the task. Move this call into the handler.")
-
-
 def _escaped(name: str) -> str:
     return name.replace("%", "%25").replace("/", "%2F").replace("@", "%40")
 
@@ -64,12 +56,16 @@ class HandlerSteps:
         self._rounds = itertools.count(1)
         self._remembering = asyncio.Lock()
 
+    def _refuse_inside_step(self) -> None:
+        if self._run.is_inside_step:
+            raise DefinitionError("A step cannot use the task. Move this call into the handler.")
+
     async def _numbered(self, prefix: str) -> str:
-        _refuse_inside_step()
+        self._refuse_inside_step()
         return f"{prefix}{await self._run.number(prefix, lambda number: f'{prefix}{number}')}"
 
     def path_of_step(self, name: str, function: Any) -> str:
-        _refuse_inside_step()
+        self._refuse_inside_step()
         if not (isinstance(name, str) and callable(function)):
             raise DefinitionError(
                 "task.step takes a name, a function and its arguments. Do not call the function."
@@ -94,17 +90,12 @@ class HandlerSteps:
         kwargs: Json,
         to_json: Callable[[Any], Any] | None = None,
     ) -> Any:
-        run, program, shadow = self._run, self.context.program, self.context.gateway.shadow
+        run, program, shadow = self._run, self.context.program, self.context.shadow
 
-        async def attempt() -> Any:
-            inside = _inside_step.set(True)
-            try:
-                return await call_function(function, args, kwargs)
-            finally:
-                _inside_step.reset(inside)
+        attempt = partial(call_function, function, args, kwargs)
 
         async def record() -> Entry:
-            started, policy, name = time.monotonic(), program.app.tool_execution, unquote(path)
+            started, policy = time.monotonic(), program.app.tool_execution
             policy = policy.model_copy(update=options.execution) if options.execution else policy
             try:
                 if shadow:
@@ -118,8 +109,10 @@ class HandlerSteps:
                 ms = int((time.monotonic() - started) * 1000)
                 entry: Entry = await run.record(StepResult(path=path, value=result, duration_ms=ms))
             except (Uncertain, Refused) as error:
+                name = unquote(path)
                 entry = await run.fail(path, "step_failed", f"'{name}' failed: {brief(str(error))}")
             except JsonError as error:
+                name = unquote(path)
                 reason = brief(f"'{name}' ran, but its result cannot be stored as JSON: {error}")
                 entry = await run.fail(path, "unstorable_result", reason)
             run.log.debug("step", step=path, result="ok" if entry.KIND == "step" else "failed")
@@ -129,7 +122,7 @@ class HandlerSteps:
         return exact_json.copy(result.value)
 
     async def call(self, options: Options, tool: str, arguments: Json) -> Any:
-        _refuse_inside_step()
+        self._refuse_inside_step()
         if options.service:
             raise DefinitionError("Only a step names its service. Give the tool a `downstream`.")
         gateway, given = self.context.gateway, exact_json.plain(arguments)
@@ -204,7 +197,7 @@ class HandlerSteps:
         path = await self._numbered("sleep@" if is_main else f"sleep@{seconds:g}s.")
 
         async def record() -> Entry:
-            if not self.context.gateway.shadow:
+            if not self.context.shadow:
                 await waiting.sleep_until(
                     await waiting.deadline(f"{path}/timer", seconds), "sleeping"
                 )

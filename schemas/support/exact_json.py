@@ -1,6 +1,5 @@
 """JSON that comes back as it went in: no rounded number, and no NaN turned into null."""
 
-import contextlib
 import hashlib
 import json
 import math
@@ -108,12 +107,22 @@ def dumps(value: Any) -> bytes:
     return _dump_directly(value) or _dump_exactly(value, canonical=False)
 
 
+def dumps_trusted(value: Any) -> bytes:
+    """For what holds no float."""
+    try:
+        return orjson.dumps(value)
+    except TypeError as error:
+        raise JsonError(str(error)) from None
+
+
 def round_trip(value: Any) -> tuple[bytes, Any]:
     """The value's JSON, and the plain copy that reading it gives, on this run as on any other."""
     if _is_plain(value):
-        with contextlib.suppress(TypeError):
+        try:
             encoded = orjson.dumps(value)
             return encoded, orjson.loads(encoded)
+        except TypeError:
+            pass  # Such as an integer beyond 64 bits.
     encoded = _dump_exactly(value, canonical=False)
     return encoded, load_stored(encoded)
 
@@ -144,10 +153,12 @@ def _dump_directly(value: Any) -> bytes | None:
 def _is_plain(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     if kind is dict or kind is list:
-        items = value.values() if kind is dict else value
-        return _PLAIN_SCALARS.issuperset(map(type, items)) or (
-            depth < MAX_DEPTH and all(_is_plain(item, depth + 1) for item in items)
-        )
+        for item in value.values() if kind is dict else value:
+            if type(item) not in _PLAIN_SCALARS and (
+                depth > MAX_DEPTH or not _is_plain(item, depth + 1)
+            ):
+                return False
+        return True
     # Outside this range, orjson spells a float otherwise than Python does.
     return kind in _PLAIN_SCALARS or (kind is float and (value == 0 or 1e-4 <= abs(value) < 1e16))
 

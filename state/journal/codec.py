@@ -3,6 +3,8 @@
 import contextlib
 from typing import Any, get_type_hints
 
+import orjson
+
 from stepline.schemas.errors import UnusableJournal
 from stepline.schemas.support import exact_json
 from stepline.state.store import FORMAT_VERSION
@@ -45,6 +47,11 @@ def from_value(kind: str, value: Any, **envelope: Any) -> Entry:
 
 def encode(entry: Entry) -> bytes:
     """Also replaces its fields with what a resumed task would read, so that both agree."""
+    value, copy = exact_json.round_trip(value_of(entry))
+    if isinstance(entry, Bare):
+        entry.value = copy
+    else:
+        entry.__dict__.update(zip(entry.given(), copy.values(), strict=True))
     stored = {"v": FORMAT_VERSION, "path": entry.path, "kind": entry.KIND, "at": entry.at}
     if entry.duration_ms:
         stored["ms"] = entry.duration_ms
@@ -52,13 +59,8 @@ def encode(entry: Entry) -> bytes:
         stored["usage"] = entry.usage
     if entry.branch:
         stored["branch"] = entry.branch
-    stored["value"] = value_of(entry)
-    raw, copy = exact_json.round_trip(stored)
-    if isinstance(entry, Bare):
-        entry.value = copy["value"]
-    else:
-        entry.__dict__.update(zip(entry.given(), copy["value"].values(), strict=True))
-    return raw
+    stored["value"] = orjson.Fragment(value)
+    return exact_json.dumps_trusted(stored)
 
 
 def decode(raw: bytes, index: int = 0) -> Entry:

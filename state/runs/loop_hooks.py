@@ -7,7 +7,7 @@ asyncio has no hooks for this, so five methods are wrapped on the loop. They pas
 import asyncio
 from collections.abc import Callable, Iterable
 from contextvars import Context, ContextVar
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 
 class Watcher(Protocol):
@@ -22,8 +22,8 @@ class Watcher(Protocol):
         """A handle if the run takes the timer over, or else None."""
 
 
-# Set in a task's code, and cleared while one of its steps is at work.
-watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+# The run in a task's code, False while one of its steps is at work, and None anywhere else.
+watcher: ContextVar[Watcher | Literal[False] | None] = ContextVar("watcher", default=None)
 
 
 def install(loop: Any) -> None:
@@ -33,7 +33,8 @@ def install(loop: Any) -> None:
     new_task, in_thread = loop.create_task, loop.run_in_executor
 
     def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
-        if found := watcher.get() if context is None else context.get(watcher):
+        found = watcher.get() if context is None else context.get(watcher, None)
+        if found:
             # `asyncio.timeout` sets no timer for a time that has passed.
             is_timeout = context is None and getattr(callback, "__name__", "") == "_on_timeout"
             if is_timeout and (taken := found.on_timer(0, callback, args)):
@@ -69,7 +70,7 @@ def install(loop: Any) -> None:
 
 def _set_in_order(items: Iterable[Any] = ()) -> Any:
     """`as_completed` starts its coroutines from a set, which is in the order of their addresses."""
-    if watcher.get() is None:
+    if not watcher.get():
         return set(items)
     items = list(items)
     return dict.fromkeys(items) if any(map(asyncio.iscoroutine, items)) else set(items)

@@ -51,6 +51,10 @@ class Run:
         # The first step that had no result.
         self.first_new_step: str | None = None
 
+    @property
+    def is_inside_step(self) -> bool:
+        return watcher.get() is False
+
     def on_task(self, code: Any, options: dict[str, Any], usual: Callable[..., Any]) -> AsyncTask:
         is_helper = current_operation.get() is not None
         return self.activity.branches.start(code, options, usual, is_helper=is_helper)
@@ -122,13 +126,14 @@ class Run:
             entry = self._replay.visit(path, kind.KIND)
         except UnusableJournal as error:
             entry, fault = None, error
-        self.operations.reach(path, entry)
+        if self.operations.open:
+            self.operations.reach(path, entry)
         if entry is None:
             if not fault and self._replay.must_hold(path):
                 await self._replay.hold(path)
             self.first_new_step = self.first_new_step or path
             watched = watcher.get()
-            watcher.set(None)
+            watcher.set(False)
             activity.busy += 1
             try:
                 await (activity.stop(fault) if fault else activity.checkpoint())
@@ -156,7 +161,7 @@ class Run:
             is_news = self._replay.is_over and not (journal.get(path) or journal.is_abandoned(path))
             if is_news and not activity.closed:
                 watched = watcher.get()
-                watcher.set(None)
+                watcher.set(False)
                 activity.busy += 1
                 try:
                     await journal.append(Abandoned(path=f"{path}/abandoned"))

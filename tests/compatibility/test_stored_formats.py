@@ -3,6 +3,7 @@
 To add the fixtures of a new format, set STEPLINE_TEST_SAVE_FORMAT to its folder's name.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -14,12 +15,17 @@ import pytest
 
 from stepline import SteplineError
 from stepline.consumers import preflight
+from stepline.operators.trials.simulation import Checkpoint
 from stepline.producers.kafka import topics
 from stepline.producers.kafka.reader import record_of
 from stepline.schemas import publication
 from stepline.schemas.definitions.app import App
+from stepline.schemas.support import clock
 from stepline.schemas.wire.records import Record
+from stepline.state.store import Snapshot, StoredTask
+from stepline.testing import simulate_async
 from stepline.tools.jobs import Mailbox
+from tests.agents.handler import programs
 from tests.compatibility import story
 from tests.support.waiting import until
 from tests.support.world import DROP, says, status
@@ -161,3 +167,57 @@ async def test_save_the_fixtures(stage, world):
     (folder := HERE / os.environ["STEPLINE_TEST_SAVE_FORMAT"]).mkdir()
     save(folder / "redis.jsonl", stage, commands)
     save(folder / "topics.jsonl", stage, records)
+    await save_handlers(folder)
+
+
+async def save_handlers(folder):
+    stored = []
+    for seed in range(100, 200):
+        program = programs.generate(seed, ["step", "read", "write", "fail", "sleep", "nap"])
+        program["parts"].append({"kind": "approved", "name": "n9991"})
+        result = await simulate_async(programs.World(seed).app(), program)
+        task = result.journal.task
+        entries = [entry.decode() for entry in task.entries]
+        if result.status == "waiting" and '"elapsed"' in "".join(entries) and len(stored) < 4:
+            about = {"seed": seed, "format": task.snapshot.format}
+            stored.append(about | {"task_id": task.snapshot.task_id, "entries": entries})
+    (folder / "handlers.json").write_text(json.dumps(stored, indent=1) + "\n")
+
+
+def stored_handlers(folder):
+    return json.loads((folder / "handlers.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [task for folder in sorted(HERE.glob("v[0-9]*")) for task in stored_handlers(folder)],
+    ids=lambda task: f"{task['format']}-{task['seed']}",
+)
+async def test_a_concurrent_handler_that_waits_for_approval_resumes(stored):
+    """Its event is its program. Each had one write left to make."""
+    world = programs.World(0)
+    task = StoredTask(Snapshot(stored["task_id"]), [line.encode() for line in stored["entries"]])
+    asked_at = json.loads(stored["entries"][-1])["at"]
+    journal = Checkpoint(task, skipped_ms=asked_at - clock.now_ms())
+    result = await simulate_async(world.app(), journal=journal, approve=True)
+    assert (result.status, world.writes.total()) == ("completed", 1)
+
+
+async def test_a_task_whose_steps_rest_on_the_first_formats_order_of_replay_resumes():
+    async def handle(task):
+        async def branch(name):
+            order.append(await task.step(name, str))
+
+        order = []
+        await asyncio.gather(branch("a"), branch("b"))
+        await task.step(f"after {order[0]}", str)
+        return await task.step("new", "".join, order)
+
+    app = App(agents={"a": {"topics": ["in"], "handler": handle}})
+    stored = stored_handlers(HERE / "v1")[0]
+    # `b` ended first, but that release replayed `a` first, and went on from there.
+    steps = [{"path": path, "value": path} for path in ("b", "a", "after a")]
+    lines = [json.dumps({"v": 1, "kind": "step", "at": 1} | step) for step in steps]
+    entries = [line.encode() for line in (stored["entries"][0], *lines)]
+    journal = Checkpoint(StoredTask(Snapshot(stored["task_id"]), entries))
+    assert (await simulate_async(app, journal=journal)).output == "ab"

@@ -96,9 +96,14 @@ class World:
             case "gather":
                 return await asyncio.gather(*(part() for part in parts))
             case "group":
-                async with asyncio.TaskGroup() as group:
-                    tasks = [group.create_task(part()) for part in parts]
-                return [each.result() for each in tasks]
+
+                async def grouped():
+                    async with asyncio.TaskGroup() as group:
+                        tasks = [group.create_task(part()) for part in parts]
+                    return [each.result() for each in tasks]
+
+                # Before Python 3.13, a failed group confuses a timeout around it in the same task.
+                return await asyncio.create_task(grouped())
             case "as_completed":
                 return [await each for each in asyncio.as_completed([part() for part in parts])]
             case "race" | "wait":
