@@ -98,9 +98,9 @@ class Program:
 
     def breaker(self, service: str | Callable[..., Any]) -> CircuitBreaker:
         """A step that names no service is taken to have one of its own: that of its code."""
-        if isinstance(service, FunctionType) and not service.__dict__:  # It wraps no other.
-            if found := self._breakers.get((service.__code__.co_filename, service.__code__)):
-                return found
+        own = service.__code__ if isinstance(service, FunctionType) and not vars(service) else None
+        if own and (found := self._breakers.get((own.co_filename, own))):
+            return found
         function = None if isinstance(service, str) else inspect.unwrap(underlying(service))
         label = function.__qualname__ if function else str(service)
         code = getattr(function, "__code__", None)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import BaseModel
+
 from stepline.schemas.definitions.agent import Fallback
 from stepline.schemas.errors import (
     ExpressionError,
@@ -26,11 +28,13 @@ from stepline.tools.policy.gates import first_unconfirmed
 from stepline.tools.writes.intents import unknown_writes
 
 from . import admission
+from .handler import defaults
 from .handler.task import Task
 from .loop.turns import converse
 from .program import Context
 from .records import ledger
 
+_DEFAULTS = "/defaults"
 _NOT_CONFIRMED = "The information that is needed could not be confirmed."
 
 
@@ -129,7 +133,13 @@ class Runner:
         program = self._program
         handler: Any = program.agent.handler
         try:
-            result = await handler(Task(context))
+            task: Task = Task(context)
+            # Noted later than the first step, they would have to wait for the replay's end.
+            if isinstance(task.event, BaseModel) and (
+                self._journal.get(_DEFAULTS) or not any(entry.root for entry in self._journal)
+            ):
+                await defaults.fix(self._run, _DEFAULTS, task.event)
+            result = await handler(task)
         except SystemExit as error:
             raise RuntimeError("the handler called sys.exit") from error
         except ExceptionGroup as group:

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import time
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -18,11 +21,18 @@ from stepline.agents.prompting import answers, attachments, documents
 from stepline.agents.prompting.attachments import Source
 from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.parts import MAX_SECONDS
+from stepline.schemas.definitions.signatures import built_arguments
 from stepline.schemas.errors import DefinitionError, JsonError, Refused, Uncertain, WrongAnswer
 from stepline.schemas.support import Shape, brief, exact_json, secrets
+from stepline.schemas.support.python_values import holds_models
 from stepline.schemas.wire import files
-from stepline.state.journal.entries import Entry, Json, StepResult
+from stepline.state.journal.entries import CallResult, Entry, Json, StepResult
 from stepline.tools.kinds.functions import call_function
+
+from . import defaults
+
+# How pydantic writes a SecretStr.
+_HIDDEN = b'"**********"'
 
 
 @dataclass(slots=True)
@@ -126,6 +136,10 @@ class HandlerSteps:
         if options.service:
             raise DefinitionError("Only a step names its service. Give the tool a `downstream`.")
         gateway, given = self.context.gateway, exact_json.plain(arguments)
+        if _HIDDEN in exact_json.dumps(given) and re.search(r"Secret\w*\(b?'\*", repr(arguments)):
+            raise DefinitionError(
+                "A secret would be sent as asterisks. Give the tool `auth` instead."
+            )
         content = exact_json.digest(tool, given)
 
         def path_of(number: int) -> str:
@@ -133,7 +147,18 @@ class HandlerSteps:
 
         key = gateway.key_of(content, await self._run.number(content, path_of))
         path = f"{tool}@{key[:12]}"
-        work = partial(gateway.call, path, next(self._rounds), tool, given, key, options.execution)
+        round = next(self._rounds)
+        built = {
+            n: (deepcopy(item), given[n]) for n, item in arguments.items() if holds_models(item)
+        }
+
+        async def work() -> CallResult:
+            before = built_arguments.set(built)
+            try:
+                return await gateway.call(path, round, tool, given, key, options.execution)
+            finally:
+                built_arguments.reset(before)
+
         return exact_json.copy((await self._run.operate(path, work)).data)
 
     async def ask(self, prompt: str, data: Any, schema: Any, given: Sequence[Source]) -> Any:
@@ -145,8 +170,7 @@ class HandlerSteps:
         root = await self._numbered(f"ask@{exact_json.digest(*asked)[:12]}.")
         shape = None if schema is None else Shape(schema)
         work = partial(self._converse, root, next(self._rounds), prompt, data, shape, sources)
-        answer = await self._run.operate(root, work, is_root=True)
-        return shape.parse(answer) if shape else answer
+        return await self._run.operate(root, work, is_root=True)
 
     async def _converse(
         self,
@@ -170,7 +194,11 @@ class HandlerSteps:
             path = f"{root}/turn{number}"
             turn = await context.model.turn(path, round, conversation)
             with contextlib.suppress(WrongAnswer):
-                return await final.accept(path, turn, conversation)
+                answer = await final.accept(path, turn, conversation)
+                answer = shape.parse(answer) if shape else answer
+                if shape and not self._run.journal.is_from_format_1:
+                    await defaults.fix(self._run, f"{root}/defaults", answer)
+                return answer
 
     async def remember(self, fields: Json) -> Json:
         if (memory := self.context.memory) is None:
@@ -190,7 +218,7 @@ class HandlerSteps:
         return await self._run.operate(path, work)
 
     async def sleep(self, seconds: float) -> None:
-        if not seconds <= MAX_SECONDS:
+        if not (isinstance(seconds, int | float | Decimal) and seconds <= MAX_SECONDS):
             raise DefinitionError("task.sleep takes seconds or a timedelta, up to ten years.")
         run, waiting = self._run, self._run.waiting
         is_main = asyncio.current_task() is run.activity.main

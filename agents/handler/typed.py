@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import ValidationError
+
 from stepline.schemas.definitions import Tool, signatures
 from stepline.schemas.errors import DefinitionError, JsonError, StepFailed
 from stepline.schemas.support import exact_json, python_values
@@ -29,6 +31,12 @@ async def step(
         data = exact_json.round_trip(result)[1]
         if returns is _UNSTATED and data != result:
             raise JsonError("the function states no return type to read it back as")
+        try:
+            is_same = returns is _UNSTATED or python_values.rebuilt(returns, data) == result
+        except ValueError as error:
+            raise JsonError(f"it cannot be read back as its return type: {_why(error)}") from None
+        if not is_same:
+            raise JsonError("it would come back changed. Name the step, to get it as JSON data")
         return data
 
     path = await steps.path_of_function(name)
@@ -65,8 +73,13 @@ async def call(
 def _as_type(returns: Any, data: Any, name: str) -> Any:
     try:
         return python_values.rebuilt(returns, data)
-    except ValueError:
+    except ValueError as error:
         if isinstance(data, dict) and "not_sent" in data:  # A trial only pretended to write.
             return returns.model_construct(**data) if hasattr(returns, "model_construct") else data
-        reason = f"The journaled result of '{name}' does not fit its return type."
+        reason = f"The journaled result of '{name}' does not fit its return type: {_why(error)}."
         raise StepFailed(reason, cause="unreadable_result") from None
+
+
+def _why(error: ValueError) -> str:
+    """pydantic's own text would quote the value."""
+    return error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 from pydantic import Field, field_validator, model_validator
 
 from stepline.schemas.settings import KafkaNames, namespace
-from stepline.schemas.support import exact_json, hosts
+from stepline.schemas.support import exact_json, hosts, secrets
 
 from .access import Screening
 from .agent import Agent
@@ -112,6 +112,7 @@ class App(Definition):
 
     @model_validator(mode="after")
     def _agents_have_their_tools(self) -> Self:
+        secrets.remember_environment()
         known = ", ".join(self.tools) or "none"
         for name, agent in self.agents.items():
             for wanted in self._callable_by(agent):

@@ -174,6 +174,6 @@ HttpUrl = Annotated[str, AfterValidator(lambda text: hosts.check_url(text))]
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 Headers = Annotated[
     dict[HeaderName, Annotated[str, PlainValidator(_header_value)]],
-    AfterValidator(secrets.remember_headers),
+    AfterValidator(secrets.remember_named),
 ]
 Backoff = Annotated[list[Annotated[float, Field(ge=0, le=DAY)]], Field(min_length=1)]

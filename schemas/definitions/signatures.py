@@ -1,9 +1,12 @@
 """Reads a Python function as a tool: its name, its arguments, and its return type."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 from typing import Annotated, Any, Generic, get_args, get_origin, get_type_hints
 
 from pydantic import AliasChoices, ConfigDict, Field, PydanticUserError, create_model
@@ -11,9 +14,14 @@ from pydantic.fields import FieldInfo
 from typing_extensions import TypeVar
 
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.support import Shape
+from stepline.schemas.support import Shape, python_values
 
 Resources = TypeVar("Resources", default=Any, covariant=True)
+
+# The instances that a handler has passed to the call under way, each with its JSON, by name.
+built_arguments: ContextVar[Mapping[str, tuple[Any, Any]]] = ContextVar(
+    "built", default=MappingProxyType({})
+)
 
 # Keeps names such as `json` or `copy` clear of BaseModel's own.
 _PREFIX = "given_"
@@ -94,15 +102,16 @@ class Signature:
             self.context_names = [p.name for p in parameters if _is_context(hints.get(p.name))]
             # By its own name, the name under which each argument is sent.
             self.sent_as: dict[str, str] = {}
+            # Those with limits of their own, such as a list's length.
+            self._limited: set[str] = set()
             fields = {
                 _PREFIX + p.name: self._field(p, hints)
                 for p in parameters
                 if p.name not in self.context_names
             }
-            self.arguments = Shape(
-                create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-            )
-            self.parameters, self.returns = self.arguments.schema, Shape(self.return_type)
+            self._name, self._fields, self._hints = name, fields, hints
+            self._shapes: dict[frozenset[str], Shape] = {}
+            self.parameters, self.returns = self._shape(frozenset()).schema, Shape(self.return_type)
             if not has_contract and _allows_anything(self.returns.schema):
                 raise TypeError(
                     "its return type lists no fields. Return a pydantic model or a TypedDict, "
@@ -121,7 +130,10 @@ class Signature:
         hint = hints[key]
         if isinstance(default, FieldInfo):
             hint, default = Annotated[hint, default], parameter.empty
-        alias = FieldInfo.from_annotation(hint).validation_alias
+        stated = FieldInfo.from_annotation(hint)
+        alias = stated.validation_alias
+        if stated.metadata:
+            self._limited.add(key)
         names = [*alias.choices] if isinstance(alias, AliasChoices) else [alias or key]
         if not isinstance(names[0], str) or names[0] in self.sent_as.values():
             raise TypeError(f"the alias of its parameter '{key}' must be a plain name of its own")
@@ -129,10 +141,33 @@ class Signature:
         hint = Annotated[hint, Field(validation_alias=AliasChoices(*names, key) if alias else key)]
         return hint if default is parameter.empty else (hint, default)
 
-    def keywords(self, arguments: dict[str, Any], context: CallContext) -> dict[str, Any]:
-        """What the function is called with. Raises ValueError."""
-        given = {key.removeprefix(_PREFIX): value for key, value in self.arguments.parse(arguments)}
-        return given | dict.fromkeys(self.context_names, context)
+    def _shape(self, without: frozenset[str]) -> Shape:
+        if without not in self._shapes:
+            fields = {
+                k: v for k, v in self._fields.items() if k.removeprefix(_PREFIX) not in without
+            }
+            model = create_model(self._name, __config__=ConfigDict(extra="forbid"), **fields)
+            self._shapes[without] = Shape(model)
+        return self._shapes[without]
+
+    def parse(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """By the function's own names. Raises ValueError."""
+        rest, built = dict(arguments), {}
+        for key, sent in self.sent_as.items():
+            # An instance has been validated. If an approver has edited it, it is data again.
+            instance, data = built_arguments.get().get(sent, (None, None))
+            hint = self._hints[key]
+            is_plain = key not in self._limited or not isinstance(instance, list | tuple | dict)
+            if (
+                instance is not None
+                and rest.get(sent) == data
+                and is_plain
+                and python_values.is_validated(hint, instance)
+            ):
+                built[key] = deepcopy(instance)
+                del rest[sent]
+        parsed = self._shape(frozenset(built)).parse(rest)
+        return {key.removeprefix(_PREFIX): value for key, value in parsed} | built
 
 
 def _allows_anything(schema: dict[str, Any]) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import types
 import typing
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -37,7 +37,8 @@ def simplified(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if not name.startswith("_")}
     return _merged(value, to_jsonable_python(value))
 
 
@@ -81,13 +82,18 @@ def _is_model(value: Any) -> bool:
     return isinstance(value, BaseModel) or is_pydantic_dataclass(type(value))
 
 
+def _is_built(value: Any) -> bool:
+    """Whether making it again from its fields could change them."""
+    return _is_model(value) or (dataclasses.is_dataclass(value) and hasattr(value, "__post_init__"))
+
+
 def is_validated(annotation: Any, value: Any) -> bool:
     """Whether it holds nothing but instances of the models that its type names."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin in (Annotated, typing.Union, types.UnionType):
         return any(is_validated(part, value) for part in parts)
     if origin is None:
-        return (value is None or _is_model(value)) and _is_a(value, annotation)
+        return (value is None or _is_built(value)) and _is_a(value, annotation)
     if not (parts and isinstance(value, list | tuple | dict) and _is_a(value, origin)):
         return False
     items = value.values() if isinstance(value, dict) else value
@@ -106,7 +112,7 @@ def _is_a(value: Any, kind: Any) -> bool:
 def holds_models(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(holds_models, value.values() if isinstance(value, dict) else value))
-    return _is_model(value)
+    return _is_built(value)
 
 
 def as_given(value: Any) -> Any:
@@ -158,10 +164,7 @@ def rebuilt(annotation: Any, data: Any) -> Any:
         if issubclass(annotation, RootModel):
             root = annotation.model_fields["root"].annotation
             return annotation.model_construct(rebuilt(root, data))
-        if (
-            issubclass(annotation, BaseModel)
-            and not annotation.__pydantic_decorators__.model_serializers
-        ):
+        if issubclass(annotation, BaseModel) and not _is_written_its_own_way(annotation):
             return _model(annotation, data)
         if isinstance(data, dict) and is_typeddict(annotation):
             hints = get_type_hints(annotation)
@@ -183,6 +186,12 @@ def rebuilt(annotation: Any, data: Any) -> Any:
     return adapter_for(annotation).validate_json(orjson.dumps(data, default=float), strict=True)
 
 
+def _is_written_its_own_way(kind: type[BaseModel]) -> bool:
+    """Only its validators can then read it back."""
+    decorators = kind.__pydantic_decorators__
+    return bool(decorators.model_serializers or decorators.field_serializers)
+
+
 def _best_member(members: tuple[Any, ...], data: Any) -> Any:
     fitting = []
     for member in members:
@@ -192,9 +201,14 @@ def _best_member(members: tuple[Any, ...], data: Any) -> Any:
             continue
     if not fitting:
         raise ValueError("it fits no member of its union")
-    return max(
-        fitting, key=lambda v: (type(v) is type(data), len(getattr(v, "model_fields_set", ())))
-    )
+
+    def fit(value: Any) -> tuple[bool, int]:
+        return type(value) is type(data), len(getattr(value, "model_fields_set", ()))
+
+    best = [value for value in fitting if fit(value) == max(map(fit, fitting))]
+    if isinstance(data, dict) and len(set(map(type, best))) > 1:
+        raise ValueError("it fits several members of its union; give each a Literal field")
+    return best[0]
 
 
 def _model(kind: type[BaseModel], data: Any) -> BaseModel:
@@ -213,11 +227,7 @@ def _model(kind: type[BaseModel], data: Any) -> BaseModel:
             k: v for k, v in rest.items() if k not in kind.model_computed_fields
         }
     for name, field in kind.model_fields.items():
-        # Such as a new UUID, which would differ from run to run.
-        is_made_up = field.default_factory and not isinstance(
-            vars(model).get(name), (*_CONTAINERS, BaseModel)
-        )
-        if name not in values and is_made_up:
+        if name not in values and (field.exclude or _is_made_up(model, name)):
             vars(model).pop(name, None)
     return model
 
@@ -227,6 +237,34 @@ def _dataclass(kind: Any, data: dict[str, Any]) -> Any:
     for field in dataclasses.fields(kind):
         if field.name in data:
             object.__setattr__(instance, field.name, rebuilt(hints[field.name], data[field.name]))
-        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+        elif (
+            field.name[0] != "_"
+            and field.default is dataclasses.MISSING
+            and field.default_factory is dataclasses.MISSING
+        ):
             raise ValueError(f"the field {field.name} is missing")
     return instance
+
+
+def _is_made_up(model: BaseModel, name: str) -> bool:
+    """Such as a new UUID or the time, which would differ from run to run."""
+    has_factory = type(model).model_fields[name].default_factory is not None
+    is_unset = name not in model.model_fields_set
+    return (
+        has_factory
+        and is_unset
+        and not isinstance(vars(model).get(name), (*_CONTAINERS, BaseModel))
+    )
+
+
+def made_up(value: Any, place: str = "") -> Iterator[tuple[str, BaseModel, str]]:
+    """Each field that has such a default: its place, its model and its name."""
+    if isinstance(value, BaseModel):
+        for name in type(value).model_fields:
+            if _is_made_up(value, name):
+                yield f"{place}/{name}", value, name
+            else:
+                yield from made_up(vars(value).get(name), f"{place}/{name}")
+    elif isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from made_up(item, f"{place}/{key}")

@@ -13,11 +13,12 @@ MASK = "[secret]"
 # Shorter values are placeholders such as "none", and masking them would garble ordinary words.
 _SHORTEST = 8
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
-# A name that only ends in `key` is as likely a sort key or a partition key.
 _CREDENTIAL_NAME = re.compile(
-    r"authorization|cookie|(token|secret|password|signature|auth)$|^key$"
-    r"|(api|access|app|application|auth|client|consumer|functions|licen[cs]e|master|private|secret"
-    r"|service|signing|subscription|user).?key$",
+    r"authorization|cookie|(key|token|secret|password|signature|auth)$", re.IGNORECASE
+)
+_KEY_OF_DATA = re.compile(
+    r"(business|cache|dedup\w*|event|foreign|group|idempotency|issue|lookup|message|object|order"
+    r"|partition|primary|project|range|record|routing|row|shard\w*|sort\w*|unique).?key$",
     re.IGNORECASE,
 )
 # Stepline itself reads these.
@@ -50,7 +51,7 @@ def remember(secret: str, among: list[str] = _known) -> None:
 
 def remember_by_name(name: str, value: str) -> None:
     """For a value that Stepline is given to send."""
-    if _CREDENTIAL_NAME.search(name):
+    if _CREDENTIAL_NAME.search(name) and not _KEY_OF_DATA.search(name):
         remember(value)
     elif _SECRET_NAME.search(name):
         remember(value, _suspected)
@@ -144,11 +145,3 @@ def describe_in_code(error: BaseException) -> str:
     own = [frame for frame in frames if is_users_file(frame.filename)]
     place = f" (at {os.path.basename(own[-1].filename)}:{own[-1].lineno})" if own else ""
     return describe(error) + place
-
-
-def remember_headers(headers: dict[str, str]) -> dict[str, str]:
-    """In a header, any key is a credential."""
-    for name, value in headers.items():
-        if "{" not in value and re.search(r"(?<!partition)(?<!idempotency)-key$", name.lower()):
-            remember(value)
-    return dict(remember_named(headers))

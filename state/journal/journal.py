@@ -16,6 +16,7 @@ from .entries import (
     UNCONFIRMED,
     VIOLATION,
     Abandoned,
+    Asked,
     Created,
     Elapsed,
     Ended,
@@ -93,11 +94,18 @@ class Journal:
 
     def _forget_last_timeouts(self) -> None:
         """If the task failed of one, the next try gets its time anew. No step was built on them."""
+        given_up: list[str] = []
         for entry in reversed(list(self)):
             if isinstance(entry, Elapsed):
-                del self._entries[entry.path]
-                self._entries.pop(entry.parent, None)
-            elif entry.root and not self.is_abandoned(entry.root):
+                for path in (entry.path, entry.parent, *given_up):
+                    self._entries.pop(path, None)
+            elif isinstance(entry, Abandoned) or (
+                isinstance(entry, Failure) and entry.cause == "abandoned"
+            ):
+                given_up.append(entry.path)
+            elif entry.root and (
+                isinstance(entry, Intent | Asked) or not self.is_abandoned(entry.root)
+            ):
                 return
 
     @property

@@ -89,13 +89,18 @@ class Activity:
         return in_doubt is not None and in_doubt()
 
     @property
+    def is_abandoned(self) -> bool:
+        """Whether the caller is a write that the code has given up."""
+        return bool(self._abandoned) and asyncio.current_task() in self._abandoned
+
+    @property
     def is_interrupted(self) -> bool:
         return bool(self.fault) or self.handing_over or self._journal.cancel_requested
 
     async def checkpoint(self) -> None:
         """Stop here if no new work may begin."""
         ended = self.main is not None and self.main.done()
-        given_up = ended or (self._abandoned and asyncio.current_task() in self._abandoned)
+        given_up = ended or self.is_abandoned
         if self.closed or (given_up and not self.is_settling) or self.is_interrupted:
             await self.stop()
 

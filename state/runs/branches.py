@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import gc
+import inspect
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from types import FrameType
@@ -23,7 +25,7 @@ class Awaits(IntEnum):
     """From the least to the most likely to end by itself."""
 
     RUN = 0  # A step, or another branch.
-    LOCK = 1  # Usually another branch, but a lock or a queue may be shared with other tasks.
+    LOCK = 1  # A lock, a queue or a future: usually another branch's, but it may be shared.
     TICK = 2  # A sleep that the run does not keep, as in a loop that reports progress.
     OUTSIDE = 3  # A socket, a thread or a process.
 
@@ -36,6 +38,13 @@ class Branch:
     # Since its last operation.
     timers: int = 0
     children: dict[str, int] = field(default_factory=dict)
+    parent: "Branch | None" = None
+
+    def operate(self) -> None:
+        """Its first operation counts as one of its parent's, as in `wait_for(task.step(...))`."""
+        if self.parent and not self.operations:
+            self.parent.operate()
+        self.operations, self.timers = self.operations + 1, 0
 
 
 class _NamedTask(asyncio.Task[Any]):
@@ -72,7 +81,7 @@ class Branches:
         if parent and not is_helper:
             function = getattr(code, "__name__", "task")
             number = parent.children[function] = parent.children.get(function, 0) + 1
-            branch = Branch(f"{parent.name}/{function}{number}".removeprefix("/"))
+            branch = Branch(f"{parent.name}/{function}{number}".removeprefix("/"), parent=parent)
         if branch and loop.get_task_factory() is None:
             task: AsyncTask = _NamedTask(self._task_id + branch.name, code, loop=loop, **options)
         else:
@@ -89,11 +98,7 @@ class Branches:
 
 
 def _awaits(task: AsyncTask, branch: Branch | None) -> Awaits:
-    frames: list[FrameType] = []
-    awaited: Any = task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None):
-        frames.append(frame)
-        awaited = awaited.cr_await
+    frames = list(_frames(task.get_coro()))
     waiter = getattr(task, "_fut_waiter", None)
     if not frames or isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children"):  # A gather.
         return Awaits.RUN
@@ -105,7 +110,23 @@ def _awaits(task: AsyncTask, branch: Branch | None) -> Awaits:
         # anyio, and so httpx, waits for a socket on an Event.
         is_socket = any(frame.f_code.co_name in ("receive", "send") for frame in frames[-2:-1])
         return Awaits.OUTSIDE if is_socket else Awaits.LOCK
-    is_own = (
-        module.startswith("stepline.") or module == "__main__" or is_users_file(code.co_filename)
-    )
-    return Awaits.RUN if is_own else Awaits.OUTSIDE
+    if module.startswith("stepline."):
+        return Awaits.RUN
+    callbacks = getattr(waiter, "_callbacks", None) or ()
+    is_thread = any(getattr(c, "__module__", "") == "asyncio.futures" for c, _ in callbacks)
+    is_own = module == "__main__" or is_users_file(code.co_filename)
+    return Awaits.LOCK if is_own and not is_thread else Awaits.OUTSIDE
+
+
+def _frames(awaited: Any) -> Iterator[FrameType]:
+    """From the outermost coroutine to the one that waits."""
+    while awaited is not None:
+        if frame := getattr(awaited, "cr_frame", None):
+            awaited = awaited.cr_await
+        else:
+            # What `async for` and `async with` await does not name its generator.
+            generators = filter(inspect.isasyncgen, gc.get_referents(awaited))
+            if not ((generator := next(generators, None)) and (frame := generator.ag_frame)):
+                return
+            awaited = generator.ag_await
+        yield frame

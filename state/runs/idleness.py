@@ -15,7 +15,11 @@ from .waiting import LONGEST_PAUSE_SECONDS
 _SOON_SECONDS = 1
 # For how long after its last step a branch that awaits such a thing holds the run up.
 _BEFORE_PARKING = {Awaits.OUTSIDE: LONGEST_PAUSE_SECONDS, Awaits.TICK: _SOON_SECONDS}
-_IN_A_REPLAY = _BEFORE_PARKING | {Awaits.TICK: LONGEST_PAUSE_SECONDS, Awaits.LOCK: _SOON_SECONDS}
+_IN_A_REPLAY = {
+    Awaits.OUTSIDE: LONGEST_PAUSE_SECONDS,
+    Awaits.TICK: LONGEST_PAUSE_SECONDS,
+    Awaits.LOCK: _SOON_SECONDS,
+}
 
 
 class Idleness:
@@ -75,6 +79,7 @@ class Idleness:
         """The code has not asked for what is next in the journal. Returns how long to wait."""
         activity, replay, first = self._activity, self._replay, self.operations.first
         is_holding = bool(replay.is_holding or activity.stopped or (first and first.has_ended))
+        is_holding |= any(t.is_due and self._journal.get(t.path) for t in self.timeouts.pending)
 
         def may_fire(timeout: Timeout) -> bool:
             # Otherwise the journal would have it. Format 1 kept no timeouts.

@@ -109,7 +109,7 @@ class Run:
         """One of a handler's operations. It ends with the step at `path`, or one below a root."""
         activity, entry = self.activity, self._replay.visit(path)
         branch = activity.branches.current or Branch()
-        branch.operations, branch.timers = branch.operations + 1, 0
+        branch.operate()
         is_alone = len(activity.branches.alive) == 1 and not self._timeouts.pending
         if (is_alone and not self.operations.open) or activity.closed or self._was_at_once(path):
             return work()

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from stepline.schemas.errors import OwnershipLost
+from stepline.schemas.support import clock
 from stepline.state.journal import Journal
 from stepline.state.journal.entries import TIMEOUT, Elapsed, Timer
 
@@ -38,6 +39,12 @@ class Timeout:
     def fire(self) -> None:
         if not self.is_cancelled:
             self.handle = self.go_off()
+
+    def cancelled(self) -> bool:
+        return self.is_cancelled
+
+    def when(self) -> float:
+        return asyncio.get_running_loop().time() + (self.until - clock.now_ms()) / 1000
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -96,7 +103,7 @@ class Timeouts:
             del self._elapsed[timeout]
             timeout.fire()
 
-        operation = Operation(show, index=None)
+        operation = Operation(show)
         self._elapsed[timeout] = None
         self._operations.open.add(operation)
         self._operations.place(operation, index)

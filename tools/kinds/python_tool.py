@@ -23,13 +23,14 @@ class PythonTool(Invoker):
         self.parameters, self.returns = self._signature.parameters, self._signature.returns
 
     def check(self, arguments: dict[str, Any]) -> None:
-        self._signature.arguments.parse(arguments)
+        self._signature.parse(arguments)
 
     async def invoke(self, attempt: Attempt) -> RawReply:
         try:
-            given = self._signature.keywords(attempt.arguments | attempt.page, attempt.context)
+            given = self._signature.parse(attempt.arguments | attempt.page)
         except ValueError as error:
             raise Uncertain(f"it does not take its page: {error}", retry=False, own=True) from None
+        given |= dict.fromkeys(self._signature.context_names, attempt.context)
         try:
             async with asyncio.timeout(self._timeout):
                 result = await call_function(self._function, (), given, attempt.last_check)

@@ -14,6 +14,7 @@ from . import approvals, business_keys, doubts
 from .business_keys import BusinessKey
 from .intents import Intents
 
+_GIVEN_UP = "The handler gave the call up; it was not sent."
 _STILL_IN_PROGRESS = 409
 
 
@@ -59,9 +60,7 @@ class Write:
 
     def _refuse_if_abandoned(self) -> None:
         if self._call.run.journal.is_abandoned(self._call.path) and not self._intents.doubtful:
-            raise errors.StepFailed(
-                "The handler gave the call up; it was not sent.", cause="abandoned"
-            )
+            raise errors.StepFailed(_GIVEN_UP, cause="abandoned")
 
     async def free_key(self) -> None:
         """Call once the failure is journaled. Sooner, a new owner might still be sending."""
@@ -165,6 +164,9 @@ class Write:
         await self._intents.add(intent, call.execution.wait_for_replicas)
         await journal.attest()
         await call.run.back_up()
+        if call.run.activity.is_abandoned and len(self._intents.doubtful) == 1:
+            await self._intents.mark(Unsent, "the handler gave the call up")
+            raise errors.StepFailed(_GIVEN_UP, cause="abandoned")
 
         def last_check() -> None:
             # The wall clock can be set back, and the monotonic one stops while a host sleeps.

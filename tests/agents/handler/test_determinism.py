@@ -1,12 +1,16 @@
 """Each run of a concurrent handler sees what the runs before it saw."""
 
 import asyncio
+import contextlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from stepline import Agent, App, SteplineError, tool
+from stepline.agents.driver import Output
+from stepline.state.runs import idleness
 from stepline.testing import FakeTool, ScriptedModel, simulate, simulate_async
 from tests.agents.handler.programs import World, generate
 from tests.support.waiting import until
@@ -219,3 +223,89 @@ def test_a_call_that_new_code_makes_in_another_branch_is_not_made_again():
     tools = {"label": FakeTool("one", "two")}
     waiting = simulate(app_of(before, label), {}, tools=tools, stop_at_wait=True)
     assert simulate(app_of(after, label), journal=waiting.journal, tools=tools).output == "one"
+
+
+def test_each_timeout_of_a_loop_is_durable():
+    async def handle(task):
+        for number in range(15):
+            await asyncio.wait_for(task.step(f"s{number}", int), 60)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(task.call("pay"), 3600)
+
+    assert simulate(app_of(handle, pay), {}).status == "completed"
+
+
+def test_calls_that_queue_behind_parked_ones_do_not_keep_the_task_from_parking(monkeypatch):
+    monkeypatch.setattr(idleness, "_BEFORE_PARKING", dict.fromkeys(idleness._BEFORE_PARKING, 999))
+
+    async def handle(task):
+        await asyncio.gather(*(task.call("pay") for _ in range(12)))
+
+    assert len(simulate(app_of(handle, pay), {}).requests) == 8
+
+
+@pytest.mark.parametrize("outside", ["future", "generator"])
+def test_a_replay_waits_for_a_branch_that_is_busy_outside_a_step(outside):
+    async def slowly():
+        yield await asyncio.to_thread(time.sleep, 0.02)
+
+    async def handle(task):
+        async def first():
+            if outside == "future":
+                with ThreadPoolExecutor() as pool:
+                    await asyncio.wrap_future(pool.submit(time.sleep, 0.02))
+            else:
+                await anext(slowly())
+            await task.step("first", int)
+
+        async def second():
+            await task.sleep(60)
+            await task.step("second", int)
+
+        await asyncio.gather(first(), second())
+
+    assert simulate(app_of(handle), {}, crash_after=2).steps == ["first", "sleep@60s.1", "second"]
+
+
+def test_a_timeout_that_a_write_was_built_on_is_kept_when_the_handler_fails():
+    attempts = []
+
+    async def handle(task):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(task.step("slow", asyncio.Event().wait), 0.01)
+        attempts.append(None)
+        return await asyncio.wait_for(task.call("pay"), 3600)
+
+    result = simulate(app_of(handle, pay), {}, approve=lambda _: len(attempts) > 2 or None)
+    assert (result.status, result.output) == ("completed", True)
+
+
+async def test_a_write_that_is_given_up_during_its_backup_is_not_sent(monkeypatch):
+    backing_up, given_up, sent = asyncio.Event(), asyncio.Event(), FakeTool("label")
+
+    async def back_up(_):
+        backing_up.set()
+        await given_up.wait()
+
+    async def handle(task):
+        call = asyncio.create_task(task.call("label"))
+        await task.step("wait", backing_up.wait)
+        call.cancel()
+        await task.step("pause", asyncio.sleep, 0.01)
+        given_up.set()
+
+    monkeypatch.setattr(Output, "back_up", back_up)
+    result = await simulate_async(app_of(handle, label), {}, tools={"label": sent})
+    assert (result.status, sent.calls) == ("completed", [])
+    assert b'"cause":"abandoned"' in b"".join(result.journal.task.entries)
+
+
+def test_code_that_has_lost_the_sibling_of_a_running_timer_goes_on():
+    def version(with_sleep):
+        async def handle(task):
+            await asyncio.gather(asyncio.sleep(1.1), *([task.sleep(60)] if with_sleep else []))
+
+        return app_of(handle)
+
+    waiting = simulate(version(True), {}, stop_at_wait=True)
+    assert simulate(version(False), journal=waiting.journal).status == "completed"

@@ -7,12 +7,20 @@ from collections import deque
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import PurePosixPath
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field, HttpUrl, RootModel, field_serializer, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    HttpUrl,
+    RootModel,
+    SecretStr,
+    field_serializer,
+    field_validator,
+)
 from typing_extensions import TypedDict
 
 from stepline import Agent, App, BusinessError, DefinitionError, Task, load_app, tool
@@ -187,11 +195,11 @@ def test_a_variables_name_masks_error_text_but_never_data(tmp_path, monkeypatch)
     monkeypatch.setattr(secrets, "_known", known := [])
     monkeypatch.setattr(secrets.remember, "__defaults__", (known,))
     monkeypatch.setenv("PARTITION_KEY", "customer_id")
-    monkeypatch.setenv("SHOP_TOKEN", "given-token-123")
+    monkeypatch.setenv("SHOP_KEY", "given-token-123")
     (tmp_path / "app.yaml").write_text(
         "allowed_hosts: [shop]\n"
         "agents: {a: {topics: [t], instructions: Help., model: 'openai:m'}}\n"
-        "tools: {t: {effect: read, contract: unchecked, http: 'GET http://shop/${SHOP_TOKEN}',"
+        "tools: {t: {effect: read, contract: unchecked, http: 'GET http://shop/${SHOP_KEY}',"
         " query: {sort_key: '${PARTITION_KEY}'}}}"
     )
     app, model = load_app(tmp_path / "app.yaml"), ScriptedModel("customer_id")
@@ -227,3 +235,79 @@ def test_a_step_that_is_given_a_result_in_place_of_a_function_is_told_so():
         return True
 
     assert simulate(app_of(handle), {}).output
+
+
+@pytest.mark.parametrize("name", ["charge", None])
+def test_an_instance_that_is_passed_to_a_tool_is_not_validated_again(name):
+    @tool(effect="write")
+    def charge(price: Price, times: int) -> int:
+        return price.cents * times
+
+    async def handle(task):
+        return await task.call(name or charge, price=Price(cents=2), times=3)
+
+    assert simulate(app_of(handle, charge), {}, approve=True, crash_after=1).output == 600
+
+
+@dataclass
+class Taxed:
+    net: int
+
+    def __post_init__(self):
+        self.net += 10
+
+
+def test_a_dataclass_is_built_once():
+    def taxed() -> Taxed:
+        return Taxed(100)
+
+    made = tool(effect="read")(taxed)
+    assert [each.net for each in twice(lambda task: task.call(made), made)] == [110, 110]
+
+
+def test_a_typed_result_never_comes_back_as_another_class():
+    class Twin(Ticket):
+        pass
+
+    def find() -> Ticket | Twin:
+        return Twin(id=1)
+
+    made = tool(effect="read")(find)
+    for operation in (lambda task: task.step(find), lambda task: task.call(made)):
+        with pytest.raises(AssertionError, match="give each a Literal field"):
+            twice(operation, made)
+
+
+def test_a_made_up_default_of_an_event_or_an_answer_is_the_same_on_every_run():
+    class Case(BaseModel):
+        id: UUID = Field(default_factory=uuid4)
+
+    seen = []
+
+    async def handle(task: Task[Case]):
+        seen.append([task.event.id, (await task.ask("Which?", schema=list[Case]))[0].id])
+        await task.sleep(1)
+
+    simulate(app_of(handle, model="openai:m"), {}, model=ScriptedModel([{}]))
+    assert seen[0] == seen[1]
+
+
+def test_an_app_that_is_made_in_python_masks_the_environments_secrets_in_errors(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "Xk29fjq81Lmz")
+    with pytest.raises(AssertionError, match=r"KeyError: '\[secret\]'"):
+        twice(lambda task: task.step("s", FakeTool(KeyError("Xk29fjq81Lmz"))))
+
+
+def test_a_secret_is_not_sent_as_asterisks_and_a_private_field_not_at_all():
+    @dataclass
+    class Login:
+        user: str
+        _token: str = "private"
+
+    @tool(effect="read")
+    def send(what: object) -> str:
+        return str(what)
+
+    assert twice(lambda task: task.call("send", what=Login("a")), send)[0] == "{'user': 'a'}"
+    with pytest.raises(AssertionError, match="asterisks"):
+        twice(lambda task: task.call("send", what=SecretStr("hunter2")), send)
