@@ -73,9 +73,15 @@ class Activity:
     def close(self, others: Iterable[AsyncTask]) -> None:
         self.closed = True
         for task in dict.fromkeys([self.main, *others, *self.seen_through, *self.stopped]):
-            if task:
+            if task and task.done():
+                discard_result(task)
+            elif task:
                 task.cancel()
                 task.add_done_callback(discard_result)
+        # Their contexts lead back here, and the cycle would keep the journal in memory.
+        self.main = None
+        self.seen_through.clear()
+        self._abandoned.clear()
 
     def abandon(self, write: AsyncTask) -> None:
         self._abandoned.add(write)

@@ -88,8 +88,8 @@ class Run:
                 raise StepFailed("The handler cancelled itself.", cause="handler_error")
             return main.result()
         finally:
-            activity.close([*self.operations.tasks, *self._replay.waiters])
             self._timeouts.close()
+            activity.close([*self.operations.tasks, *self._replay.waiters])
             activity.branches.alive.pop(main)
 
     def _begin(self) -> None:

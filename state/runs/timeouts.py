@@ -157,3 +157,5 @@ class Timeouts:
             self._are_let_go = True
             for timeout in (*self._elapsed, *(t for t in self._pending if t.is_due)):
                 timeout.fire()
+            self._pending, self._elapsed = [], {}
+            self._operations.open.clear()
