@@ -90,7 +90,10 @@ class Driver:
                 return claimed
             # A duplicate can come from another position, so only a new task trusts its copy.
             is_new = new is not None and claimed.entries == [new.first_entry]
-            return await self._run(claim, claimed, event if is_new else None)
+            journal = Journal(self._store, claim, claimed)
+            if new and is_new:
+                journal.begin(new.created)
+            return await self._run(journal, claimed, event if is_new else None)
         except errors.OwnershipLost:
             self.log.warning("no longer the owner", task_id=task_id)
             return Left.LOST
@@ -98,8 +101,8 @@ class Driver:
             self.runs_ended += 1
             del self.runs[claim.token]
 
-    async def _run(self, claim: Claim, stored: StoredTask, event: Event | None) -> Left:
-        journal = Journal(self._store, claim, stored)
+    async def _run(self, journal: Journal, stored: StoredTask, event: Event | None) -> Left:
+        claim = journal.claim
         try:
             journal.load(skip_unreadable=journal.cancel_requested)
             event = event or stored_tasks.stored_event(claim.task_id, journal.get(EVENT))

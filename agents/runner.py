@@ -195,9 +195,9 @@ class Runner:
             "tenant": event.identity.tenant,
             "task_type": event.task_type,
             "status": status,
-            "records": ledger.counts(journal),
+            "records": [] if self._program.agent.handler else ledger.counts(journal),
             "usage": journal.usage,
-            "unknown_writes": unknown_writes(journal),
+            "unknown_writes": unknown_writes(journal) if journal.has_written else [],
         }
         return await self._record(Outcome.model_validate(self._about() | details), step)
 

@@ -20,7 +20,7 @@ def new_task(event: Event, version: str, max_queue: int = 0) -> NewTask:
         created.task_type = event.task_type
     fingerprint, trace_id = exact_json.digest(event.data)[:16], (event.parent or [""])[0]
     return NewTask(
-        event.id, event.record.key, fingerprint, codec.encode(created), max_queue, trace_id
+        event.id, event.record.key, fingerprint, codec.encode(created), max_queue, trace_id, created
     )
 
 

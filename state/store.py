@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 from .redis.drift import Drift
 from .redis.meters import Meters
@@ -46,6 +46,8 @@ class NewTask:
     max_queue: int
     # The producer's trace, if the event carries one.
     trace_id: str = ""
+    # The first entry before it was encoded.
+    created: Any = None
 
 
 @dataclass(slots=True)

@@ -20,6 +20,7 @@ from stepline.state.journal.entries import (
 )
 
 _AUDITED = (Asked, CallResult, CallFailure, Check, Intent)
+_AUDITED_TYPES = frozenset(_AUDITED)
 # A retry or a replay follows an outcome, before which the trail was published.
 _MARKS = (Published, Retried, Replayed)
 _REFUSALS = frozenset(
@@ -54,6 +55,8 @@ def trail(event: Event, entries: Sequence[Entry], start: int = 0) -> Iterator[Au
 
 
 def unpublished(event: Event, entries: Sequence[Entry]) -> list[AuditRecord]:
+    if _AUDITED_TYPES.isdisjoint(map(type, entries)):
+        return []
     marks = [n for n, entry in enumerate(entries) if isinstance(entry, _MARKS)]
     return list(trail(event, entries, max(marks, default=0)))
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 from pydantic import ValidationError
 
@@ -74,7 +73,7 @@ class HandlerSteps:
         self._refuse_inside_step()
         return f"{prefix}{await self._run.number(prefix, lambda number: f'{prefix}{number}')}"
 
-    def path_of_step(self, name: str, function: Any) -> str:
+    def _path_of_step(self, name: str, function: Any) -> str:
         self._refuse_inside_step()
         if not (isinstance(name, str) and callable(function)):
             raise DefinitionError(
@@ -88,21 +87,21 @@ class HandlerSteps:
         self._names.add(name)
         return _escaped(name)
 
-    async def path_of_function(self, name: str) -> str:
-        return await self._numbered(f"{_escaped(name)}()@")
-
     async def step(
         self,
         options: Options,
-        path: str,
+        name: str,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: Json,
         to_json: Callable[[Any], Any] | None = None,
     ) -> Any:
+        """With `to_json`, the name is a function's, and may be used again."""
+        if to_json:
+            path = await self._numbered(f"{_escaped(name)}()@")
+        else:
+            path = self._path_of_step(name, function)
         run, program, shadow = self._run, self.context.program, self.context.shadow
-
-        attempt = partial(call_function, function, args, kwargs)
 
         async def record() -> Entry:
             started, policy = time.monotonic(), program.app.tool_execution
@@ -112,6 +111,7 @@ class HandlerSteps:
                     result = shadow.step(path)
                 else:
                     breaker = program.breaker(options.service or function)
+                    attempt = partial(call_function, function, args, kwargs)
                     result = await breaker.call(run, path, attempt, policy=policy)
                     result = to_json(result) if to_json else result
                 if secrets.are_known():
@@ -119,10 +119,8 @@ class HandlerSteps:
                 ms = int((time.monotonic() - started) * 1000)
                 entry: Entry = await run.record(StepResult(path=path, value=result, duration_ms=ms))
             except (Uncertain, Refused) as error:
-                name = unquote(path)
                 entry = await run.fail(path, "step_failed", f"'{name}' failed: {brief(str(error))}")
             except JsonError as error:
-                name = unquote(path)
                 reason = brief(f"'{name}' ran, but its result cannot be stored as JSON: {error}")
                 entry = await run.fail(path, "unstorable_result", reason)
             run.log.debug("step", step=path, result="ok" if entry.KIND == "step" else "failed")

@@ -30,16 +30,16 @@ class Steps:
         self._options = options
 
     @overload
-    async def step(
+    def step(
         self, name: str, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Any: ...
+    ) -> Async[Any]: ...
     @overload
-    async def step(
+    def step(
         self, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
+    ) -> Async[T]: ...
     @overload
-    async def step(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
-    async def step(self, name: Any, function: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
+    def step(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Async[T]: ...
+    def step(self, name: Any, function: Any = _NOTHING, /, *args: Any, **kwargs: Any) -> Any:
         """Run a function until its result is journaled.
 
         With a name, the result is JSON data. Without, it has the function's return type. A crash
@@ -47,9 +47,8 @@ class Steps:
         """
         if callable(name):
             args = args if function is _NOTHING else (function, *args)
-            return await typed.step(self._steps, self._options, name, args, kwargs)
-        path = self._steps.path_of_step(name, function)
-        return await self._steps.step(self._options, path, function, args, kwargs)
+            return typed.step(self._steps, self._options, name, args, kwargs)
+        return self._steps.step(self._options, name, function, args, kwargs)
 
     @overload
     async def call(self, tool: str, /, **arguments: Any) -> Any: ...

@@ -39,8 +39,7 @@ async def step(
             raise JsonError("it would come back changed. Name the step, to get it as JSON data")
         return data
 
-    path = await steps.path_of_function(name)
-    data = await steps.step(options, path, function, args, kwargs, to_json)
+    data = await steps.step(options, name, function, args, kwargs, to_json)
     return data if returns is _UNSTATED else _as_type(returns, data, name)
 
 

@@ -52,7 +52,7 @@ for command in (*decisions.TASK_COMMANDS, checking.diagnose):
 
 def main() -> None:
     # The default collects all through the imports, and then every few steps, for little gain.
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
     try:
         stepline(prog_name="stepline")
     except SteplineError as error:

@@ -66,7 +66,7 @@ class Sender:
                 for topic, key, value, headers in records:
                     deliveries.append(await producer.send(topic, value, key, headers=list(headers)))
                 queued = True
-                return [await (d if d.done() else asyncio.shield(d)) for d in deliveries]
+                return [await delivery for delivery in deliveries]
         except TimeoutError:
             raise Unavailable(f"Kafka did not acknowledge {topic or 'a record'} in time") from None
         except KafkaError as error:

@@ -72,6 +72,11 @@ class Journal:
                     raise
         self._unread = []
 
+    def begin(self, created: Created) -> None:
+        """In place of `load`, for a task that has just been stored."""
+        self._add(created)
+        self._unread = []
+
     def _add(self, entry: Entry) -> None:
         kind = type(entry)
         if kind is FailedAttempt and not entry.parent:
@@ -206,7 +211,8 @@ class Journal:
         if branch := current_branch.get():
             entry.branch = branch
         raw = codec.encode(entry)
-        async with self._appending:
+        await self._appending.acquire()
+        try:
             index = len(self._raw)
             self._raw.append(raw)  # It is sent even if this call is cancelled.
             self._add(entry)
@@ -218,6 +224,8 @@ class Journal:
             ):
                 self.cancel_requested = True
             self._acknowledged = index + 1
+        finally:
+            self._appending.release()
         return entry
 
     async def attest(self) -> None:

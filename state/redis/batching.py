@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -76,6 +75,7 @@ class Batcher:
     def __init__(self, client: Client, *, patient: bool) -> None:
         self._client = client
         self._patient = patient
+        self._loop = asyncio.get_running_loop()
         self._waiting: deque[_Call] = deque()
         self._senders: set[asyncio.Task[None]] = set()
         self._sender_starting = False
@@ -85,7 +85,7 @@ class Batcher:
     def run(
         self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], late: Late = tuple
     ) -> asyncio.Future[Any]:
-        reply = asyncio.get_running_loop().create_future()
+        reply = self._loop.create_future()
         self._waiting.append(_Call(script, keys, arguments, late, reply))
         self._start_sender()
         return reply
@@ -158,7 +158,10 @@ class Batcher:
     def _hand_out(self, batch: list[_Call], replies: list[Any]) -> Exception | None:
         fault = None
         for call, reply in zip(batch, replies, strict=True):
-            if isinstance(reply, NoScriptError):
+            if not isinstance(reply, Exception):
+                if not call.reply.done():
+                    call.reply.set_result(reply)
+            elif isinstance(reply, NoScriptError):
                 call.known_to_redis = False
                 self._waiting.append(call)
             elif _is_outage(reply) and self._patient:
@@ -192,7 +195,7 @@ class Batcher:
             packed = [hiredis.pack_command(call.command) for call in batch]
             await connection.send_packed_command(b"".join(packed))
             async with asyncio.timeout(_REPLY_SECONDS):
-                return [await _read_reply(connection) for _ in batch]
+                return await _read_replies(connection, len(batch))
         except BaseException:
             await connection.disconnect(nowait=True)  # Unread replies must not reach a later batch.
             raise
@@ -207,13 +210,14 @@ class Batcher:
         await self._client.aclose()
 
 
-async def _read_reply(connection: AbstractConnection) -> Any:
-    try:
-        return await connection.read_response(timeout=math.inf)
-    except ReadOnlyError:
-        raise  # It has become a replica, so the connection is of no more use.
-    except ResponseError as error:
-        return error
+async def _read_replies(connection: AbstractConnection, count: int) -> list[Any]:
+    # Straight from the parser: the connection adds only timeouts, and those are ours here.
+    parser: Any = connection._parser
+    replies = [await parser.read_response() for _ in range(count)]
+    for reply in replies:
+        if isinstance(reply, ReadOnlyError):
+            raise reply  # It has become a replica, so the connection is of no more use.
+    return replies
 
 
 def _is_outage(reply: Any) -> bool:
@@ -225,10 +229,6 @@ def _is_outage(reply: Any) -> bool:
     return isinstance(reply, FAULTS)
 
 
-def _settle(future: asyncio.Future[Any], reply: Any) -> None:
-    if _is_outage(reply):
-        future.set_exception(Unavailable(f"Redis is unavailable: {describe(reply)}"))
-    elif isinstance(reply, Exception):
-        future.set_exception(reply)
-    else:
-        future.set_result(reply)
+def _settle(future: asyncio.Future[Any], error: Exception) -> None:
+    unavailable = Unavailable(f"Redis is unavailable: {describe(error)}")
+    future.set_exception(unavailable if _is_outage(error) else error)

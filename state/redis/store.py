@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Awaitable, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 from stepline.schemas.errors import OwnershipLost
@@ -56,6 +57,7 @@ class RedisStore:
         self._agents_key = f"stepline:{{{namespace}}}:agents"
         self._batcher = Batcher(client, patient=patient)
         self._buckets = Buckets(self._batcher, namespace)
+        self._append, self._keys_to_append = Script.of("append"), lru_cache(4096)(self._task_keys)
         self._on_task = self._buckets.on_task
         self._detectors: dict[str, LossDetector] = {}
         self.meters = Meters(self._batcher, namespace)
@@ -115,14 +117,17 @@ class RedisStore:
         return _stored_task(claim.task_id, reply)
 
     async def append(self, claim: store.Claim, new: store.Append) -> bool:
-        agent_id, bucket, local_id = task_ids.split(claim.task_id)
-        prefix = self._buckets.prefix(agent_id, bucket)
-        keys = [f"{prefix}t:{local_id}", f"{prefix}j:{local_id}", f"{prefix}s:{local_id}"]
-        arguments: list[Argument] = [claim.token, new.index, new.entry, new.step, new.usage]
+        keys = self._keys_to_append(claim.task_id)
+        arguments: tuple[Argument, ...] = (claim.token, new.index, new.entry, new.step, new.usage)
         if memory := new.memory:
-            keys.append(self._memory_key(agent_id, memory.key))
-            arguments += [memory.version, memory.value, memory.keep_ms]
-        return _fenced(await self._send(Script.of("append"), keys, arguments, new.replicas))
+            keys += (self._memory_key(task_ids.split(claim.task_id)[0], memory.key),)
+            arguments += (memory.version, memory.value, memory.keep_ms)
+        return _fenced(await self._send(self._append, keys, arguments, new.replicas))
+
+    def _task_keys(self, task_id: str) -> tuple[str, ...]:
+        agent_id, bucket, local_id = task_ids.split(task_id)
+        prefix = self._buckets.prefix(agent_id, bucket)
+        return f"{prefix}t:{local_id}", f"{prefix}j:{local_id}", f"{prefix}s:{local_id}"
 
     async def attest(self, claim: store.Claim, entries: int) -> None:
         if not all(await self._checked("attest", claim, claim.token, entries)):

@@ -103,11 +103,14 @@ class Activity:
     def is_interrupted(self) -> bool:
         return bool(self.fault) or self.handing_over or self._journal.cancel_requested
 
+    @property
+    def must_stop(self) -> bool:
+        """Whether no new work may begin."""
+        given_up = (self.main is not None and self.main.done()) or self.is_abandoned
+        return self.closed or (given_up and not self.is_settling) or self.is_interrupted
+
     async def checkpoint(self) -> None:
-        """Stop here if no new work may begin."""
-        ended = self.main is not None and self.main.done()
-        given_up = ended or self.is_abandoned
-        if self.closed or (given_up and not self.is_settling) or self.is_interrupted:
+        if self.must_stop:
             await self.stop()
 
     def note_fault(self, fault: Exception | None) -> None:

@@ -34,6 +34,9 @@ class Idleness:
         """Returns when the code has ended or is blocked for good, and no step is at work."""
         activity, replay = self._activity, self._replay
         while True:
+            # The usual end, which needs no turn of the loop.
+            if main.done() and not (activity.busy or activity.branches.alive.keys() - {main}):
+                return
             await activity.settled()
             if isinstance(activity.fault, OwnershipLost):
                 return

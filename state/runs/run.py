@@ -136,7 +136,8 @@ class Run:
             watcher.set(False)
             activity.busy += 1
             try:
-                await (activity.stop(fault) if fault else activity.checkpoint())
+                if fault or activity.must_stop:
+                    await activity.stop(fault)
                 entry = await work()
             except (OwnershipLost, UnusableJournal) as error:
                 await activity.stop(error)

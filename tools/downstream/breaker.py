@@ -62,13 +62,14 @@ class CircuitBreaker:
 
         Raises Uncertain when the retries are spent, or at once if not `repeatable`.
         """
-        attempts = run.journal.count(f"{path}/attempt")
-        if last := run.journal.find(f"{path}/attempt{attempts}", FailedAttempt):
+        attempts = run.journal.has_begun(path) and run.journal.count(f"{path}/attempt")
+        if attempts and (last := run.journal.find(f"{path}/attempt{attempts}", FailedAttempt)):
             await run.waiting.back_off(last)
         first_fault: int | None = None
         failed = canary_passed = False
         while True:
-            await self._wait_for_turn(run, failed)
+            if self._asked_to_wait_until or not self._up.is_set():
+                await self._wait_for_turn(run, failed)
             failed = True
             others_pass = first_fault is not None and self._latest_success > first_fault
             number = self._attempts = self._attempts + 1
