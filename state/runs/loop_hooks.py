@@ -1,7 +1,8 @@
 """Tells a run what its task's code asks of the event loop.
 
 The code runs on the worker's own loop, so that it can share pools and locks with other code.
-asyncio has no hooks for this, so five methods are wrapped on the loop. They pass all else on.
+asyncio has no hooks for this, so five of the loop's methods are wrapped, and two names in asyncio
+itself. For any other code they do what they did.
 """
 
 import asyncio
@@ -26,11 +27,11 @@ class Watcher(Protocol):
 watcher: ContextVar[Watcher | Literal[False] | None] = ContextVar("watcher", default=None)
 
 
-def install(loop: Any) -> None:
+def _watch_callbacks(loop: Any) -> None:
+    """Only once some code has a second branch or a timer, since every callback pays for this."""
     if "call_soon" in vars(loop):
         return
-    soon, later, at = loop.call_soon, loop.call_later, loop.call_at
-    new_task, in_thread = loop.create_task, loop.run_in_executor
+    soon = loop.call_soon
 
     def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
         found = watcher.get() if context is None else context.get(watcher, None)
@@ -42,30 +43,54 @@ def install(loop: Any) -> None:
             found.on_callback()
         return soon(callback, *args, context=context)
 
+    loop.call_soon = call_soon
+
+
+def install(loop: Any) -> None:
+    if "create_task" in vars(loop):
+        return
+    later, at = loop.call_later, loop.call_at
+    new_task, in_thread = loop.create_task, loop.run_in_executor
+
+    def watcher_of(context: Context | None) -> Watcher | None:
+        found = watcher.get() if context is None else context.get(watcher, None)
+        if found:
+            _watch_callbacks(loop)
+        return found or None
+
     def call_later(delay: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
-        found = None if context else watcher.get()
+        found = None if context else watcher_of(None)
         taken = found and found.on_timer(delay, callback, args)
         return taken or later(delay, callback, *args, context=context)
 
     def call_at(when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
-        found = None if context else watcher.get()
+        found = None if context else watcher_of(None)
         taken = found and found.on_timer(when - loop.time(), callback, args)
         return taken or at(when, callback, *args, context=context)
 
     def create_task(coro: Any, **options: Any) -> Any:
-        context = options.get("context")
-        found = watcher.get() if context is None else context.get(watcher)
+        found = watcher_of(options.get("context"))
         return found.on_task(coro, options, new_task) if found else new_task(coro, **options)
 
     def run_in_executor(*args: Any) -> Any:
         result = in_thread(*args)
-        if found := watcher.get():
+        if found := watcher_of(None):
             found.on_thread(result)
         return result
 
-    for hook in (call_soon, call_later, call_at, create_task, run_in_executor):
+    for hook in (call_later, call_at, create_task, run_in_executor):
         setattr(loop, hook.__name__, hook)
     vars(asyncio.tasks)["set"] = _set_in_order
+    asyncio.Timeout.reschedule = _reschedule  # type: ignore[method-assign]
+
+
+_usual_reschedule = asyncio.Timeout.reschedule
+
+
+def _reschedule(self: asyncio.Timeout, when: float | None) -> None:
+    if watcher.get():
+        _watch_callbacks(asyncio.get_running_loop())
+    _usual_reschedule(self, when)
 
 
 def _set_in_order(items: Iterable[Any] = ()) -> Any:
