@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, Required, TypedDict
 from pydantic import BaseModel
 
 if TYPE_CHECKING:
-    from stepline.providers import Provider
-
     from .agent import Agent
     from .model import Model
     from .tool import Tool
@@ -31,7 +29,7 @@ class ModelKeys(TypedDict, total=False):
     headers: Mapping[str, str]
     region: str | None
     project: str | None
-    provider: "Provider | str | None"
+    provider: object
     context_tokens: int | None
     max_output_tokens: int | None
     timeout_seconds: float
