@@ -131,7 +131,7 @@ def test_nothing_that_a_handler_changes_reaches_a_rule(rule):
 
     @tool(effect="write", approval={"unless": f"arguments.amount <= {rule}"})
     def refund(amount: int) -> bool:
-        raise AssertionError("nobody was asked")
+        return True
 
     async def handle(task):
         (await task.call("order"))["limits"][0] = 500
@@ -139,7 +139,9 @@ def test_nothing_that_a_handler_changes_reaches_a_rule(rule):
         await task.call("refund", amount=500)
 
     app = app_of(handle, order, refund, memory={"initial": {"limits": [100]}})
-    assert simulate(app, {"limit": 100}, key="k").requests[0]["arguments"] == {"amount": 500}
+    [request] = simulate(app, {"limit": 100}, key="k").requests
+    assert request["arguments"] == {"amount": 500}
+    assert request["reason"].startswith("The call is outside the rule")
 
 
 def test_what_a_tool_does_to_its_arguments_is_not_journaled():
