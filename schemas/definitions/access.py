@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, SecretStr, field_validator, model_va
 
 from stepline.schemas.support import Expression, secrets
 
-from .parts import EVENT_VARIABLES, Definition, Function, HttpUrl, Name, Secret, rule
+from .parts import EVENT_VARIABLES, Definition, Function, HttpUrl, Name, OneOf, Secret, rule
 
 Scope = list[Annotated[str, Field(pattern=r"^[!#-\[\]-~]+$")]]
 
@@ -73,18 +73,12 @@ class TokenExchange(OAuthClient):
             ) from None
 
 
-class Auth(Definition):
+class Auth(OneOf):
     bearer: Secret | None = None
     basic: Basic | None = None
     client_credentials: OAuthClient | None = None
     token_exchange: TokenExchange | None = None
     provider: Function | None = None
-
-    @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
-            raise ValueError(f"give exactly one of: {', '.join(type(self).model_fields)}")
-        return self
 
     @property
     def oauth(self) -> OAuthClient | None:

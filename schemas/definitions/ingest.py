@@ -22,17 +22,11 @@ class Hmac(parts.Definition):
     prefix: str = ""
 
 
-class Verification(parts.Definition):
+class Verification(parts.OneOf):
     github: Key | None = None
     standard: parts.SigningSecret | None = None
     hmac: Hmac | None = None
     bearer: Key | None = None
-
-    @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
-            raise ValueError(f"give exactly one of: {', '.join(type(self).model_fields)}")
-        return self
 
 
 class Route(parts.Definition):

@@ -66,6 +66,14 @@ class Definition(BaseModel):
         return {"type": explained, "loc": place, "input": problem["input"]}
 
 
+class OneOf(Definition):
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError(f"give exactly one of: {', '.join(type(self).model_fields)}")
+        return self
+
+
 def import_object(reference: str) -> Any:
     if ":" not in reference:
         raise ValueError(f"expected module:name, got '{reference}'")
