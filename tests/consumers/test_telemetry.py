@@ -119,7 +119,9 @@ async def test_metrics_and_a_provider_outage_that_fails_no_probe(stage, world):
     async def paused():
         return (found := await scrape(stage, url))["stepline_paused", "a", "service"] and found
 
-    found = await until(paused)
+    await until(paused)
+    # That scrape may have counted the tasks before the pause began.
+    found = await paused()
     expected = {
         ("stepline_lag", "a"): 1,
         ("stepline_tasks", "a", "running"): 1,
