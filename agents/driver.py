@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from stepline.schemas import errors
@@ -18,17 +19,16 @@ from stepline.schemas.support import Logger
 from stepline.schemas.wire import Event
 from stepline.state.journal import Journal
 from stepline.state.journal.entries import EVENT, OUTCOME, Ended, TakenOver
-from stepline.state.runs import Run
+from stepline.state.runs import Run, Slots
 from stepline.state.runs.waiting import Waiting
-from stepline.state.store import Claim, Denied, Ending, Snapshot, Store, StoredTask, Wake
+from stepline.state.store import Claim, Denied, Ending, Snapshot, Store, StoredTask, Trouble, Wake
 from stepline.tools.recording import Recording
 
 from . import spending, stored_tasks
 from .program import Context, Program
 from .runner import Runner
 
-CRASHES_BEFORE_ALONE = 2
-CRASHES_ALONE = 2
+_STRIKES = 2
 _RECHECK_UNUSABLE_MS = 30_000
 
 # Called once a new task has its place in the store, with whether it is left to wait there.
@@ -67,6 +67,7 @@ class Driver:
         self.runs: dict[str, Run | None] = {}
         self.runs_ended = 0
         self.counts: Counter[str] = Counter()
+        self._slots = Slots(program.agent.max_in_flight)
         self._store = store
         self._worker = worker
         self._tokens = itertools.count()
@@ -76,7 +77,7 @@ class Driver:
         self, task_id: str, event: Event | None = None, placed: Placed = lambda _: None
     ) -> Denied | Left:
         """With an event, the task is created if it is unknown."""
-        version, max_queue = self.program.version, self.program.agent.max_key_queue
+        version, max_queue = self.program.version, self.max_key_queue
         new = stored_tasks.new_task(event, version, max_queue) if event else None
         claim = Claim(task_id, self._worker, f"{self._worker}/{next(self._tokens)}", self.lease_ms)
         self.runs[claim.token] = None
@@ -108,7 +109,7 @@ class Driver:
             event = event or stored_tasks.stored_event(claim.task_id, journal.get(EVENT))
             log = self.log.bind(task_id=claim.task_id, trace_id=event.trace_id)
             output, first_new = self.output(journal, event), len(journal.history)
-            run = self.runs[claim.token] = Run(journal, log, output.back_up, self.waiting)
+            run = self._new_run(journal, event, log, output)
             try:
                 try:
                     ended = await self._to_outcome(run, event, stored.snapshot)
@@ -116,12 +117,12 @@ class Driver:
                     if not journal.is_from_format_1:
                         raise
                     # Its later steps may rest on the order in which that release replayed.
-                    run = self.runs[claim.token] = Run(journal, log, output.back_up, self.waiting)
+                    run = self._new_run(journal, event, log, output)
                     run.as_format_1 = True
                     ended = await self._to_outcome(run, event, replace(stored.snapshot, crashes=0))
             except errors.Suspended:
                 await output.parked(run)
-                left = await self._park(run)
+                left = await self._park(run, has_moved=len(journal.history) > first_new)
             else:
                 left = await self._finish(run, event, ended, await output.finished(ended))
             self.observe(journal, event, first_new)
@@ -132,9 +133,14 @@ class Driver:
             return Left.STOPPED
         except errors.Unavailable as error:
             # If only this worker is cut off from Kafka, another one can deliver it.
-            self.hold_up("kafka", str(error))
+            self.note_undelivered(str(error))
             await self._release(journal, 0, str(error))
             return Left.UNFINISHED
+
+    def _new_run(self, journal: Journal, event: Event, log: Logger, output: Output) -> Run:
+        run = self.runs[journal.claim.token] = Run(journal, log, output.back_up, self.waiting)
+        run.tenant, run.slots = event.identity.tenant or event.identity.user or "", self._slots
+        return run
 
     async def _to_outcome(self, run: Run, event: Event, snapshot: Snapshot) -> Ended:
         runner = Runner(
@@ -146,31 +152,42 @@ class Driver:
             run.log.info("taking over", after_step=snapshot.step or None)
         if ended := run.journal.find(OUTCOME, Ended):
             return ended
-        if snapshot.strikes >= CRASHES_ALONE:
-            reason = f"Its worker died {snapshot.strikes} times while this task ran alone."
+        if snapshot.strikes >= _STRIKES:
+            reason = f"Its worker died {snapshot.strikes} times when this task alone had begun."
             return await runner.fail(errors.StepFailed(reason, cause="kills_worker"))
         if snapshot.crashes:
             path = f"/takeover{snapshot.takeovers}"
             await run.journal.append(TakenOver(path=path, value=self._worker))
-        async with self.running(run, alone=snapshot.crashes >= CRASHES_BEFORE_ALONE):
+        async with self.running(run, snapshot):
             return await runner.to_outcome()
 
-    async def _park(self, run: Run) -> Left:
-        waits = run.waiting.parked
+    async def _park(self, run: Run, *, has_moved: bool) -> Left:
+        waits, journal = run.waiting.parked, run.journal
         if run.activity.handing_over or not waits:
-            await self._release(run.journal, 0, "")
+            await self._release(journal, 0, "")
             return Left.UNFINISHED
         times = [wait.until for wait in waits if wait.until is not None]
-        after_ms = max(1, min(times) - run.journal.now_ms()) if times else None
+        after_ms = max(1, min(times) - journal.now_ms()) if times else None
         reason = "; ".join(dict.fromkeys(wait.reason for wait in waits))
-        await self._release(run.journal, after_ms, reason)
-        self.counts["waits"] += 1
-        run.log.info("waiting", reason=reason)
+        trouble = Trouble.BACK_OFF if any(wait.is_back_off for wait in waits) else Trouble.NONE
+        trouble = Trouble.OUTAGE if any(wait.is_outage for wait in waits) else trouble
+        await self._release(journal, after_ms, reason, trouble)
+        if trouble:
+            self.note_parked_for_service()
+        for wait in waits:
+            if wait.once_parked:
+                wait.once_parked(partial(self.call_back, journal.claim.task_id))
+        if has_moved or not trouble:  # Otherwise it has only looked whether the service is back.
+            self.counts["waits"] += 1
+            run.log.info("waiting", reason=reason)
         return Left.PARKED
 
-    async def _release(self, journal: Journal, after_ms: int | None, reason: str) -> None:
-        hold_key = self.program.agent.hold_key_while_waiting
-        wake = Wake(after_ms, reason, len(journal.signals), hold_key)
+    async def _release(
+        self, journal: Journal, after_ms: int | None, reason: str, trouble: Trouble = Trouble.NONE
+    ) -> None:
+        # A fault of a service must not let a key's events change places.
+        hold_key = self.program.agent.hold_key_while_waiting or bool(trouble)
+        wake = Wake(after_ms, reason, len(journal.signals), hold_key, trouble)
         if successor := await self._store.release(journal.claim, wake):
             self.wake(successor)
 
@@ -185,14 +202,19 @@ class Driver:
         if successor := await self._store.close(run.journal.claim, ending):
             self.wake(successor)
         self.counts[status] += 1
+        self._slots.finished += 1
         (run.log.debug if status == "skipped" else run.log.info)("finished", status=status)
         return Left.FINISHED
+
+    @property
+    def max_key_queue(self) -> int:
+        return self.program.agent.max_key_queue
 
     def output(self, journal: Journal, event: Event) -> Output:
         return Output()
 
-    def running(self, run: Run, *, alone: bool) -> contextlib.AbstractAsyncContextManager[Any]:
-        """Surrounds the task's code. `alone` says that the task may be killing its workers."""
+    def running(self, run: Run, snapshot: Snapshot) -> contextlib.AbstractAsyncContextManager[Any]:
+        """Surrounds the task's code. The snapshot says whether it may be killing its workers."""
         return contextlib.nullcontext()
 
     async def has_newer(self, event: Event) -> bool:
@@ -202,7 +224,12 @@ class Driver:
     def wake(self, task_id: str) -> None:
         """It has become the first in its key's queue."""
 
-    def hold_up(self, service: str, reason: str) -> None: ...
+    def call_back(self, task_id: str) -> None:
+        """It is parked in an outage, and its turn has come to try the service."""
+
+    def note_parked_for_service(self) -> None: ...
+
+    def note_undelivered(self, reason: str) -> None: ...
 
     def observe(self, journal: Journal, event: Event, first_new: int) -> None:
         """A run has ended. Its entries begin at the index `first_new`."""

@@ -93,7 +93,7 @@ class Program:
             if stand_in
             else routes.connect(model, self.catalogue.transport),
             self.catalogue.limiter(model.downstream_name),
-            CircuitBreaker(f"model {model.name}", policy, needs_other_success=True),
+            CircuitBreaker(f"model {model.name}", policy, has_limiter=True, is_model=True),
         )
 
     def breaker(self, service: str | Callable[..., Any]) -> CircuitBreaker:
@@ -137,4 +137,5 @@ class Context:
     @cached_property
     def model(self) -> ModelSteps:
         spending, capture = self.gateway.spending, self.agent.capture
-        return ModelSteps(self.program.models, self.run, self.event, spending, capture)
+        preferred = len(self.agent.preferred_models)
+        return ModelSteps(self.program.models, preferred, self.run, self.event, spending, capture)

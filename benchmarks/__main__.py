@@ -22,6 +22,8 @@ WORKLOADS = {
     "storage": (limits.storage, "marked", 0),
     "growth": (limits.growth, "steps", 0),
     "waits": (limits.waits, "steps", 0),
+    "many-waits": (limits.many_waits, "steps", 0),
+    "idle": (limits.idle, "fifty", 0),
     "hot-key": (limits.hot_key, "slow", 0),
     "one-key": (limits.one_key, "ticks", 0),
     "two-workers": (limits.two_workers, "steps", 0),

@@ -8,9 +8,10 @@ import time
 
 import httpx
 import orjson
+import psutil
 
 from benchmarks import comparisons
-from benchmarks.rig import Figures, Rig, new_keys, peak_mb
+from benchmarks.rig import PARTITIONS, Figures, Rig, new_keys, peak_mb
 from benchmarks.services import SLOW_SECONDS
 from benchmarks.workload import LEDGER, PAYLOAD, STEPS
 from stepline.consumers.group.assignment import BUFFER_RECORDS
@@ -204,6 +205,43 @@ async def history(rig: Rig) -> Figures:
                 max(reply.elapsed.total_seconds() for reply in replies) * 1000
             )
     return found | {"console_slowest_ms": slowest}
+
+
+async def idle(rig: Rig) -> Figures:
+    """Fifty agents with nothing to do: on one worker, and on two and four."""
+    found, redis = {}, rig.client._store._client
+
+    async def used() -> tuple[float, int]:
+        cpu = sum(sum(psutil.Process(w.process.pid).cpu_times()[:2]) for w in rig.children)
+        return cpu, (await redis.info("commandstats"))["cmdstat_evalsha"]["calls"]
+
+    await rig.timed(PARTITIONS * 10, {})
+    for workers in (1, 2, 4):
+        while len(rig.children) < workers:
+            await rig.add_worker()
+        await asyncio.sleep(20)
+        before = await used()
+        await asyncio.sleep(60)
+        cpu, scripts = (
+            (now - then) / 60 / workers for now, then in zip(await used(), before, strict=True)
+        )
+        found[f"each_of_{workers}"] = {
+            "percent_of_a_core": round(cpu * 100, 1),
+            "scripts_per_second": round(scripts),
+        }
+    return found
+
+
+async def many_waits(rig: Rig) -> Figures:
+    """What one task that waits 40 times, and one that waits 160 times, put on `journals`."""
+    found = {}
+    for count in (40, 160):
+        before = await rig.reader.bounds(["bench.journals"])
+        await rig.completed(1, {"steps": 0, "waits": count})
+        now = await rig.reader.bounds(["bench.journals"])
+        new = rig.reader.scan({tp: range(before[tp].stop, at.stop) for tp, at in now.items()})
+        found[f"kb_for_{count}"] = sum([r.size async for batch in new for r in batch]) // 1000
+    return found
 
 
 async def publish(rig: Rig) -> Figures:

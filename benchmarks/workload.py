@@ -36,6 +36,8 @@ async def handle(task: Task) -> float:
     """Takes its steps. It may then sleep and report how late it woke, or stand still."""
     for number in range(task.event.get("steps", STEPS)):
         await task.step(f"step{number}", produce)
+    for _ in range(task.event.get("waits", 0)):
+        await task.sleep(0.05)
     if "busy" in task.event:
         await task.step("busy", stand_still, task.event["busy"])
         await task.step("after", produce)
@@ -86,6 +88,9 @@ _ORDERS = Tool(
 )
 
 steps = _app(handler=handle, max_in_flight=IN_FLIGHT)
+fifty = steps.model_copy(
+    update={"agents": {f"bench{number or ''}": steps.agents["bench"] for number in range(50)}}
+)
 marked = _app(handler=handle, keep_journal_seconds=0.001)
 agent = _app(
     {"stock": _STOCK},

@@ -27,20 +27,23 @@ class AgentWorker:
         self._scheduler, self._log, self.counts = executor.scheduler, executor.log, executor.counts
         self.supervisor = supervisor = Supervisor(executor)
         self._replayer = Replayer(
-            program, process, lambda: bool(supervisor.paused or self._draining)
+            program,
+            process,
+            lambda: bool(supervisor.paused or self._draining or not executor.gate.is_open),
         )
-        self._member = Member(executor, supervisor)
+        self.stalls, self._process = executor.stalls, process
+        self.member = Member(executor, supervisor)
         self._drain_seconds, self._draining = program.app.worker.drain_seconds, False
         self._servers_back_at = time.monotonic()
 
     def why_wedged(self) -> str | None:
         """What a restart would cure. An outage of a model, a tool, Kafka or Redis is not that."""
-        supervisor, now = self.supervisor, time.monotonic()
-        answered_at = min(supervisor.kafka_answered_at, supervisor.redis_answered_at)
+        now = time.monotonic()
+        answered_at = min(self._process.kafka_answered_at, self._process.pulse.answered_at)
         if self._draining or now - answered_at > _ANSWERED_SECONDS:
             self._servers_back_at = now
             return None
-        if min(self._member.silent_seconds, now - self._servers_back_at) > _WEDGED_SECONDS:
+        if min(self.member.silent_seconds, now - self._servers_back_at) > _WEDGED_SECONDS:
             return "it has stopped reading, although Kafka answers"
         runs = list(filter(None, self._executor.runs.values()))
         idle_ms = self.program.app.agent_session.idle_ttl_seconds * 1000
@@ -52,9 +55,9 @@ class AgentWorker:
         )
 
     def why_not_ready(self) -> str | None:
-        if self._draining or not self._member.is_in_group:
+        if self._draining or not self.member.is_in_group:
             return "it is not in its consumer group"
-        if time.monotonic() - self.supervisor.redis_answered_at > _ANSWERED_SECONDS:
+        if time.monotonic() - self._process.pulse.answered_at > _ANSWERED_SECONDS:
             return "Redis does not answer"
         return self.why_wedged()
 
@@ -62,7 +65,7 @@ class AgentWorker:
         self._scheduler.set_paused(True)  # Until Redis is known to be intact.
         try:
             async with asyncio.TaskGroup() as group:
-                member = group.create_task(self._member.run())
+                member = group.create_task(self.member.run())
                 parts = (Heartbeat(self._executor), self.supervisor, self._replayer)
                 helpers = [
                     group.create_task(job) for job in (*(p.run() for p in parts), self._report())

@@ -8,6 +8,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 
 from stepline.producers.kafka import client_options, topics
+from stepline.schemas import settings
 from stepline.schemas.definitions import DAY, App
 from stepline.schemas.errors import SteplineError
 
@@ -50,6 +51,7 @@ def facts(app: App, name: str) -> dict[str, Any]:
     agent = app.agents[name]
     return {
         "name": name,
+        "app": settings.app_reference(),
         "version": app.agent_version(name),
         "topics": agent.topics,
         "kafka": dataclasses.asdict(app.kafka_names(name)),

@@ -1,17 +1,20 @@
 """What the agents of one worker process have in common."""
 
-from dataclasses import dataclass, field
-
 from stepline.producers.kafka import Reader, Sender
 from stepline.state.redis.store import RedisStore
 
 from .dispatch.quarantine import Quarantine
+from .pulse import Pulse
+from .room import Room
 
 
-@dataclass(frozen=True)
 class Process:
-    name: str
-    store: RedisStore
-    reader: Reader
-    sender: Sender
-    quarantine: Quarantine = field(default_factory=Quarantine)
+    def __init__(self, name: str, store: RedisStore, reader: Reader, sender: Sender) -> None:
+        self.name = name
+        self.store = store
+        self.reader = reader
+        self.sender = sender
+        self.quarantine = Quarantine()
+        self.pulse = Pulse(store)
+        self.room = Room(store, self.pulse)
+        self.kafka_answered_at = 0.0

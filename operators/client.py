@@ -5,15 +5,18 @@ import os
 from collections.abc import Collection
 from typing import Any, Self
 
+from stepline.agents.stored_tasks import stored_event
+from stepline.consumers.recovery import orders
 from stepline.schemas import settings
-from stepline.schemas.errors import JsonError, ShapeError, SteplineError
+from stepline.schemas.errors import JsonError, ShapeError, SteplineError, UnusableJournal
 from stepline.schemas.support import Shape, clock, exact_json
 from stepline.schemas.wire import task_ids
+from stepline.state.journal import codec
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import CANCEL
 from stepline.tools import audit
 
-from . import costs, dead_letters, diagnosis, overview, reports, retrying
+from . import costs, dead_letters, diagnosis, overview, reports, retrying, skipping
 from .reports import Report
 from .servers import Servers
 
@@ -55,7 +58,14 @@ class Client:
 
     async def _set_paused(self, agent: str, paused: Report | None, **more: str) -> None:
         for agent_id in await self._servers.agents(agent):
-            await self._store.control(agent_id).set_flags({"paused": paused, **more})
+            control = self._store.control(agent_id)
+            await control.set_flags(more, ring=False)
+            await orders.pause(control, paused)
+            await self._servers.copy_orders(agent_id)
+
+    async def skip(self, agent: str, position: str, *, by: str) -> Report:
+        """Give up the damaged batch at TOPIC:PARTITION:OFFSET. It leaves a dead letter."""
+        return await skipping.skip(self._servers, agent, position, by)
 
     async def costs(self, *, days: int = 7, agent: str | None = None) -> Report:
         """What the last days cost, against as many days before them."""
@@ -205,9 +215,21 @@ class Client:
 
     async def cancel(self, task_id: str, *, by: str, reason: str = "") -> None:
         """End a task as `cancelled`, once its calls in flight have been journaled."""
-        payload = exact_json.dumps({"by": by, "reason": reason})
-        if await self._store.signal(task_ids.check(task_id), CANCEL, payload) is None:
+        request, stored = (
+            {"by": by, "reason": reason},
+            await self._store.read(task_ids.check(task_id), last_entry=0),
+        )
+        if await self._store.signal(task_id, CANCEL, exact_json.dumps(request)) is None:
             raise SteplineError(f"The task is already {(await self.task(task_id))['status']}.")
+        with contextlib.suppress(UnusableJournal):  # A rebuild could not restore it either.
+            if stored and stored.entries:
+                record = stored_event(task_id, codec.decode(stored.entries[0], 0)).record
+                agent_id, generation = task_ids.split(task_id)[0], stored.snapshot.generation
+                control = self._store.control(agent_id)
+                await orders.note_cancellation(
+                    control, task_id, generation, record.position, request
+                )
+                await self._servers.copy_orders(agent_id)
 
     async def retry(self, task_id: str, *, by: str) -> int:
         """Go on from the step that ended a task, as a new generation. Returns its number."""
@@ -217,6 +239,7 @@ class Client:
         self, task_id: str, kinds: tuple[str, ...], request_id: str | None, group: str | None
     ) -> Report:
         task = await self.task(task_id)
+        await self._store.bells.read()  # Deadlines are by Redis's clock.
         replays = [n for n, entry in enumerate(task["journal"]) if entry["kind"] == "replay"]
         ever_asked = {
             entry["path"]

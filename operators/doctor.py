@@ -10,13 +10,12 @@ from aiokafka.errors import KafkaError
 
 from stepline.agents.program import Program
 from stepline.consumers import preflight
-from stepline.consumers.dispatch import supervisor
 from stepline.producers.kafka import Reader, reading, topics, unsupported
 from stepline.schemas import settings
 from stepline.schemas.definitions import App
 from stepline.schemas.definitions.signatures import CallContext
 from stepline.schemas.errors import GrantGone, SteplineError, Uncertain
-from stepline.schemas.support import hosts, secrets
+from stepline.schemas.support import clock, hosts, secrets
 from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
 
@@ -30,6 +29,10 @@ _TOO_SHORT = (
 _TOO_LONG = (
     "{} is kept for longer than deduplicate_seconds, so setting offsets far back pauses the agent. "
     "Raise that, or use `stepline replay`."
+)
+_LOST = (
+    "This Redis is empty, or older than what workers stored. Check STEPLINE_REDIS. If it is right, "
+    "a worker rebuilds it, as `stepline replay {} --mode recover` does."
 )
 _FAULTS = (SteplineError, KafkaError, Uncertain, GrantGone, OSError)
 
@@ -90,8 +93,10 @@ class _Doctor:
                 f"{error}. Its user needs the keys stepline:* and the rights that the manual lists."
             ) from None
         risks = await store.durability_risks()
-        for risk in risks:
+        for risk in filter(None, [*risks, clock.skew_warning()]):
             self._say("warning", "Redis", risk)
+        if store.capacity.eviction:
+            self._say("error", "Redis", store.capacity.eviction)
         self._say(
             "ok", "Redis", "It runs our scripts" + ", and keeps every write" * (not risks) + "."
         )
@@ -114,7 +119,7 @@ class _Doctor:
         if store and not await store.loss_detector(app.agent_id(name), "doctor").is_intact(
             at.metadata or "" for at in committed.values()
         ):
-            findings.append(("error", supervisor.LOST))
+            findings.append(("error", _LOST.format(settings.app_reference())))
         for level, text in findings:
             self._say(level, f"agent {name}", text)
         await preflight.refuse_unplanned_backlog(admin, settings.kafka_servers(), app, name, group)

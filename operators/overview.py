@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from typing import Any
 
 from aiokafka.errors import KafkaError
@@ -11,10 +12,13 @@ from stepline.schemas.errors import SteplineError
 from .servers import Servers
 
 _KAFKA_SECONDS = 2
+_OUTAGES_PER_BUCKET = 3
+_OUTAGES_SHOWN = 5
 
 
 async def of_agents(servers: Servers) -> list[dict[str, Any]]:
     agents = await servers.agents()
+    await servers.store.bells.read()  # The clock says which workers are alive.
     return await asyncio.gather(*(_of_agent(servers, *agent) for agent in agents.items()))
 
 
@@ -24,6 +28,8 @@ async def _of_agent(servers: Servers, agent_id: str, facts: dict[str, Any]) -> d
     reasons = [reason for status in workers.values() for reason in status["held_up"]]
     if paused:
         reasons.append(f"{paused['by']} paused it. {paused['reason']}".strip())
+    counts = await servers.store.indexes(agent_id).counts()
+    reasons += await _outages(servers, agent_id) if counts["in_outage"] else []
     lag = None
     with contextlib.suppress(SteplineError, KafkaError, TimeoutError):
         async with asyncio.timeout(_KAFKA_SECONDS):
@@ -35,8 +41,23 @@ async def _of_agent(servers: Servers, agent_id: str, facts: dict[str, Any]) -> d
         "version": facts["version"],
         "topics": facts["topics"],
         "lag": lag,
-        **await servers.store.indexes(agent_id).counts(),
-        "workers": [{"name": name, "running": s["running"]} for name, s in sorted(workers.items())],
+        **counts,
+        "workers": [
+            {
+                "name": name,
+                "running": s["running"],
+                "clock_skew_seconds": s.get("clock_skew_seconds", 0),
+            }
+            for name, s in sorted(workers.items())
+        ],
         "paused_by": paused and paused["by"],
         "held_up": list(dict.fromkeys(reasons)),
     }
+
+
+async def _outages(servers: Servers, agent_id: str) -> list[str]:
+    """Why the latest of the tasks that are parked in an outage wait."""
+    newest = await servers.store.indexes(agent_id).newest("outage", 0, _OUTAGES_PER_BUCKET)
+    tasks = await asyncio.gather(*(servers.store.read(t, last_entry=0) for at, t in newest if at))
+    reasons = Counter(task.snapshot.reason for task in tasks if task and task.snapshot.reason)
+    return [reason for reason, _ in reasons.most_common(_OUTAGES_SHOWN)]

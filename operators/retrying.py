@@ -3,6 +3,7 @@
 from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.replays import generations
 from stepline.schemas.errors import SteplineError, UnusableJournal
+from stepline.schemas.wire import task_ids
 from stepline.state.journal import codec
 from stepline.state.journal.entries import Ended, Retried
 
@@ -22,9 +23,10 @@ async def retry(servers: Servers, task_id: str, by: str, only_after: int | None 
             "insufficient information can be retried."
         )
     if not stored.entries:
+        (facts,) = (await servers.agents(task_ids.split(task_id)[0])).values()
         raise SteplineError(
             "The task's journal is gone, so its writes are no longer known. Use "
-            "`stepline replay APP --mode rerun`, which asks before each write."
+            f"`stepline replay {facts.get('app', 'APP')} --mode rerun`, which asks before writes."
         )
     try:
         first, last = (codec.decode(stored.entries[at], at) for at in (0, -1))

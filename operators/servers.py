@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 from typing import Any
 
-from stepline.producers.kafka import Reader, reading
+from stepline.consumers.recovery import orders
+from stepline.producers.kafka import Reader, Sender, reading
 from stepline.schemas import settings
 from stepline.schemas.errors import SteplineError
 from stepline.state.redis.store import RedisStore
+
+_COPY_SECONDS = 2
 
 
 class Servers:
@@ -18,6 +21,7 @@ class Servers:
         self._kafka = kafka
         self._stack = stack
         self._reader: Reader | None = None
+        self._sender: Sender | None = None
         self._connecting = asyncio.Lock()
 
     async def reader(self) -> Reader:
@@ -26,6 +30,17 @@ class Servers:
                 opening = reading(self._kafka or settings.kafka_servers())
                 self._reader = await self._stack.enter_async_context(opening)
             return self._reader
+
+    async def copy_orders(self, agent_id: str) -> None:
+        """If Kafka is out of reach from here, a worker does this."""
+        with contextlib.suppress(SteplineError, TimeoutError):
+            (facts,) = (await self.agents(agent_id)).values()
+            if self._sender is None:
+                self._sender = Sender(self._kafka or settings.kafka_servers())
+                self._stack.push_async_callback(self._sender.aclose)
+            async with asyncio.timeout(_COPY_SECONDS):
+                control, topic = self.store.control(agent_id), facts["kafka"]["journals"]
+                await orders.copy(control, self._sender, topic)
 
     async def agents(self, only: str | None = None) -> dict[str, dict[str, Any]]:
         """By ID, what workers have registered. `only` is a name or an ID."""

@@ -29,6 +29,10 @@ class TooLarge(SteplineError):
     """Kafka will not take a record of this size."""
 
 
+class Damaged(SteplineError):
+    """A batch of records on Kafka cannot be decoded."""
+
+
 class ExpressionError(SteplineError):
     """A rule could not be evaluated, for instance because a field is missing."""
 
@@ -95,6 +99,14 @@ class Unavailable(SteplineError):
     def __init__(self, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class KafkaIsSlow(Unavailable):
+    """It takes connections, but did not answer in time."""
+
+
+class Held(Unavailable):
+    """Nothing was sent, and nothing may be for `retry_after` seconds. The service may be well."""
 
 
 class CredentialRefused(Unavailable):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shlex
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from .errors import SteplineError
 from .support import secrets
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+_app = "APP"
 
 
 def read_file(path: str) -> str:
@@ -50,6 +52,23 @@ def kafka_servers() -> str:
 
 def redis_url() -> str:
     return _required("STEPLINE_REDIS", "redis://cache:6379")
+
+
+def waits_for_replicas() -> bool:
+    value = os.environ.get("STEPLINE_REDIS_WAIT", "").strip().lower() or "all"
+    if value not in ("all", "writes"):
+        raise SteplineError("STEPLINE_REDIS_WAIT must be `all` or `writes`.")
+    return value == "all"
+
+
+def note_app(reference: str) -> None:
+    global _app
+    _app = shlex.quote(reference)
+
+
+def app_reference() -> str:
+    """How this process was told of its app, for the commands that messages suggest."""
+    return _app
 
 
 def namespace() -> str:

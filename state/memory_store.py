@@ -41,6 +41,9 @@ class MemoryStore:
         if claim != self.owner:
             raise OwnershipLost
 
+    async def check_guards(self) -> None:
+        pass
+
     async def explain(self, claim: Claim, reason: str, **_: object) -> bool:
         return False
 
@@ -64,7 +67,12 @@ class MemoryStore:
         return value if self.now_ms() < expires_at else None
 
     async def swap(
-        self, name: str, old: bytes | None, new: bytes | None, keep_ms: int = 0, replicas: int = 0
+        self,
+        name: str,
+        old: bytes | None,
+        new: bytes | None,
+        keep_ms: int = 0,
+        replicas: int | None = None,
     ) -> bytes | None:
         if await self.get(name) in (old, new):
             self.shared[name] = (new, self.now_ms() + (keep_ms or float("inf")))

@@ -21,7 +21,7 @@ class Denied(StrEnum):
     BUSY = "busy"  # It has an owner.
     FINISHED = "finished"
     CONFLICT = "conflict"  # The same ID was seen with other content.
-    FULL = "full"  # The key's queue is at its bound; the event was not stored.
+    FULL = "full"  # There is no room for it, so the event was not stored.
     NEWER = "newer"  # It was stored in a format that this release does not know.
     GONE = "gone"
     LOST = "lost"  # The store has lost data, and must be recovered first.
@@ -43,6 +43,7 @@ class NewTask:
     key: bytes | None
     fingerprint: str
     first_entry: bytes
+    # How many tasks of its key may be there already. Below 0, no new task is stored at all.
     max_queue: int
     # The producer's trace, if the event carries one.
     trace_id: str = ""
@@ -66,7 +67,8 @@ class Append:
     entry: bytes
     step: str = ""  # Its path, if it is progress.
     usage: str = ""
-    replicas: int = 0
+    # Given if a write rests on it: the fewest replicas that must have it.
+    replicas: int | None = None
     memory: MemoryWrite | None = None
 
 
@@ -103,6 +105,14 @@ class StoredTask:
     signals: dict[str, bytes] = field(default_factory=dict)
 
 
+class Trouble(StrEnum):
+    """Why a task is parked, if a service is the cause."""
+
+    NONE = ""
+    BACK_OFF = "back_off"
+    OUTAGE = "outage"
+
+
 @dataclass(slots=True)
 class Wake:
     """When a released task is to run again. A signal that it has not seen wakes it at once."""
@@ -111,6 +121,7 @@ class Wake:
     reason: str
     signals_seen: int
     hold_key: bool = True
+    trouble: Trouble = Trouble.NONE
 
 
 @dataclass(slots=True)
@@ -159,6 +170,9 @@ class Store(Protocol):
     async def attest(self, claim: Claim, entries: int) -> None:
         """Make sure that the entries are stored, and their loss would show. Fenced, as append."""
 
+    async def check_guards(self) -> None:
+        """Raises Held if the store may have evicted what keeps a write from happening twice."""
+
     async def recall(self, agent_id: str, key: bytes) -> bytes | None:
         """A key's memory."""
 
@@ -169,6 +183,11 @@ class Store(Protocol):
         """Read a value that tasks share, such as a business key."""
 
     async def swap(
-        self, name: str, old: bytes | None, new: bytes | None, keep_ms: int = 0, replicas: int = 0
+        self,
+        name: str,
+        old: bytes | None,
+        new: bytes | None,
+        keep_ms: int = 0,
+        replicas: int | None = None,
     ) -> bytes | None:
         """Replace a shared value if it is still `old`. Returns what it is afterwards."""

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from stepline.operators.local import programs
-from stepline.operators.local.servers import local_servers
+from stepline.operators.local.servers import RedisServer, local_servers
 from tests.support import sharing
 from tests.support.servers import QUICK_RETURN, common_servers
 from tests.support.stage import Stage
@@ -60,7 +60,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _is_quick(item):
     return not (
-        item.get_closest_marker("long") or {"addresses", "new_stage"} & {*item.fixturenames}
+        item.get_closest_marker("long")
+        or {"addresses", "new_stage", "own_redis"} & {*item.fixturenames}
     )
 
 
@@ -84,6 +85,14 @@ def own_servers():
     with local_servers() as servers:
         servers.kafka.overrides |= QUICK_RETURN
         yield servers
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    server = RedisServer(tmp_path / "redis")
+    server.start()
+    yield server
+    server.child.stop(0)
 
 
 @pytest.fixture

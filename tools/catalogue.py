@@ -74,7 +74,7 @@ class Catalogue:
         checks = ContractCheck(contract, invoker.returns)
         way = (
             self.limiter(self.app.downstream_of(name)),
-            CircuitBreaker(f"tool {name}", execution),
+            CircuitBreaker(f"tool {name}", execution, has_limiter=True),
         )
         return ReadyTool(tool, execution, invoker, checks, credentials, *way, DriftWatch(name))
 

@@ -21,7 +21,14 @@ from stepline.agents.prompting.attachments import Source
 from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.parts import MAX_SECONDS
 from stepline.schemas.definitions.signatures import built_arguments
-from stepline.schemas.errors import DefinitionError, JsonError, Refused, Uncertain, WrongAnswer
+from stepline.schemas.errors import (
+    DefinitionError,
+    JsonError,
+    Refused,
+    StepFailed,
+    Uncertain,
+    WrongAnswer,
+)
 from stepline.schemas.support import Shape, brief, exact_json, secrets
 from stepline.schemas.support.python_values import holds_models
 from stepline.schemas.wire import files
@@ -41,8 +48,7 @@ class Options:
     execution: Json = field(default_factory=dict)
 
     @classmethod
-    def of(cls, service: str | None, max_retries: int | None, retry_backoff: Any) -> "Options":
-        given = {"max_retries": max_retries, "retry_backoff": retry_backoff}
+    def of(cls, service: str | None, **given: Any) -> "Options":
         try:
             checked = ToolExecution.model_validate(
                 {k: v for k, v in given.items() if v is not None}
@@ -120,6 +126,8 @@ class HandlerSteps:
                 entry: Entry = await run.record(StepResult(path=path, value=result, duration_ms=ms))
             except (Uncertain, Refused) as error:
                 entry = await run.fail(path, "step_failed", f"'{name}' failed: {brief(str(error))}")
+            except StepFailed as error:
+                entry = await run.fail(path, error.cause, f"'{name}' failed. {error}")
             except JsonError as error:
                 reason = brief(f"'{name}' ran, but its result cannot be stored as JSON: {error}")
                 entry = await run.fail(path, "unstorable_result", reason)

@@ -113,9 +113,16 @@ class Task(Steps, Generic[EventType, Resources]):
         service: str | None = None,
         max_retries: int | None = None,
         retry_backoff: Sequence[float] | None = None,
+        max_outage_seconds: float | None = None,
     ) -> Steps:
         """For a `step` or a `call`. Steps that name one service wait together while it is down."""
-        return Steps(self._steps, Options.of(service, max_retries, retry_backoff))
+        options = Options.of(
+            service,
+            max_retries=max_retries,
+            retry_backoff=retry_backoff,
+            max_outage_seconds=max_outage_seconds,
+        )
+        return Steps(self._steps, options)
 
     @overload
     async def ask(

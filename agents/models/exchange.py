@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 
 from stepline.schemas import errors
 from stepline.schemas.definitions import Model
@@ -56,13 +57,12 @@ class Exchange:
     turns_without_reasoning: int = 0
 
     async def complete(self, path: str, prompt: CheckedPrompt) -> Turn:
-        """A turn that can be used. Raises StepFailed or Uncertain."""
-        definition = self.model.definition
+        """A turn that can be used. Raises StepFailed, Uncertain or Outage."""
+        definition, breaker = self.model.definition, self.model.breaker
         self._measure(prompt)
         self.turns_without_reasoning = reasoning.turns_to_strip(definition, prompt)
-        turn = await self.model.breaker.call(
-            self.run, path, lambda: self._attempt(prompt), canary=lambda: self._canary(prompt)
-        )
+        attempt, canary = partial(self._attempt, prompt), partial(self._canary, prompt)
+        turn = await breaker.call_if_up(self.run, path, attempt, breaker.policy, canary=canary)
         _check_usable(definition, turn, self.sent["fewest_tokens"])
         return turn
 

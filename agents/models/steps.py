@@ -7,24 +7,29 @@ from typing import Any
 
 from stepline.schemas.definitions import Model
 from stepline.schemas.errors import Dropped, PromptTooLarge, StepFailed, Uncertain
+from stepline.schemas.support import brief
 from stepline.schemas.wire import Event
+from stepline.schemas.wire.files import UNSUPPORTED
 from stepline.state.journal.entries import Entry, ModelTurn, TurnFailure
-from stepline.state.runs import Run
+from stepline.state.runs import Outage, Run, Wait
 from stepline.tools.policy.budgets import Spending
 
 from . import integrity, reasoning, tokens
 from .exchange import CUT_OFF, TRUNCATED, Exchange, ReadyModel
 from .prompts import CheckedPrompt, JournaledTurn, ToolCall, Turn, texts_of
+from .provider_errors import OVERFLOW
 
 _IDS_LOGGED = 20
 _MOST_PAUSES = 10
+_UNFIT = (OVERFLOW, UNSUPPORTED)
 
 
 @dataclass(slots=True)
 class ModelSteps:
-    """One task's way to its model. The first of `models` is used unless a budget names another."""
+    """One task's way to its models: those that it prefers, and then those that budgets name."""
 
     models: Sequence[ReadyModel]
+    preferred: int
     run: Run
     event: Event
     spending: Spending
@@ -63,6 +68,31 @@ class ModelSteps:
         said = (stored.text, calls, stored.stop, stored.usage or {}, stored.native)
         return JournaledTurn(*said, stored.model, stored.prefix, stored.turns_without_reasoning)
 
+    async def _complete(self, exchange: Exchange, path: str, prompt: CheckedPrompt) -> Turn:
+        """From the first model that is up. `exchange.model` is left as the one that answered."""
+        cheaper = await self.spending.model_to_use()
+        models = [m for m in self.models if m.definition is cheaper] or self.models[
+            : self.preferred
+        ]
+        while True:
+            waits: list[Wait] = []
+            for number, model in enumerate(models, 1):
+                exchange.model = model
+                try:
+                    return await exchange.complete(
+                        f"{path}/model{number}" if waits else path, prompt
+                    )
+                except Outage as outage:
+                    waits.append(outage.wait)
+                except (StepFailed, Uncertain) as error:
+                    # What only a fallback cannot take must not fail for another model's outage.
+                    is_unfit = isinstance(error, Uncertain) or error.cause in _UNFIT
+                    if not (waits and is_unfit):
+                        raise
+                    self.run.log.warning("fallback failed", step=path, reason=brief(str(error)))
+            exchange.model = models[0]
+            await self.run.waiting.outage(path, waits, models[0].breaker.policy.max_outage_seconds)
+
     async def _record(
         self, path: str, round: int, prompt: CheckedPrompt, shrink_on: Collection[str]
     ) -> Entry:
@@ -72,11 +102,7 @@ class ModelSteps:
         exchange.usage["lost_calls"] += run.waiting.follows_crash
         entry: ModelTurn | TurnFailure
         try:
-            cheaper = await self.spending.model_to_use()
-            exchange.model = next(
-                (m for m in self.models if m.definition is cheaper), exchange.model
-            )
-            turn = await exchange.complete(path, prompt)
+            turn = await self._complete(exchange, path, prompt)
             entry = _to_journal(turn, exchange, prompt)
         except (StepFailed, Uncertain) as error:
             entry = _failure(error, exchange, shrink_on)

@@ -1,7 +1,6 @@
 """A worker's driver: makes tasks of records, and publishes what comes of them."""
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 
 from stepline.agents.driver import Driver, Left, Output, Placed
@@ -11,15 +10,18 @@ from stepline.consumers.output.announcer import Announcer
 from stepline.consumers.output.outbox import Outbox
 from stepline.consumers.output.task_output import TaskOutput
 from stepline.consumers.process import Process
+from stepline.schemas import settings
 from stepline.schemas.errors import BadEvent, Unavailable
 from stepline.schemas.support import log
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import Journal
 from stepline.state.runs import Run
-from stepline.state.store import Denied
+from stepline.state.store import Denied, Snapshot
 
 from . import conflation
+from .intake_gate import IntakeGate
 from .scheduler import Scheduler
+from .stalls import Stall, Stalls
 
 _CONFLICT = (
     "An earlier event had the same ID but other content. If event_id names the claim, order or "
@@ -27,10 +29,9 @@ _CONFLICT = (
 )
 _REWOUND = (
     "Its offsets were set back to events whose tasks it does not remember, so it cannot tell what "
-    "has been done. Run `stepline replay APP --mode recover --from earliest`, or set the offsets "
+    "has been done. Run `stepline replay {} --mode recover --from earliest`, or set the offsets "
     "forward again."
 )
-_HELD_UP_SECONDS = 5
 # Takes a run that has ended, its event, and the index of its first new entry.
 Observer = Callable[[Journal, Event, int], None]
 
@@ -44,19 +45,15 @@ class Executor(Driver):
         self.rewinds = Rewinds(process.store.control(program.id))
         self._announcer = Announcer(program, self.outbox)
         self._observers = observers
-        self._held_up = ("", 0.0)
+        self.commit_bell = process.pulse.listen(program.id)
+        self.stalls = Stalls(self.log)
+        self.gate = IntakeGate(program.agent, process.room, self.scheduler, self.stalls)
 
-    @property
-    def held_up_by(self) -> str:
-        reason, at = self._held_up
-        return reason if time.monotonic() - at < _HELD_UP_SECONDS else ""
-
-    def hold_up(self, service: str, reason: str) -> None:
-        if reason != self.held_up_by:
-            self.log.warning("paused", service=service, reason=reason)
-        self._held_up = (reason, time.monotonic())
+    def stir(self) -> None:
+        self.process.pulse.stir(self.program.id)
 
     async def handle(self, record: Record, placed: Placed) -> bool:
+        self.stir()
         try:
             try:
                 return await self._handle(record, placed)
@@ -66,7 +63,7 @@ class Executor(Driver):
                     self.counts["dead_letters"] += 1
                 return True
         except Unavailable as error:
-            self.hold_up("kafka", str(error))
+            self.note_undelivered(str(error))
             return False
 
     async def _handle(self, record: Record, placed: Placed) -> bool:
@@ -80,9 +77,14 @@ class Executor(Driver):
             ):
                 self.counts["already_finished"] += 1
                 return True
-            self.hold_up("agent", _REWOUND)
+            self.stalls.note(Stall.OFFSETS_SET_BACK, _REWOUND.format(settings.app_reference()))
             return False
+        await self.process.room.take(record.size)
         left = await self.drive(event.task_id, event, placed)
+        if left is Denied.FULL:
+            self.gate.note_refused(record)
+        elif left is Denied.PARKED and self.gate.parked:  # It may be behind one of those.
+            self.gate.note_parked()
         if left is Denied.CONFLICT:
             raise BadEvent("id_conflict", _CONFLICT)
         if left is Denied.FINISHED:
@@ -93,13 +95,21 @@ class Executor(Driver):
         return left in (Denied.FINISHED, Left.FINISHED)
 
     async def resume(self, task_id: str) -> None:
+        self.stir()
         await self.drive(task_id)
+
+    def tenant_of(self, record: Record) -> str | None:
+        return self.program.intake.tenant_of(record)
+
+    @property
+    def max_key_queue(self) -> int:
+        return self.gate.max_key_queue
 
     def output(self, journal: Journal, event: Event) -> Output:
         return TaskOutput(self.outbox, self._announcer, journal, event)
 
-    def running(self, run: Run, *, alone: bool) -> contextlib.AbstractAsyncContextManager[None]:
-        return self.process.quarantine.enter(run, alone=alone)
+    def running(self, run: Run, snapshot: Snapshot) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.process.quarantine.enter(run, snapshot.crashes, snapshot.strikes)
 
     async def has_newer(self, event: Event) -> bool:
         waiting = self.scheduler.waiting_with(event.record.key or b"")
@@ -107,6 +117,15 @@ class Executor(Driver):
 
     def wake(self, task_id: str) -> None:
         self.scheduler.wake([task_id])
+
+    def call_back(self, task_id: str) -> None:
+        self.scheduler.call_back(task_id)
+
+    def note_parked_for_service(self) -> None:
+        self.gate.note_parked()
+
+    def note_undelivered(self, reason: str) -> None:
+        self.stalls.note(Stall.KAFKA, reason)
 
     def observe(self, journal: Journal, event: Event, first_new: int) -> None:
         for observer in self._observers:

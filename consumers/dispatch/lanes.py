@@ -3,10 +3,11 @@
 Redis is the authority on key order, and keeps tasks in the order in which they reach it. So a
 record is never offered before its predecessor has its place there. Usually it also waits here
 until that one has ended, which leaves it on Kafka, uncommitted, where it is safest.
+Tenants take turns, and so do the keys of a tenant.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -25,13 +26,45 @@ class _Lane(Generic[T]):
     queues: bool = False
 
 
+class _Turns(Generic[T]):
+    """Lanes by the tenant of their next item."""
+
+    def __init__(self, tenant_of: Callable[[T], Hashable]) -> None:
+        self._tenant_of = tenant_of
+        self._tenants: OrderedDict[Hashable, OrderedDict[Hashable, _Lane[T]]] = OrderedDict()
+        self._filed: dict[Hashable, Hashable] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._filed)
+
+    def add(self, key: Hashable, lane: _Lane[T]) -> None:
+        if key not in self._filed:
+            tenant = self._filed[key] = self._tenant_of(lane.waiting[0])
+            if tenant not in self._tenants:
+                self._tenants[tenant] = OrderedDict()
+            self._tenants[tenant][key] = lane
+
+    def discard(self, key: Hashable) -> None:
+        if key in self._filed:
+            lanes = self._tenants[tenant := self._filed.pop(key)]
+            del lanes[key]
+            if not lanes:
+                del self._tenants[tenant]
+
+    def take(self) -> tuple[Hashable, _Lane[T]]:
+        tenant, lanes = next(iter(self._tenants.items()))
+        self._tenants.move_to_end(tenant)
+        key, lane = next(iter(lanes.items()))
+        self.discard(key)
+        return key, lane
+
+
 class Lanes(Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, tenant_of: Callable[[T], Hashable] = lambda _: None) -> None:
         self._lanes: dict[Hashable, _Lane[T]] = {}
-        self._idle: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
-        self._occupied: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
+        self._idle, self._occupied = _Turns(tenant_of), _Turns(tenant_of)
         # Each of these is also idle or occupied.
-        self._hot: OrderedDict[Hashable, _Lane[T]] = OrderedDict()
+        self._hot = _Turns(tenant_of)
 
     def add(self, key: Hashable, item: T) -> None:
         lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
@@ -43,7 +76,7 @@ class Lanes(Generic[T]):
         source = (self._hot or self._idle or self._occupied) if overflow else self._idle
         if not source:
             return None
-        key, lane = source.popitem(last=False)
+        key, lane = source.take()
         lane.started += 1
         lane.placing = True
         self._file(key, lane)
@@ -71,16 +104,16 @@ class Lanes(Generic[T]):
     def _file(self, key: Hashable, lane: _Lane[T]) -> None:
         # Going first is fair only for a record that gives its slot back at once.
         if len(lane.waiting) >= HOT_RECORDS and (lane.started or lane.queues) and not lane.placing:
-            self._hot[key] = lane
+            self._hot.add(key, lane)
         else:
-            self._hot.pop(key, None)
+            self._hot.discard(key)
         if not lane.waiting or lane.placing:
-            self._idle.pop(key, None)
-            self._occupied.pop(key, None)
+            self._idle.discard(key)
+            self._occupied.discard(key)
             if not lane.started:
                 del self._lanes[key]
         elif lane.started:
-            self._occupied[key] = lane
+            self._occupied.add(key, lane)
         else:
-            self._occupied.pop(key, None)
-            self._idle[key] = lane
+            self._occupied.discard(key)
+            self._idle.add(key, lane)

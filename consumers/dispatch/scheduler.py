@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 from stepline.agents.driver import Placed
@@ -23,12 +24,15 @@ class Work(Protocol):
 
     def resume(self, task_id: str) -> Awaitable[None]: ...
 
+    def tenant_of(self, record: Record) -> str | None: ...
+
 
 @dataclass(slots=True)
 class _Delivery:
     record: Record
     progress: Progress
     lane: Hashable
+    tenant: str | None
     placed: bool = False
     retry_seconds: float = _FIRST_RETRY_SECONDS
 
@@ -37,18 +41,20 @@ class Scheduler:
     def __init__(self, work: Work, slots: int) -> None:
         self._work = work
         self._slots = slots
-        self._lanes: Lanes[_Delivery] = Lanes()
+        self._lanes: Lanes[_Delivery] = Lanes(attrgetter("tenant"))
         self._again: deque[_Delivery] = deque()
         self._woken: OrderedDict[str, None] = OrderedDict()
         self._active: set[asyncio.Task[None]] = set()
         self._crowded = False
         self._closed = False
         self._paused = False
+        self._takes_records = True
+        self._is_a_records_turn = False
         self.room = asyncio.Event()
         self.no_woken_left = asyncio.Event()
 
     def offer(self, record: Record, progress: Progress) -> None:
-        delivery = _Delivery(record, progress, record.key or object())
+        delivery = _Delivery(record, progress, record.key or object(), self._work.tenant_of(record))
         progress.hold(record.size)
         self._lanes.add(delivery.lane, delivery)
 
@@ -64,6 +70,18 @@ class Scheduler:
                 self._woken[task_id] = None
                 self.no_woken_left.clear()
         self._fill()
+
+    def call_back(self, task_id: str) -> None:
+        """Wake a task that Redis does not offer yet."""
+        self._woken[task_id] = None
+        self.no_woken_left.clear()
+        self._fill()
+
+    def set_taking_records(self, takes_records: bool) -> None:
+        """Woken tasks go on either way."""
+        if takes_records != self._takes_records:
+            self._takes_records = takes_records
+            self._fill()
 
     def drop_waiting(self) -> None:
         """Forget the records that have not started. Whoever gets their partition reads them."""
@@ -106,13 +124,23 @@ class Scheduler:
     def _next_job(self) -> Coroutine[Any, Any, None] | None:
         if self._again:
             return self._deliver(self._again.popleft())
-        if self._woken:
-            task_id, _ = self._woken.popitem(last=False)
-            if not self._woken:
-                self.no_woken_left.set()
-            return self._resume(task_id)
-        delivery = self._lanes.take(overflow=self._crowded)
+        # In turns, so that neither a flood of timers nor one of records keeps the other out.
+        self._is_a_records_turn = not self._is_a_records_turn
+        if self._is_a_records_turn:
+            return self._next_record() or self._next_woken()
+        return self._next_woken() or self._next_record()
+
+    def _next_record(self) -> Coroutine[Any, Any, None] | None:
+        delivery = self._lanes.take(overflow=self._crowded) if self._takes_records else None
         return self._deliver(delivery) if delivery else None
+
+    def _next_woken(self) -> Coroutine[Any, Any, None] | None:
+        if not self._woken:
+            return None
+        task_id, _ = self._woken.popitem(last=False)
+        if not self._woken:
+            self.no_woken_left.set()
+        return self._resume(task_id)
 
     async def _resume(self, task_id: str) -> None:
         try:

@@ -1,6 +1,7 @@
 """Reads and commits the partitions that this worker has between two rebalances."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Collection
 
@@ -8,20 +9,29 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from stepline.consumers.dispatch.executor import Executor
+from stepline.consumers.dispatch.stalls import Stall
 from stepline.consumers.dispatch.supervisor import Supervisor
-from stepline.producers.kafka.reader import record_of
+from stepline.producers.kafka import unsupported
+from stepline.producers.kafka.reader import poll, record_of
+from stepline.schemas.errors import Damaged
 from stepline.schemas.support import describe
 from stepline.schemas.wire import Record
 
 from . import positions
 from .progress import Progress
+from .rewinds import flag
 
 # Records that wait for a slot or for their key, shared out among the partitions.
 BUFFER_RECORDS = 2000
 BUFFER_BYTES = 32 * 1024 * 1024
 _FEWEST_RECORDS = 100
 _POLL_RECORDS = 500
-_POLL_MS = 100
+# One fetch is in flight per broker, so this is how long a resumed partition may wait.
+POLL_MS = 100
+# An idle agent has no partition to resume, and a new record ends the wait at once.
+_IDLE_POLL_MS = 2000
+_IDLE_AFTER_SECONDS = 3
+_RETRY_DAMAGED_SECONDS = 2
 _COMMIT_INTERVAL_SECONDS = 0.2
 _COMMIT_SECONDS = 3
 
@@ -44,10 +54,17 @@ class Assignment:
         # When it last polled. None while it has no room for records.
         self.polled_at: float | None = time.monotonic()
         self._progress: dict[TopicPartition, Progress] = {}
+        self._received_at = time.monotonic()
+        # The partitions that stand at a damaged batch, and when to try that again.
+        self._damaged: set[TopicPartition] = set()
+        self._retry_damaged_at = 0.0
 
     async def run(self) -> None:
         # The last owner's commits are checked before ours replace them.
         await self._supervisor.check()
+        self._executor.stir()  # A member may have died with tasks in hand.
+        if not all(map(self._consumer.partitions_for_topic, self._executor.program.agent.topics)):
+            await self._supervisor.look_for_topics()
         await self._find_positions()
         self._log.info("assigned", partitions=sorted(f"{t}:{n}" for t, n in self._partitions))
         async with asyncio.TaskGroup() as group:
@@ -59,6 +76,8 @@ class Assignment:
         for progress in self._progress.values():
             progress.revoked = True
         self._scheduler.drop_waiting()
+        for tp in self._damaged:
+            self._executor.stalls.set(Stall.DAMAGED_BATCH, None, tp)
         await self._commit()
 
     async def _find_positions(self) -> None:
@@ -88,24 +107,41 @@ class Assignment:
         while True:
             # A full partition is paused by not asking for it. aiokafka then stops fetching it,
             # whereas pause() would also throw away what it has fetched.
-            wanted = [tp for tp, progress in self._progress.items() if not progress.full]
-            scheduler.start_offered(crowded=len(wanted) < len(self._progress))
-            if self._progress and not wanted:
-                self.polled_at = None
-                scheduler.room.clear()
-                await scheduler.room.wait()
-                continue
-            self.polled_at = time.monotonic()
+            readable = [tp for tp in self._progress if tp not in self._damaged]
+            wanted = [tp for tp in readable if not self._progress[tp].full]
+            scheduler.start_offered(crowded=len(wanted) < len(readable))
             try:
-                await self._poll(wanted, _POLL_RECORDS)
+                if self._damaged and time.monotonic() > self._retry_damaged_at:
+                    await self._retry_damaged()
+                elif wanted or not self._progress:
+                    self.polled_at = time.monotonic()
+                    await self._poll(wanted, _POLL_RECORDS, self._wait_ms(wanted))
+                else:
+                    await self._wait_for_room()
             except OffsetOutOfRangeError:
                 await self._return_to_range()
-            except UnicodeDecodeError:
-                await self._pass_unreadable()
+            except Damaged:
+                await self._find_damage()
             await asyncio.sleep(0)  # A poll that is served from memory does not yield.
 
-    async def _poll(self, wanted: list[TopicPartition], limit: int) -> int:
-        batches = await self._consumer.getmany(*wanted, timeout_ms=_POLL_MS, max_records=limit)
+    async def _wait_for_room(self) -> None:
+        self.polled_at = None
+        self._scheduler.room.clear()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RETRY_DAMAGED_SECONDS):
+                await self._scheduler.room.wait()
+
+    def _wait_ms(self, wanted: list[TopicPartition]) -> int:
+        is_idle = time.monotonic() - self._received_at > _IDLE_AFTER_SECONDS
+        ms = _IDLE_POLL_MS if is_idle and len(wanted) == len(self._progress) else POLL_MS
+        unsupported.set_fetch_wait(self._consumer, ms)
+        return ms
+
+    async def _poll(self, wanted: list[TopicPartition], limit: int, ms: int = POLL_MS) -> int:
+        batches = await poll(self._consumer, wanted, ms, limit)
+        if batches:
+            self._received_at = time.monotonic()
+            unsupported.set_fetch_wait(self._consumer, POLL_MS)
         for tp, messages in batches.items():
             progress = self._progress[tp]
             for message in messages:
@@ -137,19 +173,57 @@ class Assignment:
                 self._progress[tp] = Progress(first[tp], progress.max_records, progress.max_bytes)
         self._rewind()
 
-    async def _pass_unreadable(self) -> None:
-        """aiokafka cannot decode a header name that is not UTF-8. Find it, one record at a time."""
+    async def _find_damage(self) -> None:
+        """The error names no partition and no offset. Find them, one record at a time."""
         self._rewind()
-        for tp, progress in self._progress.items():
+        for tp in self._progress.keys() - self._damaged:
             for _ in range(_POLL_RECORDS):
-                try:
-                    if progress.full or not await self._poll([tp], 1):
-                        break
-                except UnicodeDecodeError:
-                    reason = "A header name in this record's batch is not UTF-8. Publish it again."
-                    await self._report(tp, progress.next_offset, "unreadable_record", reason)
-                    progress.pass_gap(progress.next_offset + 1)
-                    self._rewind()
+                if self._progress[tp].full or not await self._read_one(tp):
+                    break
+
+    async def _read_one(self, tp: TopicPartition) -> bool:
+        """Whether the partition has moved."""
+        progress = self._progress[tp]
+        try:
+            return bool(await self._poll([tp], 1))
+        except Damaged as error:
+            self._consumer.seek(tp, at := progress.next_offset)
+            if isinstance(error.__cause__, UnicodeDecodeError):
+                reason = "A header name in this record's batch is not UTF-8. Publish it again."
+                await self._skip(tp, at + 1, "unreadable_record", reason)
+                return True
+            self._damaged.add(tp)
+            where, agent = f"{tp.topic}:{tp.partition}:{at}", self._executor.program.name
+            reason = (
+                f"The partition is held at {where}, a batch that cannot be read ({error}). Repair "
+                "it from a replica, or give its events up with "
+                f"`stepline agents skip {agent} {where}`."
+            )
+            self._executor.stalls.set(Stall.DAMAGED_BATCH, reason, tp)
+            self._executor.stir()
+            return False
+
+    async def _retry_damaged(self) -> None:
+        """Another replica may have a sound copy by now, or an operator may have given it up."""
+        self._retry_damaged_at = time.monotonic() + _RETRY_DAMAGED_SECONDS
+        for tp in list(self._damaged):
+            at, order = self._progress[tp].next_offset, self._rewinds.flags.get(flag("skip", *tp))
+            if order and order["from"] <= at <= order["to"]:
+                reason = (
+                    f"Offsets {at} to {order['to']} of {tp.topic}:{tp.partition} are a damaged "
+                    f"batch, which {order['by']} skipped. Publish its events again."
+                )
+                await self._skip(tp, order["to"] + 1, "damaged_batch", reason)
+            elif not await self._read_one(tp):
+                continue
+            self._damaged.remove(tp)
+            self._executor.stalls.set(Stall.DAMAGED_BATCH, None, tp)
+
+    async def _skip(self, tp: TopicPartition, to: int, cause: str, reason: str) -> None:
+        progress = self._progress[tp]
+        await self._report(tp, progress.next_offset, cause, reason)
+        progress.pass_gap(to)
+        self._consumer.seek(tp, to)
 
     async def _report(self, tp: TopicPartition, offset: int, cause: str, reason: str) -> None:
         self._log.error(cause.replace("_", " "), reason=reason)
@@ -159,7 +233,10 @@ class Assignment:
 
     async def _keep_committing(self) -> None:
         while True:
-            await asyncio.sleep(_COMMIT_INTERVAL_SECONDS)
+            is_busy = self._executor.runs or self._executor.runs_ended != self._runs_vouched_for
+            is_busy = is_busy or time.monotonic() - self._received_at < _IDLE_AFTER_SECONDS
+            longest = _COMMIT_INTERVAL_SECONDS if is_busy else _IDLE_POLL_MS / 1000
+            await self._executor.commit_bell.rest(_COMMIT_INTERVAL_SECONDS, longest)
             await self._commit()
 
     async def _commit(self) -> None:

@@ -9,13 +9,14 @@ from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import GroupAuthorizationFailedError, InvalidSessionTimeoutError
 
 from stepline.consumers.dispatch.executor import Executor
+from stepline.consumers.dispatch.stalls import Stall
 from stepline.consumers.dispatch.supervisor import Supervisor
-from stepline.producers.kafka import client_options
+from stepline.producers.kafka import client_options, unsupported
 from stepline.schemas import settings
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import describe
 
-from .assignment import Assignment
+from .assignment import POLL_MS, Assignment
 
 _REBALANCE_MS = 15_000
 _REQUEST_MS = 40_000
@@ -47,11 +48,12 @@ class Member:
         self._supervisor = supervisor
         self._group, self._topics = executor.program.names.group, executor.program.agent.topics
         self._session_ms = executor.lease_ms
-        self._log = executor.log
         self._consumer: AIOKafkaConsumer = None
         self._current: tuple[Assignment, asyncio.Task[None]] | None = None
         self._changed = asyncio.Event()
         self._left_at = time.monotonic()
+        self._may_join = asyncio.Event()
+        self._may_join.set()
         self._stopping: set[asyncio.Future[Any]] = set()
 
     @property
@@ -62,11 +64,19 @@ class Member:
     def silent_seconds(self) -> float:
         """How long it has been out of the group, or in it and not polling for no reason."""
         since = self._current[0].polled_at if self._current else self._left_at
-        return time.monotonic() - since if since else 0
+        return time.monotonic() - since if since and self._may_join.is_set() else 0
+
+    def stay_out(self, stays_out: bool) -> None:
+        """A worker on the wrong Redis would only hold its partitions up."""
+        if stays_out == self._may_join.is_set():
+            (self._may_join.clear if stays_out else self._may_join.set)()
+            self._left_at = time.monotonic()
+            self._changed.set()
 
     async def run(self) -> None:
         """Stay in the group until cancelled. After any fault, start over from the last commit."""
         while True:
+            await self._may_join.wait()
             self._consumer, listener = self._new_consumer(), _Listener(self)
             self._consumer.subscribe(self._topics, listener=listener)
             try:
@@ -79,7 +89,7 @@ class Member:
                 ) from None
             except Exception as error:
                 cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-                self._log.warning("paused", service="kafka", reason=describe(cause))
+                self._executor.stalls.note(Stall.KAFKA, describe(cause))
             finally:
                 listener.member = None
                 await self._leave()
@@ -98,12 +108,11 @@ class Member:
             request_timeout_ms=_REQUEST_MS,
             max_poll_interval_ms=_NO_POLL_LIMIT_MS,
             metadata_max_age_ms=_METADATA_MS,
-            # One fetch is in flight per broker, so this is how long a resumed partition may wait.
-            fetch_max_wait_ms=100,
+            fetch_max_wait_ms=POLL_MS,
         )
 
     async def _until_fault(self) -> None:
-        while True:
+        while self._may_join.is_set():
             self._changed.clear()
             if self._current and self._current[1].done():
                 self._current[1].result()
@@ -115,6 +124,7 @@ class Member:
                 raise SteplineError("the group gave this worker no assignment in time") from None
 
     def begin_assignment(self, assigned: Collection[TopicPartition]) -> None:
+        self._supervisor.member_id = unsupported.member_id(self._consumer)
         assignment = Assignment(self._consumer, assigned, self._executor, self._supervisor)
         task = asyncio.create_task(assignment.run())
         task.add_done_callback(lambda _: self._changed.set())

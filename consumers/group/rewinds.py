@@ -1,6 +1,7 @@
 """Notices that a group's offsets were set back, so that nothing is done a second time."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from stepline.schemas.support import clock
 from stepline.schemas.wire import Record
@@ -16,7 +17,7 @@ class Rewinds:
         self._control = control
         # By partition: the highest offset that had been committed when it was assigned, and when.
         self._marks: dict[tuple[str, int], list[int]] = {}
-        self.flags: dict[str, list[int]] = {}
+        self.flags: dict[str, Any] = {}
 
     async def load(self, positions: Mapping[tuple[str, int], int]) -> None:
         self.flags = await self._control.flags()
@@ -26,7 +27,9 @@ class Rewinds:
     async def note(self, committed: Mapping[tuple[str, int], int]) -> None:
         now = clock.now_ms()
         ahead = {tp: at for tp, at in committed.items() if at > self._marks.get(tp, [0])[0]}
-        await self._control.set_flags({flag("read", *tp): [at, now] for tp, at in ahead.items()})
+        await self._control.set_flags(
+            {flag("read", *tp): [at, now] for tp, at in ahead.items()}, ring=False
+        )
 
     def was_read(self, record: Record) -> bool:
         offset, at = self._marks.get((record.topic, record.partition), (0, 0))
@@ -39,4 +42,4 @@ class Rewinds:
     def is_covered(self, record: Record) -> bool:
         """Whether a replay has dealt with the record."""
         start, stop = self.flags.get(flag("covered", record.topic, record.partition), (0, 0))
-        return start <= record.offset < stop
+        return bool(start <= record.offset < stop)

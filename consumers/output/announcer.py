@@ -1,13 +1,11 @@
 """Makes sure that someone hears of a question for a person: on a topic, and by webhook."""
 
-from datetime import UTC, datetime
-
 from standardwebhooks import Webhook as Signer
 
 from stepline.agents.program import Program
 from stepline.schemas.definitions.app import Webhook
 from stepline.schemas.errors import BrokenContract, Unavailable, Uncertain
-from stepline.schemas.support import exact_json
+from stepline.schemas.support import clock, exact_json
 from stepline.schemas.wire import Event
 from stepline.schemas.wire.messages import Request
 from stepline.state.journal.entries import Note
@@ -62,7 +60,7 @@ class Announcer:
             await run.journal.append(Note(path=f"{request.id}/posted"))
 
     async def _post(self, webhook: Webhook, request: Request) -> None:
-        body, now = exact_json.dumps(request), datetime.now(UTC)
+        body, now = exact_json.dumps(request), clock.now()
         message_id = exact_json.digest(request.task_id, request.id)[:32]
         headers = {"webhook-id": message_id, "webhook-timestamp": str(int(now.timestamp()))}
         if webhook.secret:

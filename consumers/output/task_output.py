@@ -15,6 +15,8 @@ from stepline.tools import audit
 from .announcer import Announcer
 from .outbox import Outbox
 
+_DAY_MS = 86_400_000
+
 
 class TaskOutput(Output):
     def __init__(
@@ -25,9 +27,22 @@ class TaskOutput(Output):
         self._journal = journal
         self._event = event
         self._turn = asyncio.Lock()
-        self._bytes_sent = 0
         marks = (entry.index for entry in reversed(journal.history) if isinstance(entry, Published))
         self._entries_sent = next(marks, 0)
+        self._bytes_sent: int | None = None
+
+    def _bytes_on_kafka(self) -> int:
+        """What earlier runs have copied, and is sure to be still there."""
+        journal = self._journal
+        sent = journal.history[: self._entries_sent]
+        while sent and isinstance(sent[-1], Check | Published):
+            sent.pop()
+        if not sent or sent[-1].index < journal.this_generation[0].index:
+            return 0
+        # A day's first copy is whole, since retention takes the old pieces of a long wait.
+        if sent[-1].at // _DAY_MS != journal.now_ms() // _DAY_MS:
+            return 0
+        return len(archive.encode(journal.raw[: len(sent)]))
 
     def _piece(self, data: bytes, start: int, *, is_final: bool) -> archive.Piece:
         journal = self._journal
@@ -40,7 +55,8 @@ class TaskOutput(Output):
             # A task that only looked at its job again has nothing new to lose.
             if not all(isinstance(entry, Check | Published) for entry in new):
                 data = archive.encode(journal.raw)
-                piece = self._piece(data, self._bytes_sent, is_final=False)
+                start = self._bytes_on_kafka() if self._bytes_sent is None else self._bytes_sent
+                piece = self._piece(data, start, is_final=False)
                 await self._outbox.journal(self._event, data, piece)
                 await self._save_memory(count)
                 self._bytes_sent, self._entries_sent = len(data), count

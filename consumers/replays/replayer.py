@@ -9,7 +9,8 @@ from typing import Any
 from stepline.agents import stored_tasks
 from stepline.agents.program import Program
 from stepline.consumers.process import Process
-from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
+from stepline.consumers.pulse import UNASKED_SECONDS
+from stepline.schemas.errors import BadEvent, Damaged, SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json, log, stack
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import codec
@@ -46,20 +47,24 @@ class Replayer:
         self._is_paused = is_paused
         self._control = process.store.control(program.id)
         self._next_start = 0.0
+        self._pulse = process.pulse
 
     async def run(self) -> None:
         await asyncio.gather(*map(self._serve, self._lines))
 
     async def _serve(self, line: str) -> None:
         lease = f"replay:{self._program.id}:{line}"
+        bell = self._pulse.listen(self._program.id)
         while True:
+            has_work = True
             try:
-                if not self._is_paused() and await self._control.next_replay(line):
+                has_work = bool(await self._control.next_replay(line))
+                if has_work and not self._is_paused():
                     await while_holding(self._store, lease, self._worker, lambda: self._work(line))
             except Exception as error:
                 problem = str(error) if isinstance(error, SteplineError) else stack(error)
                 log.error("cannot replay", agent=self._program.name, reason=problem)
-            await asyncio.sleep(_IDLE_SECONDS)
+            await bell.rest(_IDLE_SECONDS, _IDLE_SECONDS if has_work else UNASKED_SECONDS)
 
     async def _work(self, line: str) -> None:
         while not self._is_paused() and (replay := await self._control.next_replay(line)):
@@ -80,6 +85,8 @@ class Replayer:
                         results.append(group.create_task(self._end(replay, event, entries)))
                     except _NotRun as why:
                         counts[str(why)] += 1
+                    except Damaged:
+                        counts["damaged"] += 1
                     except UnusableJournal:
                         counts["unreadable_journal"] += 1
             for task in results:

@@ -24,6 +24,14 @@ Json = dict[str, Any]
 _COMPARED = ("status", "output", "verdicts", "calls")
 
 
+class _Driver(Driver):
+    called_back: asyncio.Future[None]
+
+    def call_back(self, task_id: str) -> None:
+        if not self.called_back.done():
+            self.called_back.set_result(None)
+
+
 async def compare(
     program: Program, store: RedisStore, replay_id: str, event: Event, entries: list[bytes]
 ) -> tuple[Counter[str], Json | None]:
@@ -61,12 +69,13 @@ async def _run(
 ) -> list[Entry]:
     task = StoredTask(Snapshot(event.task_id, generation=2), list(seed))
     store = MemoryStore(task, real.meters)  # The model's quotas hold for a shadow run too.
-    driver = Driver(program, store, "shadow", SILENT)
+    driver = _Driver(program, store, "shadow", SILENT)
     driver.recording = recording
     while (left := await driver.drive(event.task_id)) is not Left.FINISHED:
         if left is Left.STOPPED:
             raise UnusableJournal
-        await asyncio.sleep(max(store.wake.after_ms or 0, 10) / 1000)
+        driver.called_back = called_back = asyncio.get_running_loop().create_future()
+        await asyncio.wait([called_back], timeout=max(store.wake.after_ms or 0, 10) / 1000)
     return list(map(codec.decode, task.entries[len(seed) :]))
 
 

@@ -35,6 +35,7 @@ class Metrics:
         self.oldest = gauge("oldest_unfinished_seconds", "Age of the oldest task.", "agent")
         self.tasks = gauge("tasks", "Unfinished tasks on all workers.", "agent", "state")
         self.paused = gauge("paused", "1 while this worker's work is held up.", "agent", "why")
+        self.clock_skew = gauge("clock_skew_seconds", "How far this machine is ahead of Redis.")
         self._outcomes = counter("outcomes", "Ended tasks.", "agent", "status")
         self._passed = counter("events_without_task", "Records that made no task.", "agent", "why")
         self._takeovers = counter("takeovers", "Tasks taken from a dead worker.", "agent")

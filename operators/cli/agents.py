@@ -25,6 +25,9 @@ def list_agents(as_json: bool) -> None:
     for agent in found:
         for reason in agent["held_up"]:
             click.echo(output.shown(f"{agent['agent']}: {reason}"))
+        for worker in (worker for worker in agent["workers"] if worker["clock_skew_seconds"]):
+            skew = f"{worker['clock_skew_seconds']:+.0f} s off Redis's. Run NTP on both."
+            click.echo(output.shown(f"{agent['agent']}: the clock of {worker['name']} is {skew}"))
 
 
 @agents.command()
@@ -44,6 +47,19 @@ def resume(agent: str, by: str) -> None:
     """Let a paused agent go on."""
     output.with_client(lambda client: client.resume(agent, by=by))
     click.echo("Workers go on within about a second.")
+
+
+@agents.command()
+@click.argument("agent")
+@click.argument("position", metavar="TOPIC:PARTITION:OFFSET")
+@by_option
+def skip(agent: str, position: str, by: str) -> None:
+    """Give up a damaged batch that holds a partition. Sound records are never skipped."""
+    skipped = output.with_client(lambda client: client.skip(agent, position, by=by))
+    click.echo(
+        "Offsets {from} to {to} of {topic}:{partition} are skipped within a few seconds, and leave "
+        "a dead letter.".format_map(skipped)
+    )
 
 
 @click.command()

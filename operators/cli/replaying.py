@@ -110,9 +110,10 @@ async def _start(
         if not agrees(report["plan"]):
             return report
         report["rebuilt"], replay_id = await plan.carry_out(by)
-    if rebuilt := report["rebuilt"]:
+    if (rebuilt := report["rebuilt"]) is not None:
+        how = f"({_counted(rebuilt)})" if rebuilt else "by a worker"
         click.echo(
-            f"Redis is rebuilt ({_counted(rebuilt)}), and the workers go on. A write that was "
+            f"Redis is rebuilt {how}, and the workers go on. A write that was "
             "under way may now need a person: see `stepline approvals list`.",
             err=True,
         )
@@ -134,7 +135,11 @@ def _print_plan(plan: Report, to_stderr: bool) -> None:
     lines = [f"Plan for {plan['agent']}, mode {plan['mode']}:"]
     if plan["rebuilds_redis"]:
         lines.append("  Redis has lost data, and is first rebuilt from the agent's topics.")
-        lines.append("  That also resumes waiting tasks, which this plan lists as 'no outcome'.")
+        lines += [
+            f"  {count:>8}  {name.replace('_', ' ')}" for name, count in plan["to_restore"].items()
+        ]
+        if plan["ranges"]:
+            lines.append("  Its unfinished tasks go on, and are also listed below as 'no outcome'.")
     lines += ["  {topic}:{partition}, offsets {from} to {to}".format_map(r) for r in plan["ranges"]]
     lines += [
         f"  {e['count']:>8}  {e['kind'].replace('_', ' '):<16} {e['fate']}" for e in plan["events"]

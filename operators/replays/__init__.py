@@ -1,1 +1,1 @@
-"""Replays: choosing their events, planning, launching, and rebuilding a lost Redis."""
+"""Replays: choosing their events, planning and launching."""

@@ -8,21 +8,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import orjson
+from aiokafka import TopicPartition
 
 from stepline.consumers import preflight
 from stepline.consumers.group import rewinds
+from stepline.consumers.recovery import history, rebuilding
+from stepline.consumers.recovery.history import History, PastEnding, Progress
 from stepline.operators import prices
 from stepline.operators.servers import Servers
 from stepline.producers.kafka import Reader, topics
 from stepline.producers.kafka.reader import Ranges
+from stepline.schemas import settings
 from stepline.schemas.definitions import App
-from stepline.schemas.errors import BadEvent, SteplineError
+from stepline.schemas.errors import BadEvent, Damaged, SteplineError
 from stepline.schemas.support import clock, scratch
 from stepline.schemas.wire import Event, Intake, Record
 from stepline.state.store import UNFINISHED, StoredTask
 
-from . import history, launching, rebuilding, selection
-from .history import History, PastEnding, Progress
+from . import launching, selection
 from .selection import Selection
 
 # By kind of event: what happens to it. The kinds that run come first.
@@ -80,18 +83,24 @@ class Plan:
         self._counts: Counter[str] = Counter()
         self._usage: Counter[str] = Counter()
         self._since_ms = 0
+        self._who = settings.process_name()
         self._knows_archives = False
         self._ranges: Ranges = {}
         self._warnings: list[str] = []
         self.needs_rebuild = False
+        self._to_restore: dict[str, int] | None = None
 
     async def make(self) -> None:
         reader, store = self._reader, self._servers.store
         committed = await topics.group_offsets(reader.admin, self._names.group)
-        is_lost = await rebuilding.is_lost(self._servers, self._app, self._name)
-        self.needs_rebuild = self._chosen.rebuild or is_lost
+        about = (store, reader, self._app, self._name)
+        await store.capacity.measure()
+        is_lost = store.capacity.eviction or await rebuilding.is_lost(*about, self._who)
+        self.needs_rebuild = self._chosen.rebuild or bool(is_lost)
         if self.needs_rebuild and self._chosen.mode != "recover":
             raise SteplineError("Redis has lost data. First run this with --mode recover.")
+        if self.needs_rebuild:
+            self._to_restore = await rebuilding.survey(*about, self._progress)
         self._ranges, self._warnings = await selection.ranges(
             reader, self._agent.topics, self._chosen
         )
@@ -101,19 +110,21 @@ class Plan:
                 read_to = max(committed[tp].offset, flags.get(rewinds.flag("read", *tp), [0])[0])
                 self._ranges[tp] = range(offsets.start, min(offsets.stop, read_to))
                 self._counts["not_read_yet"] += len(offsets) - len(self._ranges[tp])
-        firsts = [
-            await reader.at(tp.topic, tp.partition, at.start)
-            for tp, at in self._ranges.items()
-            if at
-        ]
+        firsts = [await self._time_at(tp, at.start) for tp, at in self._ranges.items() if at]
         if firsts:
-            self._since_ms = min(record.timestamp if record else 0 for record in firsts) - _SKEW_MS
+            self._since_ms = min(firsts) - _SKEW_MS
             # An event may be a copy of one that ended a whole window before it.
             self._since_ms -= int(self._agent.deduplicate_seconds * 1000)
             await self._history.read_endings(self._since_ms)
-        async for batch in reader.scan(self._ranges):
+        async for batch in reader.scan(self._ranges, skip_damaged=True):
             await self._take(list(filter(None, map(self._read, batch))))
             self._progress("events", len(batch))
+
+    async def _time_at(self, tp: TopicPartition, offset: int) -> int:
+        with contextlib.suppress(Damaged):
+            if record := await self._reader.at(tp.topic, tp.partition, offset):
+                return record.timestamp
+        return 0
 
     def _read(self, record: Record) -> Event | None:
         kind = "not_selected"
@@ -177,13 +188,14 @@ class Plan:
         return sum(self._counts[kind] for kind in _RUN)
 
     def report(self) -> dict[str, Any]:
-        model, tasks = self._agent.model, self._usage["tasks"]
+        model, tasks = next(iter(self._agent.preferred_models), None), self._usage["tasks"]
         usage = {n: v * self.to_run // tasks for n, v in self._usage.items()} if tasks else None
         cost = prices.of(model.name, model.price_facts, usage) if model and usage else None
         return {
             "agent": self._name,
             "mode": self._chosen.mode,
             "rebuilds_redis": self.needs_rebuild,
+            "to_restore": self._to_restore,
             "ranges": [
                 {"topic": tp.topic, "partition": tp.partition, "from": at.start, "to": at.stop - 1}
                 for tp, at in sorted(self._ranges.items())
@@ -214,7 +226,10 @@ class Plan:
         if not self.needs_rebuild:
             return None, await self._launch(by)
         about = (self._servers, self._app, self._name)
-        rebuilt = await rebuilding.rebuild(*about, self._progress)
+        rebuilt = await rebuilding.rebuild(
+            *(self._servers.store, self._reader, self._app, self._name, self._who, self._progress),
+            forced=self._chosen.rebuild,
+        )
         chosen = self._chosen.model_copy(update={"rebuild": False})
         async with planned(*about, chosen, self._progress) as plan:
             return rebuilt, await plan._launch(by)

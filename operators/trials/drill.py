@@ -42,7 +42,7 @@ async def drill(
     source = _source(app, own, tool)
     tight = _tightened(app, own, source)
     async with contextlib.aclosing(Transport()) as transport:
-        real = None if offline else routes.connect(own.model, transport)
+        real = None if offline else routes.connect(own.preferred_models[0], transport)
         simulation = Simulation(
             app.model_copy(update={"agents": {name: tight}}),
             name,
@@ -55,7 +55,7 @@ async def drill(
         if result.status == "waiting":
             raise SteplineError(f"The drill cannot go on, because {result.reason}. Try --offline.")
         caps = (
-            await probe.find_caps(own.model, transport, probe_tokens)
+            await probe.find_caps(own.preferred_models[0], transport, probe_tokens)
             if real and probe_tokens
             else None
         )
@@ -77,11 +77,11 @@ def _source(app: App, agent: Agent, chosen: str | None) -> str | None:
 
 def _tightened(app: App, agent: Agent, source: str | None) -> Agent:
     """The agent with a window that its records overflow, and without rules on real events."""
-    assert agent.model
+    first = agent.preferred_models[0]
     offered = [[app.tools[name].description, app.tools[name].parameters] for name in agent.tools]
     offered = [[text, schema if isinstance(schema, dict) else {}] for text, schema in offered]
     window = _TIGHT_WINDOW + 2 * tokens.most_in([agent.instructions, offered])
-    window = min(window, agent.model.context_tokens or window)
+    window = min(window, first.context_tokens or window)
     changes: dict[str, Any] = dict.fromkeys(
         ["event_schema", "filter", "task_type", "fallback", "memory", "attachments"]
     )
@@ -90,7 +90,7 @@ def _tightened(app: App, agent: Agent, source: str | None) -> Agent:
         "identity": IdentityRules(),
         "records": None if source else agent.records,
     }
-    model = agent.model.model_copy(update={"context_tokens": window, "max_output_tokens": None})
+    model = first.model_copy(update={"context_tokens": window, "max_output_tokens": None})
     return agent.model_copy(update=changes | {"model": model})
 
 

@@ -83,7 +83,7 @@ class _Stage:
         self._tool = catalogue.tools[rehearsal.tool]
         self._real: routes.Route | None = None
         if agent.model and not offline:
-            self._real = routes.connect(agent.model, catalogue.transport)
+            self._real = routes.connect(agent.preferred_models[0], catalogue.transport)
 
     def cases(self) -> Iterator[Case]:
         for sample in self._rehearsal.samples:

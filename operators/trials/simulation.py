@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from stepline.agents import stored_tasks
 from stepline.agents.driver import Driver, Left, Output
@@ -17,9 +17,9 @@ from stepline.schemas.support import clock, exact_json
 from stepline.schemas.support.logs import SILENT
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import Journal, codec
-from stepline.state.journal.entries import STEP_KINDS, Ended, Entry
+from stepline.state.journal.entries import STEP_KINDS, Ended, Entry, FailedAttempt
 from stepline.state.memory_store import MemoryStore
-from stepline.state.runs import Run, Wait
+from stepline.state.runs import LONGEST_PAUSE_SECONDS, Run, Wait
 from stepline.state.runs.waiting import Waiting
 from stepline.state.store import Append, Claim, Snapshot, StoredTask
 from stepline.tools.calls import ReadyTool
@@ -237,13 +237,16 @@ class _Waiting(Waiting):
     async def pause(self, seconds: float, reason: str, until: asyncio.Event | None = None) -> None:
         await self._activity.checkpoint()
 
-    async def park(self, wait: Wait) -> NoReturn:
-        if wait.is_outage:
-            wait = Wait(f"a worker would pause here: {wait.reason}")
-        await super().park(wait)
+    async def back_off(self, attempt: FailedAttempt) -> None:
+        if attempt.retry_at - self._journal.now_ms() > LONGEST_PAUSE_SECONDS * 1000:
+            await super().back_off(attempt)
+        await self._activity.checkpoint()
 
-    async def outage(self, seconds: float, reason: str, over: asyncio.Event | None = None) -> None:
-        await self.park(Wait(reason, is_outage=True))
+    async def _park(self, waits: Sequence[Wait], seconds: float | None) -> None:
+        for wait in (wait for wait in waits if wait.is_outage):
+            wait.reason, wait.until = f"a worker would pause here: {wait.reason}", wait.gives_up_at
+            wait.once_parked = None
+        await super()._park(waits, seconds)
 
 
 class _Driver(Driver, Output):
@@ -257,6 +260,6 @@ class _Driver(Driver, Output):
     async def parked(self, run: Run) -> None:
         self.waits, self.next_step = run.waiting.parked, run.first_new_step
 
-    def running(self, run: Run, *, alone: bool) -> contextlib.AbstractAsyncContextManager[None]:
+    def running(self, run: Run, snapshot: Snapshot) -> contextlib.AbstractAsyncContextManager[None]:
         run.activity.handing_over = self.only_replays
         return contextlib.nullcontext()

@@ -1,12 +1,10 @@
 """Receives the signed callbacks of long jobs, at POST /jobs/TOOL."""
 
-from datetime import UTC, datetime
-
 from aiohttp import web
 
 from stepline.schemas.definitions import App
 from stepline.schemas.errors import BrokenContract, JsonError, Unavailable
-from stepline.schemas.support import exact_json, log, secrets
+from stepline.schemas.support import clock, exact_json, log, secrets
 from stepline.state.store import Store
 from stepline.tools.contracts.check import ContractCheck, require
 from stepline.tools.jobs import Mailbox
@@ -30,7 +28,7 @@ def route(app: App, store: Store) -> web.RouteDef:
         try:
             content = secrets.scrub(exact_json.loads(body))
             job_id = require(content, job.callback.id)
-            variables = {"now": datetime.now(UTC)}
+            variables = {"now": clock.now()}
             result = ContractCheck(job.callback.contract).apply(RawReply(content), variables)
             await Mailbox(store, name, job, job_id).deliver(result)
         except (JsonError, BrokenContract) as error:

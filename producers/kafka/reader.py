@@ -7,20 +7,40 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import OffsetOutOfRangeError
+from aiokafka.errors import (
+    CorruptRecordException,
+    KafkaError,
+    OffsetOutOfRangeError,
+    UnsupportedCodecError,
+)
 
-from stepline.schemas.errors import Unavailable
+from stepline.schemas.errors import Damaged, Unavailable
+from stepline.schemas.support import describe, log
 from stepline.schemas.wire import Record
 
-from . import topics
+from . import topics, unsupported
 from .connection import client_options
 
 Ranges = dict[TopicPartition, range]
 _SILENT_SECONDS = 30
+_BATCH_RECORDS = 1000
 
 
 def record_of(m: ConsumerRecord) -> Record:
     return Record(m.topic, m.partition, m.offset, m.timestamp or 0, m.key, m.value, m.headers)
+
+
+async def poll(
+    consumer: AIOKafkaConsumer, partitions: Iterable[TopicPartition], ms: int, limit: int
+) -> dict[TopicPartition, list[ConsumerRecord]]:
+    """Raises Damaged, after which the consumer's positions may be past what it has returned."""
+    try:
+        return dict(await consumer.getmany(*partitions, timeout_ms=ms, max_records=limit))
+    except Exception as error:  # Each codec has exceptions of its own.
+        is_in_batch = isinstance(error, CorruptRecordException | UnsupportedCodecError)
+        if isinstance(error, KafkaError) and not is_in_batch:
+            raise
+        raise Damaged(describe(error)) from error
 
 
 @contextlib.asynccontextmanager
@@ -58,14 +78,22 @@ class Reader:
             first = {tp: at.offset if at else ends[tp] for tp, at in found.items()}
         return {tp: range(first[tp], ends[tp]) for tp in partitions}
 
-    async def scan(self, ranges: Mapping[TopicPartition, range]) -> AsyncIterator[list[Record]]:
+    async def scan(
+        self, ranges: Mapping[TopicPartition, range], *, skip_damaged: bool = False
+    ) -> AsyncIterator[list[Record]]:
         """Each partition in turn, in batches."""
         try:
             for tp, offsets in sorted(ranges.items()):
                 at = offsets.start
                 while at < offsets.stop:
-                    async with self._turn:
-                        batch, at = await self._fetch(tp, at)
+                    try:
+                        async with self._turn:
+                            batch, at = await self._fetch(tp, at)
+                    except Damaged as error:
+                        if not skip_damaged:
+                            raise
+                        log.warning("passed over", reason=str(error))
+                        batch, at = [], await unsupported.offset_after_batch(self.admin, tp, at)
                     yield [record for record in batch if record.offset < offsets.stop]
         finally:
             if not self._turn.locked():
@@ -105,9 +133,18 @@ class Reader:
         elif await consumer.position(tp) != offset:
             consumer.seek(tp, offset)
         consumer.resume(tp)
+        limit = _BATCH_RECORDS
         while time.monotonic() < deadline:
             try:
-                batch = (await consumer.getmany(timeout_ms=200, max_records=1000)).get(tp, ())
+                batch = (await poll(consumer, (), 200, limit)).get(tp, ())
+            except Damaged as error:
+                consumer.seek(tp, offset)
+                if limit == 1:
+                    self._rest()
+                    where = f"{tp.topic}:{tp.partition}:{offset}"
+                    raise Damaged(f"The batch at {where} cannot be read: {error}") from None
+                limit //= 10  # What comes before the damage is still of use.
+                continue
             except OffsetOutOfRangeError:
                 consumer.seek(tp, offset)
                 self._rest()

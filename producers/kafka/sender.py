@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ from aiokafka.errors import KafkaError, MessageSizeTooLargeError, RecordListTooL
 from aiokafka.structs import RecordMetadata
 
 from stepline.schemas.errors import TooLarge, Unavailable
-from stepline.schemas.support import describe
+from stepline.schemas.support import clock, describe
 
 from .connection import client_options
 
 _SEND_SECONDS = 30
 _STOP_SECONDS = 2
+_STUCK_SECONDS = 3
 # One batch per partition is under way at a time, and the default holds only three journals.
 _BATCH_BYTES = 128 * 1024
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
@@ -41,7 +43,13 @@ class Sender:
         self._starting = asyncio.Lock()
         # Those of the sends that are under way on the present producer.
         self._deadlines: set[asyncio.Timeout] = set()
+        # Of each send that is under way, when it began and the topic that it waits for.
+        self._waits: dict[asyncio.Timeout, tuple[float, str]] = {}
         self._stopping: set[asyncio.Task[None]] = set()
+
+    def stuck_topics(self) -> set[str]:
+        before = time.monotonic() - _STUCK_SECONDS
+        return {topic for began, topic in self._waits.values() if began < before}
 
     async def send(self, record: Outgoing, seconds: float = _SEND_SECONDS) -> RecordMetadata:
         """Raises TooLarge, or Unavailable, after which the record may still arrive."""
@@ -57,16 +65,22 @@ class Sender:
     ) -> list[RecordMetadata]:
         """In order. If this raises, any of them may have arrived."""
         producer, queued = None, False
-        topic, value = "", b""
+        topic, value, began = "", b"", time.monotonic()
         deliveries, deadline = [], asyncio.timeout(seconds)
         try:
             async with deadline:
-                producer = self._producer or await self._start()
-                self._deadlines.add(deadline)
                 for topic, key, value, headers in records:
-                    deliveries.append(await producer.send(topic, value, key, headers=list(headers)))
-                queued = True
-                return [await delivery for delivery in deliveries]
+                    self._waits[deadline] = (began, topic)
+                    if producer is None:
+                        producer = self._producer or await self._start()
+                        self._deadlines.add(deadline)
+                    sending = producer.send(topic, value, key, None, clock.now_ms(), list(headers))
+                    deliveries.append((topic, await sending))
+                queued, sent = True, []
+                for topic, delivery in deliveries:
+                    self._waits[deadline] = (began, topic)
+                    sent.append(await delivery)
+                return sent
         except TimeoutError:
             raise Unavailable(f"Kafka did not acknowledge {topic or 'a record'} in time") from None
         except KafkaError as error:
@@ -82,6 +96,7 @@ class Sender:
             raise Unavailable(f"Kafka refused a record for {topic}: {describe(error)}") from None
         finally:
             self._deadlines.discard(deadline)
+            self._waits.pop(deadline, None)
 
     async def _start(self) -> AIOKafkaProducer:
         async with self._starting:

@@ -9,7 +9,7 @@ from aiokafka import OffsetAndMetadata, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
-from stepline.schemas.errors import SteplineError
+from stepline.schemas.errors import KafkaIsSlow, SteplineError
 from stepline.schemas.support import describe
 
 from .connection import client_options
@@ -24,13 +24,22 @@ _COORDINATOR_BUSY = (
 
 
 @contextlib.asynccontextmanager
+async def _in_time(what: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            yield
+    except TimeoutError:
+        raise KafkaIsSlow(f"Kafka did not {what} in {_CONNECT_SECONDS} s.") from None
+
+
+@contextlib.asynccontextmanager
 async def admin_client(servers: str) -> AsyncIterator[AIOKafkaAdminClient]:
     admin = AIOKafkaAdminClient(**client_options(servers))
     try:
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with _in_time(f"answer at {servers}"):
                 await admin.start()
-        except (KafkaError, TimeoutError, ValueError) as error:
+        except (KafkaError, ValueError) as error:
             raise SteplineError(
                 f"Cannot reach Kafka at {servers} ({describe(error)}). "
                 "Check STEPLINE_KAFKA and its protocol and login, or start local servers with "
@@ -38,8 +47,9 @@ async def admin_client(servers: str) -> AsyncIterator[AIOKafkaAdminClient]:
             ) from None
         try:
             yield admin
-        except KafkaError as error:
-            raise SteplineError(f"Kafka at {servers} failed: {describe(error)}") from None
+        except (KafkaError, TimeoutError) as error:
+            kind = KafkaIsSlow if getattr(error, "retriable", True) else SteplineError
+            raise kind(f"Kafka at {servers} failed: {describe(error)}") from None
     finally:
         await admin.close()
 
@@ -67,7 +77,7 @@ async def require(admin: AIOKafkaAdminClient, names: Iterable[str]) -> None:
 async def group_offsets(
     admin: AIOKafkaAdminClient, group: str
 ) -> dict[TopicPartition, OffsetAndMetadata]:
-    async with asyncio.timeout(_CONNECT_SECONDS):
+    async with _in_time(f"find the coordinator of the group {group}"):
         while True:
             # A new broker sets up its groups when it is first asked.
             with contextlib.suppress(*_COORDINATOR_BUSY):
@@ -75,6 +85,15 @@ async def group_offsets(
                 break
             await asyncio.sleep(0.1)
     return {tp: committed for tp, committed in found.items() if committed.offset >= 0}
+
+
+async def group_members(admin: AIOKafkaAdminClient, group: str) -> set[str] | None:
+    """None while the group is rebalancing, as its members are then not all known."""
+    (answer,) = await admin.describe_consumer_groups([group])
+    error, _, state, _, _, members, *_ = answer.groups[0]
+    if error:
+        raise for_code(error)
+    return {member[0] for member in members} if state in ("Stable", "Empty", "Dead") else None
 
 
 async def create_missing(
@@ -95,10 +114,10 @@ async def create_missing(
     ).topic_errors:
         if code not in (0, TopicAlreadyExistsError.errno):
             problem = next(iter(message), "") or for_code(code).__name__
-            raise SteplineError(
+            raise (KafkaIsSlow if for_code(code).retriable else SteplineError)(
                 f"Cannot create the topic {name}: {problem} "
                 "Create it yourself, or let this client create topics."
             )
-    async with asyncio.timeout(_CONNECT_SECONDS):
+    async with _in_time("list the topics that it had created"):
         while not only_check and missing - (await partition_counts(admin)).keys():
             await asyncio.sleep(0.05)

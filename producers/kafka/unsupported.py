@@ -1,13 +1,19 @@
 """All that we need of aiokafka beyond its public API. Check this file before raising its cap."""
 
+import struct
 from collections.abc import Collection
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, OffsetAndMetadata, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import for_code
 from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
 
+# A batch begins with its first offset and its length, which its checksum does not cover.
+_BATCH_HEAD = struct.Struct(">qi")
+_LAST_DELTA = struct.Struct(">23xi")
 _BITS = {"Read": 1 << 3, "Write": 1 << 4}
 _TEXT, _NODES = String("utf-8"), Array(Int32)
 _PARTITION = [("error", Int16), ("id", Int32), ("leader", Int32), ("epoch", Int32)]
@@ -69,3 +75,32 @@ async def commit_for_all(consumer: AIOKafkaConsumer, offsets: dict[TopicPartitio
     """Commit partitions of other members too. The broker allows it, but `commit()` does not."""
     with_metadata = {tp: OffsetAndMetadata(offset, "") for tp, offset in offsets.items()}
     await consumer._coordinator.commit_offsets(None, with_metadata)
+
+
+def member_id(consumer: AIOKafkaConsumer) -> str:
+    return str(consumer._coordinator.member_id)
+
+
+def set_fetch_wait(consumer: AIOKafkaConsumer, ms: int) -> None:
+    consumer._fetcher._fetch_max_wait_ms = ms
+
+
+async def offset_after_batch(admin: AIOKafkaAdminClient, tp: TopicPartition, offset: int) -> int:
+    """Where the next batch begins, found without decoding the one that holds `offset`."""
+    (topic,) = await admin.describe_topics([tp.topic])
+    (leader,) = (p["leader"] for p in topic["partitions"] if p["partition"] == tp.partition)
+    size = 1  # The broker sends the first batch whole, whatever the limit.
+    while True:
+        request = FetchRequest(0, 1, size, 0, [(tp.topic, [(tp.partition, offset, size)])])
+        ((_, (answer,)),) = (await admin._send_request(request, leader)).topics
+        error, end, data = answer[1], answer[2], answer[-1]
+        if error:
+            raise for_code(error)
+        whole = _BATCH_HEAD.size + _BATCH_HEAD.unpack_from(data)[1]
+        if len(data) >= whole + _BATCH_HEAD.size:
+            return int(_BATCH_HEAD.unpack_from(data, whole)[0])
+        if size > 1:
+            # It is the last of its segment. A header that is damaged too must not reach further.
+            first, last = _BATCH_HEAD.unpack_from(data)[0], _LAST_DELTA.unpack_from(data)[0]
+            return int(min(max(first + last, offset) + 1, end))
+        size = whole + _BATCH_HEAD.size

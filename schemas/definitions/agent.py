@@ -4,7 +4,14 @@ import inspect
 from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, get_args
 
-from pydantic import Field, PlainValidator, field_validator, model_validator
+from pydantic import (
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import is_typeddict
 
 from stepline.schemas.support import Expression
@@ -37,6 +44,18 @@ def _start(given: Any) -> Any:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
+_Models = Model | list[Model] | None
+
+
+def _models(given: Any, info: ValidationInfo) -> _Models:
+    """Not left to the union, whose errors would list what is wrong with each reading."""
+    if not isinstance(given, list | tuple):
+        return None if given is None else Model.model_validate(given, context=info.context)
+    if not given:
+        raise ValueError("list at least one model")
+    return TypeAdapter(list[Model]).validate_python(given, context=info.context)
+
+
 class Agent(parts.Definition):
     """What to do with each event of some topics: a model loop, or a handler function."""
 
@@ -55,7 +74,7 @@ class Agent(parts.Definition):
     max_age_seconds: parts.Seconds | None = None
     memory: Memory | None = None
     instructions: str = ""
-    model: Model | None = None
+    model: Annotated[_Models, PlainValidator(_models, json_schema_input_type=_Models)] = None
     tools: list[parts.Name] = []
     handler: parts.Function | None = None
     output_schema: parts.ShapeSource | None = None
@@ -69,6 +88,7 @@ class Agent(parts.Definition):
     max_in_flight: int = Field(default=100, ge=1)
     max_event_bytes: int = Field(default=1024 * 1024, ge=1)
     max_key_queue: int = Field(default=10_000, ge=1)
+    max_parked_in_outage: int = Field(default=5000, ge=1)
     hold_key_while_waiting: bool = True
     deduplicate_seconds: parts.Seconds = 7 * parts.DAY
     keep_journal_seconds: parts.Seconds = parts.DAY
@@ -133,5 +153,10 @@ class Agent(parts.Definition):
         return None if wanted is Any else wanted
 
     @property
+    def preferred_models(self) -> list[Model]:
+        """A turn goes to the first of these that is up."""
+        return self.model if isinstance(self.model, list) else [self.model] if self.model else []
+
+    @property
     def models(self) -> list[Model]:
-        return list(filter(None, [self.model, *(budget.model for budget in self.budgets)]))
+        return [*self.preferred_models, *(budget.model for budget in self.budgets if budget.model)]

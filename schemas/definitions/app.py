@@ -30,7 +30,7 @@ from .parts import (
 from .sources import McpServer
 from .tool import Tool
 
-_TOOL_OVERRIDES = ("header_timeout_seconds", "max_retries", "retry_backoff")
+_TOOL_OVERRIDES = ("header_timeout_seconds", "max_retries", "retry_backoff", "max_outage_seconds")
 
 
 class ToolExecution(Definition):
@@ -39,6 +39,7 @@ class ToolExecution(Definition):
     write_timeout_seconds: Seconds = 30
     max_retries: int = Field(default=2, ge=0)
     retry_backoff: Backoff = [1, 5]
+    max_outage_seconds: Seconds | None = None
     idempotency_header: HeaderName = "X-Idempotency-Key"
     max_reply_bytes: int = Field(default=10 * 1024 * 1024, gt=0)
     recheck_grant_seconds: Seconds = 60
@@ -67,6 +68,7 @@ class AgentSession(Definition):
 class WorkerOptions(Definition):
     session_timeout_seconds: float = Field(default=10, ge=1, le=300)
     drain_seconds: Seconds = 60
+    rebuild_redis: Literal["automatic", "manual"] = "automatic"
 
 
 class Webhook(Definition):
@@ -218,7 +220,8 @@ class App(Definition):
             (tool, self.tools[tool].description, self.tools[tool].effect) for tool in agent.tools
         ]
         handler = getattr(agent.handler, "__qualname__", None)
-        model = (agent.model.name, agent.model.options) if agent.model else None
+        # A fallback changes no task's steps, so adding one keeps the version.
+        model = next(((first.name, first.options) for first in agent.preferred_models), None)
         return exact_json.digest(agent.instructions, model, tools, handler)[:8]
 
     def may_write(self, name: str) -> bool:

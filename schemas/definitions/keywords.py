@@ -57,7 +57,7 @@ class AgentKeys(TypedDict, total=False):
     max_age_seconds: float | None
     memory: Block | None
     instructions: str
-    model: "Model | Mapping[str, Any] | str | None"
+    model: "Model | Mapping[str, Any] | str | Sequence[Model | Mapping[str, Any] | str] | None"
     tools: Sequence[str]
     handler: Callable[[Any], Awaitable[Any]] | str | None
     output_schema: Schema | None
@@ -71,6 +71,7 @@ class AgentKeys(TypedDict, total=False):
     max_in_flight: int
     max_event_bytes: int
     max_key_queue: int
+    max_parked_in_outage: int
     hold_key_while_waiting: bool
     deduplicate_seconds: float
     keep_journal_seconds: float
@@ -95,6 +96,7 @@ class FunctionKeys(TypedDict, total=False):
     header_timeout_seconds: float | None
     max_retries: int | None
     retry_backoff: Sequence[float] | None
+    max_outage_seconds: float | None
     idempotent: bool
     idempotent_for_seconds: float
     lookup: Block | None

@@ -36,6 +36,7 @@ D = TypeVar("D", bound=Definition)
 def load_app(reference: str | os.PathLike[str]) -> App:
     """Load an app from a YAML or JSON file, or from `module:attribute`."""
     secrets.remember_environment()
+    settings.note_app(str(reference))
     if not _MODULE_REFERENCE.fullmatch(str(reference)):
         return _load_app_file(Path(reference))
     _make_importable(Path.cwd())

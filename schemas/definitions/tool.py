@@ -159,6 +159,7 @@ class Tool(parts.Definition):
     header_timeout_seconds: parts.Seconds | None = None
     max_retries: int | None = Field(default=None, ge=0)
     retry_backoff: parts.Backoff | None = None
+    max_outage_seconds: parts.Seconds | None = None
 
     idempotent: bool = False
     idempotent_for_seconds: parts.Seconds = parts.DAY

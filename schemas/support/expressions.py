@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
 from stepline.schemas.errors import ExpressionError
 
-from . import exact_json
+from . import clock, exact_json
 from .secrets import describe
 
 Expression = str | Callable[..., Any]
@@ -46,7 +45,7 @@ def variables_of(expression: Expression) -> list[str]:
 
 def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
     run, wanted = _compile(expression)
-    available = {"now": datetime.now(UTC), **variables}
+    available = {"now": clock.now(), **variables}
     try:
         return run({name: available[name] for name in wanted if name in available})
     except KeyError as error:

@@ -96,6 +96,19 @@ class Intake:
         task_type = _label("task_type", self._agent.task_type, seen)
         return Event(task_id, event_id, record, data, attributes, self._identity(seen), task_type)
 
+    def tenant_of(self, record: Record) -> str | None:
+        """Asked of every record before its turn, so it reads the value only if it must."""
+        rule = self._agent.identity.tenant
+        if record.size > self._agent.max_event_bytes:
+            return None
+        try:
+            if rule is None and b'"specversion"' not in (record.value or b""):
+                headers = envelopes.text_headers(record)
+                return headers.get("stepline-tenant") or headers.get("ce_tenant")
+            return self._identity(_variables(record, *envelopes.unwrap(record))).tenant
+        except BadEvent:
+            return None
+
     def _identity(self, seen: dict[str, Any]) -> Identity:
         rules = self._agent.identity
 

@@ -205,7 +205,9 @@ class Journal:
     def now_ms(self) -> int:
         return self.store.now_ms()
 
-    async def append(self, entry: E, *, replicas: int = 0, memory: MemoryWrite | None = None) -> E:
+    async def append(
+        self, entry: E, *, replicas: int | None = None, memory: MemoryWrite | None = None
+    ) -> E:
         """Store an entry, and return it as a resumed task would read it."""
         entry.at = self.now_ms()
         if branch := current_branch.get():

@@ -11,16 +11,18 @@ if length == index then
   redis.call('RPUSH', journal, entry)
   if KEYS[4] then
     redis.call('HSET', KEYS[4], 'version', ARGV[6], 'value', ARGV[7])
-    redis.call('PEXPIRE', KEYS[4], ARGV[8])
+    keep_until(KEYS[4], now + ARGV[8])
   end
 end
 
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 if step == '' then
   redis.call('HSET', task, 'updated', now, 'usage', usage)
 else
   redis.call('HSET', task, 'updated', now, 'usage', usage, 'step', step)
-  if crashes or reason then redis.call('HDEL', task, 'crashes', 'strikes', 'alone', 'reason') end
+  if crashes or reason then
+    redis.call('HDEL', task, 'crashes', 'strikes', 'alone', 'reason')
+    local bucket, id = string.match(task, '^(.*)t:(%x+)$')
+    redis.call('ZREM', bucket .. 'outage', id)
+  end
 end
 return redis.call('HEXISTS', signals, 'cancel')

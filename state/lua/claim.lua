@@ -26,11 +26,15 @@ return witnessed(function(intact)
     if marker then
       return string.find(fingerprint, marker.fingerprint, 1, true) == 1 and 'finished' or 'conflict'
     end
-    if new_gate ~= '' and redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then
-      return 'full'
-    end
+    if redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then return 'full' end
     redis.call('RPUSH', journal_key(id), first_entry)
-    if not create(id, format, 1, fingerprint, new_gate, event_id, key, trace) then return 'parked' end
+    if not create(id, format, 1, fingerprint, new_gate, event_id, key, trace) then
+      local queue = queue_key(new_gate)
+      if redis.call('ZSCORE', OUTAGE, redis.call('LINDEX', queue, 0)) then
+        redis.call('ZADD', OUTAGE, 0, id)
+      end
+      return 'parked'
+    end
     take()
     return now
   end
@@ -46,7 +50,9 @@ return witnessed(function(intact)
   if not UNFINISHED[status] then return 'finished' end
   if status == 'queued' then return 'parked' end
   if status == 'running' and holder ~= token then return 'busy' end
-  if status == 'waiting' then
+  -- A worker may call a task back from an outage before its time.
+  local is_in_outage = (tonumber(redis.call('ZSCORE', OUTAGE, id)) or 0) > 0
+  if status == 'waiting' and (fingerprint or not is_in_outage) then
     local wakes_at = redis.call('ZSCORE', DUE, id)
     if not wakes_at or tonumber(wakes_at) > now then return 'parked' end
   end
@@ -57,7 +63,7 @@ return witnessed(function(intact)
     if not at_head then return 'parked' end
   end
   take()
-  redis.call('HDEL', task, 'reason')
+  if not is_in_outage then redis.call('HDEL', task, 'reason') end
   redis.call('ZREM', DUE, id)
   return {
     redis.call('HGETALL', task),

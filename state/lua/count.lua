@@ -9,6 +9,7 @@ return {
   running,
   redis.call('ZCOUNT', DUE, 0, now),
   redis.call('ZCARD', ASKING),
+  redis.call('ZCOUNT', OUTAGE, 1, '+inf'),
   redis.call('ZCOUNT', DONE, now - 60000, '+inf'),
   redis.call('ZCARD', DONE),
   redis.call('ZCARD', DONE .. ':failed'),

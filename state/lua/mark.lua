@@ -9,7 +9,7 @@ if stored and not UNFINISHED[stored] and current == tonumber(generation) then re
 forget_ending(id)
 if UNFINISHED[stored] then
   if owner then disown(id, owner) end
-  for _, index in ipairs({OPEN, DUE, ASKING}) do redis.call('ZREM', index, id) end
+  for _, index in ipairs({OPEN, DUE, ASKING, OUTAGE}) do redis.call('ZREM', index, id) end
   leave_queue(id, redis.call('HGET', task, 'gate'))
 end
 redis.call('DEL', task, journal_key(id), signals_key(id))

@@ -21,11 +21,12 @@ local function put_marker(id, fingerprint, gate, status, generation, archive, en
   local letter = status == 'cancelled' and 'x' or string.sub(status, 1, 1)
   local text = string.format(
     '%s,%.8s,%.6s,%s,%d,%x,%s', id, fingerprint, gate, letter, generation, expiry, archive)
-  redis.call('ZADD', bucket .. 'd:' .. slice, 0, text)
-  redis.call('PEXPIREAT', bucket .. 'd:' .. slice, slice)
+  local key = bucket .. 'd:' .. slice
+  redis.call('ZADD', key, 0, text)
+  if redis.call('ZCARD', key) == 1 then keep_until(key, slice) end
   if redis.call('ZADD', SLICES, slice, slice) == 1 then
     redis.call('ZREMRANGEBYSCORE', SLICES, 0, now)
-    redis.call('PEXPIREAT', SLICES, redis.call('ZRANGE', SLICES, -1, -1)[1])
+    keep_until(SLICES, redis.call('ZRANGE', SLICES, -1, -1)[1])
   end
 end
 

@@ -4,10 +4,10 @@
 local bucket = KEYS[1]
 local OPEN, DUE, DONE = bucket .. 'open', bucket .. 'due', bucket .. 'done'
 local LEASES, ASKING = bucket .. 'leases', bucket .. 'asking'
+-- The tasks that a service's trouble has put here. The score is 0 for a back-off or a task that is
+-- queued behind one of them, and otherwise the time at which the task last met an outage.
+local OUTAGE = bucket .. 'outage'
 local UNFINISHED = {queued = true, ready = true, running = true, waiting = true}
-
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 local function task_key(id) return bucket .. 't:' .. id end
 local function journal_key(id) return bucket .. 'j:' .. id end

@@ -44,7 +44,12 @@ local function pass_later_events()
 end
 
 if UNFINISHED[status] then
-  if overrule == '0' or #ARGV - 9 <= redis.call('LLEN', journal) then return 0 end
+  if overrule == '0' then return 0 end
+  if #ARGV - 9 <= redis.call('LLEN', journal) then
+    -- Redis may have evicted its timer.
+    if status == 'waiting' and not redis.call('ZSCORE', DUE, id) then make_ready(id) end
+    return 0
+  end
   replace_journal()
   redis.call('HSET', task, 'generation', generation)
   if owner then disown(id, owner) end

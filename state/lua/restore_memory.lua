@@ -1,5 +1,5 @@
 local version, value, keep_ms = unpack(ARGV)
 if tonumber(redis.call('HGET', KEYS[1], 'version') or 0) < tonumber(version) then
   redis.call('HSET', KEYS[1], 'version', version, 'value', value)
-  redis.call('PEXPIRE', KEYS[1], keep_ms)
+  keep_until(KEYS[1], now + keep_ms)
 end

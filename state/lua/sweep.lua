@@ -17,8 +17,10 @@ for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', LEASES, 0, lapsed_before)) d
     local task = task_key(id)
     if redis.call('HGET', task, 'owner') == lapsed then
       redis.call('HINCRBY', task, 'takeovers', 1)
-      redis.call('HINCRBY', task, 'crashes', 1)
-      if redis.call('HGET', task, 'alone') == '1' then redis.call('HINCRBY', task, 'strikes', 1) end
+      -- From its second crash on, a task says when it begins. Until then it has done no harm.
+      local crashes, alone = unpack(redis.call('HMGET', task, 'crashes', 'alone'))
+      if alone or (tonumber(crashes) or 0) < 2 then redis.call('HINCRBY', task, 'crashes', 1) end
+      if alone == '1' then redis.call('HINCRBY', task, 'strikes', 1) end
       disown(id, lapsed)
       make_ready(id)
     end
@@ -27,4 +29,16 @@ for _, lapsed in ipairs(redis.call('ZRANGEBYSCORE', LEASES, 0, lapsed_before)) d
   redis.call('ZREM', LEASES, lapsed)
 end
 
-return {now, redis.call('ZRANGEBYSCORE', DUE, 0, now, 'WITHSCORES', 'LIMIT', 0, limit), held}
+local function first_score(key, above)
+  return redis.call('ZRANGEBYSCORE', key, above, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)[2] or false
+end
+
+return {
+  now,
+  redis.call('ZRANGEBYSCORE', DUE, 0, now, 'WITHSCORES', 'LIMIT', 0, limit),
+  held,
+  first_score(DUE, now + 1),
+  first_score(LEASES, 0),
+  lease_ends and 1 or 0,
+  redis.call('ZCARD', OUTAGE),
+}

@@ -1,8 +1,6 @@
 -- Precedes the scripts on sliding windows. A window is a sorted set of `CALL:COST` by the time from
 -- which the call counts, and beside it the sum of those costs.
 local prefix = KEYS[1]
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
 local function cost_of(member) return tonumber(string.match(member, '%d+$')) end
 

@@ -1,31 +1,34 @@
 """Sends the commands of concurrent tasks together, so that one fsync serves many of them."""
 
 import asyncio
-import contextlib
 import hashlib
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
-from typing import Any
+from typing import Any, cast
 
 import hiredis
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoScriptError, ReadOnlyError, ResponseError
 
+from stepline.schemas import settings
 from stepline.schemas.errors import Unavailable
 from stepline.schemas.support import describe, log
 
 from .connection import FAULTS, Client
+from .replicas import WAIT_MS, Replicas
+from .sentinels import Switching
 
 # A few small batches in flight let the worker compute while Redis writes.
 _MAX_BATCH = 64
 _MAX_BATCHES_IN_FLIGHT = 3
 _REPLY_SECONDS = 5
 _RETRY_SECONDS = 0.25
-_REPLICA_WAIT_MS = 1000
+_SWITCH_SECONDS = 10
 
 Argument = bytes | str | int
 # Arguments that are worked out anew each time their command is sent.
@@ -39,13 +42,19 @@ class Script:
 
     @staticmethod
     @cache
-    def of(*names: str, flags: str = "") -> "Script":
+    def of(*names: str) -> "Script":
         """The named files of `state/lua/`, one after the other."""
         sources = [(files("stepline.state") / "lua" / f"{name}.lua").read_text() for name in names]
-        return Script("\n".join([f"#!lua flags={flags}", *sources] if flags else sources))
+        # A full Redis must let its tasks end. Workers stop their intake well before that.
+        return Script("\n".join(["#!lua flags=allow-oom", *sources]))
+
+    @cached_property
+    def if_evicting(self) -> "Script":
+        return Script(self.source.replace("local EVICTS = false", "local EVICTS = true"))
 
 
-_COMMAND = Script("return redis.call(ARGV[1], KEYS[1], unpack(ARGV, 2))")
+class _TooFewReplicas(Exception):
+    pass
 
 
 def pairs(flat: Sequence[bytes]) -> dict[str, bytes]:
@@ -60,6 +69,7 @@ class _Call:
     arguments: Sequence[Argument]
     late: Late
     reply: asyncio.Future[Any]
+    replicas: int
     known_to_redis: bool = True
 
     @property
@@ -74,56 +84,89 @@ class Batcher:
 
     def __init__(self, client: Client, *, patient: bool) -> None:
         self._client = client
-        self._patient = patient
+        self.patient = patient
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[_Call] = deque()
         self._senders: set[asyncio.Task[None]] = set()
         self._sender_starting = False
         self._turn = asyncio.Lock()
         self._outage: str | None = None
+        self._replicas = Replicas(getattr(client, "connection_pool", None))
+        self._waits_for_all = settings.waits_for_replicas()
+        # Whether Redis evicts keys that have a TTL.
+        self.evicts = False
+        # Rises whenever Redis may have been replaced.
+        self.disruptions = 0
+        # Why a write last had to wait for a replica, and when.
+        self.short_of_replicas = ("", 0.0)
 
     def run(
-        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], late: Late = tuple
+        self,
+        script: Script,
+        keys: Sequence[str],
+        arguments: Sequence[Argument],
+        late: Late = tuple,
+        replicas: int = 0,
     ) -> asyncio.Future[Any]:
         reply = self._loop.create_future()
-        self._waiting.append(_Call(script, keys, arguments, late, reply))
+        script = script.if_evicting if self.evicts else script
+        self._waiting.append(_Call(script, keys, arguments, late, reply, replicas))
         self._start_sender()
         return reply
 
     def command(self, name: str, key: str, *arguments: Argument) -> asyncio.Future[Any]:
         """One plain command on one key."""
-        return self.run(_COMMAND, (key,), (name, *arguments))
+        return self.run(Script.of("command"), (key,), (name, *arguments))
 
     async def run_replicated(
-        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], replicas: int
+        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], fewest: int
     ) -> Any:
-        """Run a script that writes even when repeated, and wait until replicas have it."""
+        """Run a script that writes even when repeated, until a replica has it, if there is one."""
+        is_logged = False
         while True:
-            # This also follows the slot to its present node.
-            await self.run(script, keys, arguments)
             try:
-                async with self._primary_of(keys[0]) as node:
-                    # WAIT covers only what was written on its own connection.
-                    pipeline = node.pipeline(transaction=False)
-                    pipeline.eval(script.source, len(keys), *keys, *arguments)
-                    pipeline.execute_command("WAIT", replicas, _REPLICA_WAIT_MS)
-                    reply, confirmed = await pipeline.execute()
-                if confirmed >= replicas:
-                    return reply
-                problem = f"{confirmed} of {replicas} replicas confirmed; see wait_for_replicas"
-            except FAULTS as error:
-                problem = describe(error)
-            log.warning("paused", service="redis", reason=problem)
+                if isinstance(self._client, RedisCluster):
+                    return await self._replicated_in_cluster(
+                        self._client, script, keys, arguments, fewest
+                    )
+                replicas = max(fewest, self._replicas.fewest_for_a_write)
+                return await self.run(script, keys, arguments, replicas=replicas)
+            except _TooFewReplicas as error:
+                if not is_logged:
+                    log.warning("paused", service="redis", reason=str(error))
+                is_logged, self.short_of_replicas = True, (str(error), time.monotonic())
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def _primary_of(self, key: str) -> contextlib.AbstractAsyncContextManager[Redis]:
-        if not isinstance(self._client, RedisCluster):
-            return contextlib.nullcontext(self._client)
-        node: Any = self._client.get_node_from_key(key)
-        options = node.connection_kwargs
-        return Redis.from_pool(
-            BlockingConnectionPool(connection_class=node.connection_class, **options)
+    async def _replicated_in_cluster(
+        self,
+        cluster: RedisCluster,
+        script: Script,
+        keys: Sequence[str],
+        arguments: Sequence[Argument],
+        fewest: int,
+    ) -> Any:
+        # This also follows the slot to its present node.
+        reply = await self.run(script, keys, arguments)
+        if not (fewest or cluster.get_node_from_key(keys[0], replica=True)):
+            return reply
+        node: Any = cluster.get_node_from_key(keys[0])
+        pool = BlockingConnectionPool(
+            connection_class=node.connection_class, **node.connection_kwargs
         )
+        source = (script.if_evicting if self.evicts else script).source
+        try:
+            async with Redis.from_pool(pool) as primary:
+                wanted = fewest or min((await primary.info("replication"))["connected_slaves"], 1)
+                # WAIT covers only what was written on its own connection.
+                pipeline = primary.pipeline(transaction=False)
+                pipeline.eval(source, len(keys), *keys, *arguments)
+                pipeline.execute_command("WAIT", wanted, WAIT_MS)
+                reply, confirmed = await pipeline.execute()
+        except FAULTS as error:
+            raise _TooFewReplicas(describe(error)) from None
+        if confirmed < wanted:
+            raise _too_few(confirmed, wanted)
+        return reply
 
     def _start_sender(self) -> None:
         if not self._sender_starting and len(self._senders) < _MAX_BATCHES_IN_FLIGHT:
@@ -147,6 +190,7 @@ class Batcher:
         try:
             replies = await self._exchange(batch)
         except Exception as error:
+            self.disruptions += 1
             replies = [error] * len(batch)
         # Batches often return together. Taking turns lets one batch's tasks send their next step
         # while the other's still compute, so that Redis and the worker are busy at the same time.
@@ -164,7 +208,7 @@ class Batcher:
             elif isinstance(reply, NoScriptError):
                 call.known_to_redis = False
                 self._waiting.append(call)
-            elif _is_outage(reply) and self._patient:
+            elif _is_outage(reply) and self.patient:
                 fault = reply
                 self._waiting.append(call)
             elif not call.reply.done():
@@ -188,14 +232,39 @@ class Batcher:
             for call in batch:
                 pipeline.execute_command(*call.command)
             return await pipeline.execute(raise_on_error=False)
+        gives_up_at = time.monotonic() + _SWITCH_SECONDS
+        while True:
+            try:
+                return await self._exchange_with_primary(batch)
+            except Switching:
+                self.disruptions += 1
+                if time.monotonic() > gives_up_at:
+                    raise
+                await asyncio.sleep(_RETRY_SECONDS / 5)
+
+    async def _exchange_with_primary(self, batch: list[_Call]) -> list[Any]:
         # Going round redis-py's pipeline saves a tenth of a worker's time.
-        pool: Any = self._client.connection_pool
+        pool: Any = cast(Redis, self._client).connection_pool
         connection = await pool.get_connection()
         try:
-            packed = [hiredis.pack_command(call.command) for call in batch]
-            await connection.send_packed_command(b"".join(packed))
+            needed, confirmed = max(call.replicas for call in batch), 0
             async with asyncio.timeout(_REPLY_SECONDS):
-                return await _read_replies(connection, len(batch))
+                wanted = await self._replicas.in_step(connection)
+                wanted = wanted if self._waits_for_all else min(wanted, needed)
+                commands = [call.command for call in batch]
+                commands += [("WAIT", wanted, WAIT_MS)] if wanted else []
+                await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
+                replies = await _read_replies(connection, len(commands))
+                if wanted:
+                    confirmed = await self._replicas.confirmed(connection, wanted, replies.pop())
+            if confirmed < needed:
+                return [
+                    _too_few(confirmed, call.replicas)
+                    if call.replicas > confirmed and not isinstance(reply, Exception)
+                    else reply
+                    for call, reply in zip(batch, replies, strict=True)
+                ]
+            return replies
         except BaseException:
             await connection.disconnect(nowait=True)  # Unread replies must not reach a later batch.
             raise
@@ -208,6 +277,12 @@ class Batcher:
             sender.cancel()
         await asyncio.gather(*self._senders, return_exceptions=True)
         await self._client.aclose()
+
+
+def _too_few(confirmed: int, wanted: int) -> _TooFewReplicas:
+    return _TooFewReplicas(
+        f"Writes wait, because {confirmed} of {wanted} replicas confirmed. Bring a replica back."
+    )
 
 
 async def _read_replies(connection: AbstractConnection, count: int) -> list[Any]:

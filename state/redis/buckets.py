@@ -9,23 +9,20 @@ from stepline.schemas.wire import task_ids
 from .batching import Argument, Batcher, Late, Script
 
 _HELPERS = {
-    "claim": ("intact", "witnessed", "markers", "creation"),
-    "restore": ("markers", "creation"),
-    "close": ("intact", "witnessed", "markers", "costs"),
-    "read": ("markers",),
-    "mark": ("markers",),
+    "claim": ("intact", "witnessed", "keeping", "markers", "creation"),
+    "restore": ("keeping", "markers", "creation"),
+    "close": ("intact", "witnessed", "keeping", "markers", "costs"),
+    "read": ("keeping", "markers"),
+    "mark": ("keeping", "markers"),
     "attest": ("intact", "witnessed"),
     "verify": ("intact",),
     "add_costs": ("costs",),
 }
-# Leases must be renewed while Redis is full, or every task would change hands afterwards.
-_EVEN_WHEN_FULL = ("sweep", "attest", "verify", "read", "locate", "count")
 
 
 @cache
 def _script(name: str) -> Script:
-    flags = "allow-oom" if name in _EVEN_WHEN_FULL else ""
-    return Script.of("prelude", *_HELPERS.get(name, ()), name, flags=flags)
+    return Script.of("now", "prelude", *_HELPERS.get(name, ()), name)
 
 
 class Buckets:

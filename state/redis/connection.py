@@ -6,13 +6,15 @@ from urllib.parse import urlsplit
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException, RedisError
+from redis.exceptions import RedisClusterException, RedisError, ResponseError
 
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import describe
 from stepline.schemas.support.secrets import redact
+
+from .sentinels import Sentinels
 
 Client = Redis | RedisCluster
 # RedisClusterException is not a RedisError.
@@ -57,28 +59,44 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> SentinelConnectionP
     uses_tls = shared.pop("connection_class", None) is not None
     own_login = {n: shared.pop(f"sentinel_{n}", None) for n in ("username", "password")}
     addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
-    sentinels: Any = Sentinel(
+    sentinels: Any = Sentinels(
         [(address.hostname or "", address.port or 26379) for address in addresses],
         sentinel_kwargs=shared | own_login | {"ssl": uses_tls, "socket_timeout": 1},
     )
     return SentinelConnectionPool(name, sentinels, ssl=uses_tls, **shared)  # type: ignore[no-untyped-call]
 
 
+async def info(client: Client, *sections: str) -> list[dict[str, Any]]:
+    """Of each primary."""
+    if not isinstance(client, RedisCluster):
+        return [await client.info(*sections)]
+    return [await client.info(*sections, target_nodes=node) for node in client.get_primaries()]
+
+
 async def durability_risks(client: Client) -> list[str]:
-    try:
-        config = {}
-        for name in ("appendonly", "appendfsync", "maxmemory-policy"):
-            config.update(await client.config_get(name))
-    except RedisError:
-        return [
-            "Redis does not allow CONFIG GET, so its durability is unknown. Make sure that it "
-            "has appendonly yes, appendfsync always and maxmemory-policy noeviction."
-        ]
-    risks = []
-    if config.get("appendonly") != "yes":
+    # Managed services forbid CONFIG, but not INFO.
+    nodes, risks = await info(client, "persistence", "memory"), []
+    if not all(node.get("aof_enabled") for node in nodes):
         risks.append("A restart of Redis would lose journals. Set appendonly yes.")
-    elif config.get("appendfsync") != "always":
-        risks.append("A crash of Redis's host would lose recent steps. Set appendfsync always.")
-    if config.get("maxmemory-policy") != "noeviction":
-        risks.append("Redis may evict journals when it is full. Set maxmemory-policy noeviction.")
+    else:
+        try:
+            if (await client.config_get("appendfsync")).get("appendfsync") != "always":
+                risks.append(
+                    "A crash of Redis's host would lose recent steps. Set appendfsync always."
+                )
+        except ResponseError:
+            risks.append(
+                "Redis does not allow CONFIG GET. Make sure that it has appendfsync always."
+            )
+    for policy in sorted({node.get("maxmemory_policy", "noeviction") for node in nodes}):
+        if policy.startswith("allkeys"):
+            risks.append(
+                f"Redis has the policy {policy}, so it may evict any key. If it does, writes pause "
+                "until you rebuild it. Set maxmemory-policy noeviction."
+            )
+        elif policy != "noeviction":
+            risks.append(
+                f"Redis has the policy {policy}. Writes are safe, but when it is full it may evict "
+                "the counts of quotas, budgets and costs. Set maxmemory-policy noeviction."
+            )
     return risks

@@ -1,12 +1,14 @@
 """What operators and an agent's workers tell each other: pauses, heartbeats and replays."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from stepline.schemas.support import clock, exact_json
 
 from .batching import Argument, Batcher, Script, pairs
+from .bells import Bells
 
 Json = dict[str, Any]
 _ALIVE_MS = 10_000
@@ -15,8 +17,9 @@ _ITEMS_AT_ONCE = 1000
 
 
 class Control:
-    def __init__(self, batcher: Batcher, namespace: str, agent_id: str) -> None:
+    def __init__(self, batcher: Batcher, bells: Bells, namespace: str, agent_id: str) -> None:
         self._batcher = batcher
+        self.ring = partial(bells.ring, agent_id)
         self._prefix = f"stepline:{{{namespace}:{agent_id}:control}}:"
 
     def _do(self, name: str, key: str, *arguments: Argument) -> Any:
@@ -34,11 +37,24 @@ class Control:
             await self._do("HSET", key, *fields)
 
     async def flags(self) -> Json:
-        """`paused`, and by partition how far it was `read` and what a replay has `covered`."""
+        """`paused`, and by partition what was `read`, is `covered` by a replay, or is to `skip`."""
         return await self._hash("flags")
 
-    async def set_flags(self, values: Json) -> None:
+    async def set_flags(self, values: Json, *, ring: bool = True) -> None:
         await self._set("flags", values)
+        if ring:
+            await self.ring()
+
+    async def add_order(self, order: bytes) -> None:
+        await self._do("SADD", "orders", order)
+        await self.ring()
+
+    async def orders(self) -> list[bytes]:
+        """The pauses and cancellations that have not been copied to Kafka yet."""
+        return list(await self._do("SRANDMEMBER", "orders", _ITEMS_AT_ONCE))
+
+    async def remove_orders(self, orders: list[bytes]) -> None:
+        await self._do("SREM", "orders", *orders)
 
     async def report_status(self, worker: str, status: Json | None) -> None:
         if status is None:
@@ -70,6 +86,7 @@ class Control:
         await self._do("PEXPIRE", f"replay:{replay_id}", _REPLAY_KEPT_MS)
         await self._do("ZADD", "replays", clock.now_ms(), replay_id)
         await self._do("RPUSH", f"pending:{terms.get('for_version', '')}", replay_id)
+        await self.ring()
 
     async def replay(self, replay_id: str) -> Json | None:
         return await self._hash(f"replay:{replay_id}") or None

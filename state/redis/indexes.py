@@ -10,13 +10,14 @@ from .batching import pairs
 from .buckets import Buckets
 
 _COUNTED = (
-    *("unfinished", "running", "ready", "asking"),
+    *("unfinished", "running", "ready", "asking", "in_outage"),
     *("last_minute", "finished", "failed", "insufficient_information"),
 )
+_TRIMMED_PER_BUCKET = 5
 
 
 class Indexes:
-    """The indexes by time are `open`, `due`, `asking`, `done`, and `done:STATUS` but completed."""
+    """By time: `open`, `due`, `asking`, `outage`, `done`, and `done:STATUS` but completed."""
 
     def __init__(self, buckets: Buckets, agent_id: str) -> None:
         self._buckets = buckets
@@ -100,6 +101,13 @@ class Indexes:
         found = dict(zip(_COUNTED, map(sum, columns), strict=True))
         found["waiting"] = found["unfinished"] - found["running"] - found["ready"]
         return found | {"oldest_unfinished_seconds": max(ages) // 1000}
+
+    async def trim(self) -> int:
+        """Drop some of the oldest finished journals. Returns how many."""
+        return sum(await self._buckets.on_all("trim", self._agent_id, _TRIMMED_PER_BUCKET))
+
+    async def unfinished_bytes(self) -> int:
+        return sum(await self._buckets.on_all("weigh", self._agent_id))
 
     async def costs(self, day: int) -> list[tuple[list[str | None], list[int]]]:
         """The rows of a day since the epoch, as labels and numbers. Labels may repeat."""

@@ -79,11 +79,13 @@ class LossDetector:
 
     async def is_intact(self, watermarks: Iterable[str] = ()) -> bool:
         """Check this worker's own counts, and those that any worker has committed."""
-        claims = [(bucket, self._worker, *known) for bucket, known in self.known.items()]
         found = filter(None, map(_WATERMARK.fullmatch, watermarks))
         latest = dict(sorted((match[1], (int(match[2]), int(match[3]))) for match in found))
-        claims += [(bucket, who, *known) for who, known in latest.items() for bucket in self.known]
-        checks = (self._buckets.run("verify", self._agent_id, *claim) for claim in claims)
+        others = [part for who, known in latest.items() for part in (who, *known)]
+        checks = (
+            self._buckets.run("verify", self._agent_id, bucket, self._worker, *known, *others)
+            for bucket, known in self.known.items()
+        )
         return None not in await asyncio.gather(*checks)
 
     async def begin_recovery(self) -> None:

@@ -31,7 +31,7 @@ class Meters:
         self, script: str, downstream: str, *arguments: Argument
     ) -> asyncio.Future[Any]:
         prefix = f"stepline:{{{self._namespace}:quota:{downstream}}}:"
-        return self._batcher.run(Script.of("windows", script), (prefix,), arguments)
+        return self._batcher.run(Script.of("now", "windows", script), (prefix,), arguments)
 
     async def admit(
         self, downstream: str, call: str, windows: Sequence[Window], user: str = ""

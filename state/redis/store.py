@@ -1,18 +1,21 @@
 """The store on Redis. The rules are in the Lua scripts; this file only passes values."""
 
 import dataclasses
+import math
 from collections.abc import Awaitable, Sequence
 from functools import lru_cache
 from typing import Any, Self
 
-from stepline.schemas.errors import OwnershipLost
-from stepline.schemas.support import clock, exact_json
+from stepline.schemas.errors import OwnershipLost, SteplineError
+from stepline.schemas.support import clock, describe, exact_json
 from stepline.schemas.wire import task_ids
 from stepline.state import store
 
 from . import connection
 from .batching import Argument, Batcher, Script, pairs
+from .bells import Bells
 from .buckets import Buckets
+from .capacity import GUARDED_NAMES, Capacity
 from .control import Control
 from .drift import Drift
 from .indexes import Indexes
@@ -46,6 +49,11 @@ class Sweep:
     now: int
     due: list[str]  # Those that have been due longest come first.
     held: list[store.Claim]
+    # When the next timer goes off, and when the first lease ends, if there is one.
+    next_due: float = math.inf
+    lease_ends: float = math.inf
+    has_lease: bool = False
+    parked_for_services: int = 0
 
 
 class RedisStore:
@@ -57,15 +65,48 @@ class RedisStore:
         self._agents_key = f"stepline:{{{namespace}}}:agents"
         self._batcher = Batcher(client, patient=patient)
         self._buckets = Buckets(self._batcher, namespace)
-        self._append, self._keys_to_append = Script.of("append"), lru_cache(4096)(self._task_keys)
+        self._append = Script.of("now", "keeping", "append")
+        self._keys_to_append = lru_cache(4096)(self._task_keys)
         self._on_task = self._buckets.on_task
         self._detectors: dict[str, LossDetector] = {}
         self.meters = Meters(self._batcher, namespace)
         self.drift = Drift(self._batcher, client, namespace)
+        self.bells = Bells(self._batcher, namespace)
+        self.capacity = Capacity(self._batcher, client, namespace)
+        self.check_guards = self.capacity.check_guards
 
     @classmethod
     async def open(cls, url: str, namespace: str, *, patient: bool = False) -> Self:
-        return cls(await connection.connect(url), namespace, patient=patient)
+        opened = cls(await connection.connect(url), namespace, patient=False)
+        try:
+            await opened._check_scripts()
+            await opened.bells.read()
+            await opened.capacity.measure()
+        except BaseException as error:
+            await opened.aclose()
+            if isinstance(error, connection.FAULTS):
+                raise SteplineError(f"Cannot use Redis: {describe(error)}") from None
+            raise
+        opened._batcher.patient = patient
+        return opened
+
+    async def _check_scripts(self) -> None:
+        try:
+            await self._batcher.run(Script.of("now", "undeclared"), (self._agents_key,), ())
+        except (SteplineError, *connection.FAULTS) as error:
+            raise SteplineError(
+                f"Redis does not run our scripts ({error}). It must be version 7 or newer, give "
+                "this user the rights that the manual lists, and let a script use keys of its slot "
+                "that it has not declared."
+            ) from None
+
+    @property
+    def disruptions(self) -> int:
+        return self._batcher.disruptions
+
+    @property
+    def short_of_replicas(self) -> tuple[str, float]:
+        return self._batcher.short_of_replicas
 
     async def aclose(self) -> None:
         await self._batcher.aclose()
@@ -74,7 +115,7 @@ class RedisStore:
         return Indexes(self._buckets, agent_id)
 
     def control(self, agent_id: str) -> Control:
-        return Control(self._batcher, self._namespace, agent_id)
+        return Control(self._batcher, self.bells, self._namespace, agent_id)
 
     def loss_detector(self, agent_id: str, worker: str) -> LossDetector:
         """The one against which the agent's claims through this store are checked."""
@@ -92,9 +133,13 @@ class RedisStore:
         return await connection.durability_risks(self._client)
 
     def _send(
-        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], replicas: int = 0
+        self,
+        script: Script,
+        keys: Sequence[str],
+        arguments: Sequence[Argument],
+        replicas: int | None,
     ) -> Any:
-        if replicas:
+        if replicas is not None:
             return self._batcher.run_replicated(script, keys, arguments, replicas)
         return self._batcher.run(script, keys, arguments)
 
@@ -138,8 +183,11 @@ class RedisStore:
         return f"{self._buckets.prefix(agent_id, task_ids.bucket_of(gate))}m:{gate}"
 
     async def recall(self, agent_id: str, key: bytes) -> bytes | None:
-        value: bytes | None = await self._batcher.command(
-            "HGET", self._memory_key(agent_id, key), "value"
+        return await self._get(self._memory_key(agent_id, key), "value")
+
+    async def _get(self, key: str, *field: str) -> bytes | None:
+        value: bytes | None = await self._batcher.run(
+            Script.of("now", "keeping", "get"), (key,), field
         )
         return value
 
@@ -151,10 +199,11 @@ class RedisStore:
 
     async def release(self, claim: store.Claim, wake: store.Wake) -> str | None:
         after = "" if wake.after_ms is None else wake.after_ms
-        arguments = (after, wake.reason, wake.signals_seen, int(wake.hold_key))
+        arguments = (after, wake.reason, wake.signals_seen, int(wake.hold_key), wake.trouble.value)
         successor = await self._on_task(
             "release", claim.task_id, claim.token, claim.worker, *arguments
         )
+        self.bells.ring(task_ids.split(claim.task_id)[0])
         return _sibling(claim.task_id, successor) if successor else None
 
     async def close(self, claim: store.Claim, ending: store.Ending) -> str | None:
@@ -162,6 +211,8 @@ class RedisStore:
         _, successor = await self._checked(
             "close", claim, claim.token, claim.worker, *arguments, ending.archive, *ending.costs
         )
+        if successor:  # This worker may have no slot for it.
+            self.bells.ring(task_ids.split(claim.task_id)[0])
         return _sibling(claim.task_id, successor) if successor else None
 
     async def add_costs(self, task_id: str, costs: Sequence[bytes]) -> None:
@@ -176,7 +227,12 @@ class RedisStore:
         )
         found = Sweep(min(reply[0] for reply in replies), [], [])
         due_times: dict[str, int] = {}
-        for bucket, (_, due, held) in zip(task_ids.BUCKETS, replies, strict=True):
+        for bucket, reply in zip(task_ids.BUCKETS, replies, strict=True):
+            _, due, held, next_due, lease_ends, has_lease, parked = reply
+            found.next_due = min(found.next_due, float(next_due or math.inf))
+            found.lease_ends = min(found.lease_ends, float(lease_ends or math.inf))
+            found.has_lease |= bool(has_lease)
+            found.parked_for_services += parked
             due_times |= {f"{agent_id}-{bucket}-{name}": int(at) for name, at in pairs(due).items()}
             found.held += [
                 store.Claim(f"{agent_id}-{bucket}-{local_id}", worker, token.decode(), lease_ms)
@@ -187,6 +243,7 @@ class RedisStore:
 
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:
         first: bytes | None = await self._on_task("signal", task_id, name, payload)
+        await self.bells.ring(task_ids.split(task_id)[0])
         return first
 
     async def restore(
@@ -208,7 +265,10 @@ class RedisStore:
             int(overrule),
             *_described(new),
         ]
-        return bool(await self._on_task("restore", task_id, *arguments, *entries))
+        is_queued = await self._on_task("restore", task_id, *arguments, *entries)
+        if not overrule:  # A rebuild rings at its end.
+            await self.bells.ring(task_ids.split(task_id)[0])
+        return bool(is_queued)
 
     async def restore_ending(
         self,
@@ -227,7 +287,9 @@ class RedisStore:
         # A version is the time of its write.
         left_ms = memory.version + memory.keep_ms - clock.now_ms()
         keys, arguments = (self._memory_key(agent_id, memory.key),), (memory.version, memory.value)
-        await self._send(Script.of("restore_memory"), keys, (*arguments, left_ms))
+        await self._batcher.run(
+            Script.of("now", "keeping", "restore_memory"), keys, (*arguments, left_ms)
+        )
 
     async def read(self, task_id: str, *, last_entry: int = -1) -> store.StoredTask | None:
         reply = await self._on_task("read", task_id, last_entry)
@@ -253,15 +315,21 @@ class RedisStore:
         return f"stepline:{{{self._namespace}:{name}}}:shared"
 
     async def get(self, name: str) -> bytes | None:
-        value: bytes | None = await self._batcher.command("GET", self._shared_key(name))
-        return value
+        return await self._get(self._shared_key(name))
 
     async def swap(
-        self, name: str, old: bytes | None, new: bytes | None, keep_ms: int = 0, replicas: int = 0
+        self,
+        name: str,
+        old: bytes | None,
+        new: bytes | None,
+        keep_ms: int = 0,
+        replicas: int | None = None,
     ) -> bytes | None:
-        arguments = (old or b"", new or b"", keep_ms)
+        arguments = (old or b"", new or b"", keep_ms, int(name.startswith(GUARDED_NAMES)))
         keys = (self._shared_key(name),)
-        return await self._send(Script.of("swap"), keys, arguments, replicas) or None
+        return (
+            await self._send(Script.of("now", "keeping", "swap"), keys, arguments, replicas) or None
+        )
 
     async def register_agent(self, agent_id: str, facts: dict[str, Any]) -> None:
         """What commands need to know of an agent when they are given no app."""

@@ -22,10 +22,11 @@ from .idleness import Idleness
 from .loop_hooks import watcher
 from .operations import current_operation
 from .replay import Replay
-from .waiting import Wait, Waiting
+from .waiting import Slots, Wait, Waiting
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Entry)
+_ONE_SLOT = Slots(1)
 
 
 class Run:
@@ -50,6 +51,9 @@ class Run:
         self.as_format_1 = False
         # The first step that had no result.
         self.first_new_step: str | None = None
+        # A service may be down for one tenant alone. Without tenants, each user counts as one.
+        self.tenant = ""
+        self.slots = _ONE_SLOT
 
     @property
     def is_inside_step(self) -> bool:

@@ -23,10 +23,10 @@ async def test_a_pause_holds_for_a_run_that_waits_behind_a_suspect():
     quarantine, suspect, waiting = Quarantine(), a_run(), a_run()
 
     async def enter():
-        async with quarantine.enter(waiting, alone=False):
+        async with quarantine.enter(waiting, 0, 0):
             return waiting.activity.handing_over
 
-    async with quarantine.enter(suspect, alone=True):
+    async with quarantine.enter(suspect, 3, 1):
         entering = asyncio.create_task(enter())
         await asyncio.sleep(0)
         assert not entering.done()

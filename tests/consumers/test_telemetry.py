@@ -119,12 +119,11 @@ async def test_metrics_and_a_provider_outage_that_fails_no_probe(stage, world):
     async def paused():
         return (found := await scrape(stage, url))["stepline_paused", "a", "service"] and found
 
-    await until(paused)
-    # That scrape may have counted the tasks before the pause began.
-    found = await paused()
+    await stage.lag_is_zero()
+    found = await until(paused)
     expected = {
-        ("stepline_lag", "a"): 1,
-        ("stepline_tasks", "a", "running"): 1,
+        ("stepline_lag", "a"): 0,
+        ("stepline_tasks", "a", "in_outage"): 1,
         ("stepline_outcomes_total", "a", "insufficient_information"): 1,
         ("stepline_contract_failures_total", "a", "crm"): 1,
         ("stepline_step_seconds_count", "a", "model", "openai:test"): 2,

@@ -207,3 +207,38 @@ async def test_an_event_that_kills_its_worker_is_dead_lettered_and_its_neighbour
         '{"id": 2, "poison": true}',
     )
     assert len(workers) == 5
+
+
+@pytest.mark.long
+async def test_healthy_tasks_that_saw_two_crashes_run_side_by_side(stage, world):
+    world.routes["slow"] = lambda _: world.held({})
+    tools = {"slow": read_tool(world, "slow", timeout_seconds=100)}
+    definition = app(tools, handler=OBEY, event_id="/id", filter="has(event.do)")
+    other = {"handler": "tests.support.handlers:echo", "filter": "!has(event.do)"}
+    definition["agents"]["b"] = definition["agents"]["a"] | other
+    await stage.publish(*({"id": n, "do": [["slow", {"n": n}]]} for n in range(40)))
+    for lives in (1, 2, 3):
+        worker = await stage.spawn(definition)
+        await until(lambda lives=lives: len(world.received) == 40 * lives)
+        if lives < 3:
+            worker.stop(0)
+    await stage.publish({"id": "other"})
+    await stage.outcomes(1, agent="b")
+    world.released.set()
+    assert {outcome["status"] for outcome in (await stage.outcomes(40)).values()} == {"completed"}
+
+
+@pytest.mark.long
+async def test_a_task_that_kills_its_worker_only_after_a_while_is_found_too(stage):
+    definition = app(handler="tests.support.handlers:kills_later", event_id="/id")
+    definition["worker"] = {"session_timeout_seconds": 1.5}
+    await stage.publish(*({"id": n, "poison": n == 1} for n in range(3)))
+    file, workers = stage.app_file(definition), []
+
+    async def restart_until_done():
+        if not workers or workers[-1].process.poll() is not None:
+            workers.append(stage.command("run", file))
+        return len(outcomes := await stage.outcomes()) == 3 and outcomes
+
+    causes = {name: o["cause"] for name, o in (await until(restart_until_done, 120)).items()}
+    assert causes == {"0": None, "1": "kills_worker", "2": None}

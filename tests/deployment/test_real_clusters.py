@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import signal
 import time
 from collections import Counter
 
@@ -9,10 +10,11 @@ from redis.asyncio import Redis
 
 from stepline.operators.local import programs
 from stepline.operators.local.processes import Child, free_ports
-from stepline.operators.local.servers import KafkaServer, RedisServer
+from stepline.operators.local.servers import RedisServer
 from stepline.producers.kafka import topics
 from tests.deployment.conftest import PASSWORD, REDIS_RIGHTS
 from tests.support.apps import app, read_tool, write_tool
+from tests.support.servers import three_brokers
 from tests.support.stage import ROOT
 from tests.support.waiting import until
 
@@ -141,12 +143,14 @@ def watched(tmp_path):
         )
         stack.callback(sentinel.stop, 0)
         sentinel.wait_until(lambda: sentinel.log.read_text().count("+slave") == 2)
-        yield primary, f"redis+sentinel://127.0.0.1:1,127.0.0.1:{port}/main"
+        yield servers, port
 
 
 async def test_work_follows_a_failover_by_sentinel(addresses, watched, world, new_stage):
-    primary, url = watched
-    stage = await new_stage(addresses | {"STEPLINE_REDIS": url})
+    (primary, *_), port = watched
+    stage = await new_stage(
+        addresses | {"STEPLINE_REDIS": f"redis+sentinel://127.0.0.1:1,127.0.0.1:{port}/main"}
+    )
     await send(stage, range(20))
     await stage.run(desk(world, wait_for_replicas=1))
     await stage.lag_is_zero()
@@ -158,23 +162,43 @@ async def test_work_follows_a_failover_by_sentinel(addresses, watched, world, ne
     await each_was_done_once(stage, world, 40)
 
 
+async def test_a_planned_failover_under_load_loses_nothing(addresses, watched, world, new_stage):
+    port = watched[1]
+    stage = await new_stage(
+        addresses | {"STEPLINE_REDIS": f"redis+sentinel://127.0.0.1:{port}/main"}
+    )
+    await stage.create_topic(partitions=4)
+    workers = [await stage.spawn(desk(world)) for _ in range(2)]
+    await send(stage, range(600))
+    await until(lambda: len(world.received) > 100)
+    async with Redis(port=port) as sentinel:
+        await sentinel.execute_command("SENTINEL", "FAILOVER", "main")
+    await each_was_done_once(stage, world, 600)
+    assert (len(world.at("crm")), await stage.records("approvals")) == (600, [])
+    assert "Redis is empty" not in "".join(worker.log.read_text() for worker in workers)
+    assert len(await stage.client.tasks(limit=1000)) == 600  # On the new primary.
+
+
+async def test_by_default_a_write_waits_for_a_replica_that_has_just_gone(
+    addresses, watched, world, new_stage
+):
+    (primary, *replicas), _ = watched
+    stage = await new_stage(addresses | {"STEPLINE_REDIS": primary.url})
+    await stage.spawn(desk(world))
+    await send(stage, [0])
+    await stage.outcome()
+    for replica in replicas:
+        replica.child.process.send_signal(signal.SIGSTOP)
+    await send(stage, [1])
+    await stage.held_up("0 of 1 replicas")
+    assert (len(world.at("crm")), len(world.at("mail"))) == (2, 1)
+    replicas[0].child.process.send_signal(signal.SIGCONT)
+    await each_was_done_once(stage, world, 2)
+
+
 @pytest.fixture
 async def brokers(tmp_path):
-    servers = {number: KafkaServer(tmp_path / f"broker{number}") for number in (1, 2, 3)}
-    controllers = dict(zip(servers, free_ports(3), strict=True))
-    for number, server in servers.items():
-        server.overrides = {
-            "node.id": number,
-            "controller.quorum.voters": ",".join(
-                f"{n}@127.0.0.1:{port}" for n, port in controllers.items()
-            ),
-            "listeners": f"PLAINTEXT://{server.address},CONTROLLER://127.0.0.1:{controllers[number]}",
-            "default.replication.factor": 3,
-            "offsets.topic.replication.factor": 3,
-            "min.insync.replicas": 2,
-            "broker.session.timeout.ms": 4000,
-            "broker.heartbeat.interval.ms": 500,
-        }
+    servers = three_brokers(tmp_path)
     try:
         await asyncio.gather(*(asyncio.to_thread(server.start) for server in servers.values()))
         yield servers

@@ -7,6 +7,23 @@ from collections import defaultdict
 
 KINDS = ("lost", "not_completed", "doubled", "unapproved", "repeated", "disordered", "two_outcomes")
 
+# From when an event is free to run, not counting the time for which its own services are down.
+PROGRESS_SECONDS = 60
+
+
+def late(events, ended_at, now, server_faults):
+    """Each event has `free_at`: when it was published, or its service came back, if later."""
+    found, key_free_at = [], {}
+    for event in events:
+        began, ended = (
+            max(event["free_at"], key_free_at.get(event["key"], 0)),
+            ended_at.get(event["id"], now),
+        )
+        excused = sum(max(min(stop, ended) - max(start, began), 0) for start, stop in server_faults)
+        found.append((ended - began - excused, event["id"]))
+        key_free_at[event["key"]] = ended
+    return [name for seconds, name in found if seconds > PROGRESS_SECONDS], max(found)[0]
+
 
 def violations(events, ledger, deliveries):
     """`deliveries` are the outcome topic's values, in each partition's order."""

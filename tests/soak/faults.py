@@ -1,174 +1,194 @@
-"""The soak's servers and workers, and what is done to them."""
+"""What is done to the soak's workers, servers and services."""
 
 import asyncio
 import contextlib
-import itertools
+import os
+import re
 import signal
-import sys
 
 from redis.asyncio import Redis
+from redis.exceptions import ResponseError
 
-from stepline.operators.local.processes import Child, free_ports
-from stepline.operators.local.servers import KafkaServer, RedisServer
-from tests.support.servers import QUICK_RETURN
-from tests.support.stage import ROOT
+from stepline import SteplineError
+from stepline.producers.kafka.sender import Outgoing, Sender
+from tests.soak.cluster import ask
 from tests.support.waiting import until
 
-WEIGHTS = {
-    "kill_worker": 8,
-    "freeze_worker": 4,
-    "add_or_drain_worker": 5,
-    "restart_kafka": 1,
+OF_WORKERS = {"kill_worker": 16, "kill_workers_twice": 2, "freeze_worker": 8}
+OF_WORKERS |= {"add_or_drain_worker": 10, "skew_a_clock": 3}
+# While one of these strikes, no event's own services are healthy.
+OF_SERVERS = {
+    "restart_a_broker": 2,
+    "damage_a_batch": 1,
     "restart_redis": 2,
-    "fail_redis_over": 1,
-    "fill_redis": 2,
-    "cut_redis_connections": 4,
-    "lose_redis_replies": 4,
-    "lose_tool_replies": 4,
-    "take_model_down": 3,
+    "switch_redis_over": 2,
+    "kill_redis_primary": 1,
+    "empty_redis": 1,
+    "fill_redis": 3,
+    "evict_from_redis": 2,
+    "cut_redis_connections": 8,
+    "lose_redis_replies": 8,
+    "lose_tool_replies": 8,
+    "take_first_model_down": 3,
+    "take_both_models_down": 3,
 }
+# Each hits more events than there are slots, and lasts until the events behind those have ended.
+OF_SOME_EVENTS = {"tool_is_down": 1, "tool_hangs": 1, "tenant_is_down": 1, "events_are_bad": 1}
+WEIGHTS = OF_WORKERS | OF_SERVERS | OF_SOME_EVENTS
 
 
-class Relay:
-    """Stands between the workers and whichever Redis is the primary."""
-
-    def __init__(self, target):
-        self.target = target
-        self.swallows_replies = False
-        self._open = set()
-
-    async def serve(self, reader, writer):
-        self._open.add(writer)
-        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.target)
-            await asyncio.gather(
-                self._copy(reader, far_writer, False), self._copy(far_reader, writer, True)
-            )
-        self._open.discard(writer)
-
-    async def _copy(self, reader, writer, is_reply):
-        with contextlib.suppress(OSError, RuntimeError), contextlib.closing(writer):
-            while (data := await reader.read(65536)) and not (is_reply and self.swallows_replies):
-                writer.write(data)
-
-    def cut(self):
-        for writer in list(self._open):
-            writer.transport.abort()
-
-
-class Cluster:
-    def __init__(self, folder, dice, services, environment):
-        self._folder, self._dice, self._services = folder, dice, services
-        self._numbers = itertools.count()
-        self.kafka = KafkaServer(folder / "kafka")
-        self.kafka.overrides |= QUICK_RETURN
-        quick = ["--repl-diskless-sync-delay", "0"]
-        self.primary, self.replica = (
-            RedisServer(folder / n, options=quick) for n in ("one", "two")
-        )
-        self._relay, (self._port,) = Relay(self.primary.port), free_ports(1)
-        self.environment = environment | {
-            "STEPLINE_KAFKA": self.kafka.address,
-            "STEPLINE_REDIS": f"redis://127.0.0.1:{self._port}",
-            "STEPLINE_NAMESPACE": "",
-            "STEPLINE_LOG_LEVEL": "warning",
-            "PYTHONPATH": str(ROOT),
-        }
-        self.workers = []
-
-    @contextlib.asynccontextmanager
-    async def running(self):
-        servers = (self.kafka, self.primary, self.replica)
-        listener = await asyncio.start_server(self._relay.serve, "127.0.0.1", self._port)
-        try:
-            await asyncio.gather(*(asyncio.to_thread(server.start) for server in servers))
-            await self._replicate()
-            yield self
-        finally:
-            listener.close()
-            self._relay.cut()
-            for child in (*self.workers, *(s.child for s in servers if hasattr(s, "child"))):
-                child.stop(0)
-
-    async def _ask(self, server, *command):
-        async with Redis.from_url(server.url) as client:
-            return await client.execute_command(*command)
-
-    async def _replicate(self):
-        await self._ask(self.replica, "REPLICAOF", "127.0.0.1", self.primary.port)
-
-        async def is_in_step():
-            return "'master_link_status': 'up'" in str(await self._ask(self.replica, "INFO"))
-
-        await until(is_in_step)
-
-    def start(self, *arguments):
-        command = [sys.executable, "-m", "tests.soak.worker", *arguments]
-        return Child(
-            "A worker", command, self._folder / f"{next(self._numbers)}.log", self.environment
-        )
-
-    def supervise(self, fewest=2):
-        """A worker that starts while a server is down exits, and is started again."""
-        for worker in [worker for worker in self.workers if worker.process.poll() is not None]:
-            worker.stop(0)
-            self.workers.remove(worker)
-        while len(self.workers) < fewest:
-            self.workers.append(self.start("run", "tests.soak.worker:app"))
+class Faults:
+    def __init__(self, cluster, services, client, dice):
+        self._cluster, self._services, self._client, self._dice = cluster, services, client, dice
 
     async def kill_worker(self):
-        self.workers.pop(0).stop(0)
+        self._cluster.workers.pop(0).stop(0)
+
+    async def kill_workers_twice(self):
+        cluster, services = self._cluster, self._services
+        services.reads_are_slow = True
+        for _ in range(2):
+            before = services.slow_reads
+            with contextlib.suppress(TimeoutError):  # No task may be left to begin.
+                await until(lambda before=before: services.slow_reads > before, 10)
+            while cluster.workers:
+                cluster.workers.pop().stop(0)
+            cluster.supervise()
+        services.reads_are_slow = False
+
+    @contextlib.contextmanager
+    def _frozen(self, *children):
+        for child in children:
+            child.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for child in children:
+                child.process.send_signal(signal.SIGCONT)
 
     async def freeze_worker(self):
-        process = self.workers[0].process
-        process.send_signal(signal.SIGSTOP)
-        await asyncio.sleep(self._dice.choice([1, 5, 6]))
-        process.send_signal(signal.SIGCONT)
+        with self._frozen(self._cluster.workers[0]):
+            await asyncio.sleep(self._dice.choice([1, 5, 6]))
 
     async def add_or_drain_worker(self):
-        if len(self.workers) > 2:
-            await asyncio.to_thread(self.workers.pop(0).stop, 20)
+        if len(self._cluster.workers) > 2:
+            await asyncio.to_thread(self._cluster.workers.pop(0).stop, 20)
         else:
-            self.supervise(3)
+            self._cluster.add_worker()
 
-    async def restart_kafka(self):
-        self.kafka.child.stop(0)
-        await asyncio.to_thread(self.kafka.start)
+    async def skew_a_clock(self):
+        await self.kill_worker()
+        self._cluster.add_worker(SOAK_SKEW=str(self._dice.choice([-600, 600])))
+
+    async def restart_a_broker(self):
+        broker = self._dice.choice(self._cluster.brokers)
+        broker.child.stop(0)
+        await asyncio.to_thread(broker.start)
+
+    async def damage_a_batch(self):
+        """It holds no event of the soak. An operator skips it, and the disks are then mended."""
+        marker, files = os.urandom(8).hex().encode(), []
+        with self._frozen(*self._cluster.workers):
+            await asyncio.sleep(2.2)  # Until no fetch of theirs is waiting for it.
+            async with contextlib.aclosing(Sender(self._cluster.kafka)) as sender:
+                sent = await sender.send(Outgoing("in", None, marker))
+            for path in self._cluster.folder.rglob(f"in-{sent.partition}/*.log"):
+                if (at := path.read_bytes().rfind(marker)) >= 0:
+                    files.append((os.open(path, os.O_WRONLY), at))
+                    os.pwrite(files[-1][0], b"!", at)
+        try:
+            with contextlib.suppress(TimeoutError):  # The checker then finds its neighbours late.
+                await self._client.skip("soak", await until(self._damaged_at), by="soak")
+                await until(self._is_skipped)
+        finally:
+            for file, at in files:
+                os.pwrite(file, marker[:1], at)
+                os.close(file)
+
+    async def _damaged_at(self):
+        with contextlib.suppress(SteplineError):
+            found = re.search(r"agents skip soak (\S+)`", str(await self._client.agents()))
+            return found and found[1]
+
+    async def _is_skipped(self):
+        return not await self._damaged_at()
 
     async def restart_redis(self):
-        self.primary.child.stop(0)
-        await asyncio.to_thread(self.primary.start)
-        await self._ask(self.replica, "REPLICAOF", "NO", "ONE")
-        await self._replicate()
+        primary, _ = await self._cluster.settled()
+        primary.child.stop(0)
+        await asyncio.to_thread(primary.start)
 
-    async def fail_redis_over(self):
-        """The replica is cut off first, so that it lacks the primary's last moments."""
-        await self._ask(self.replica, "REPLICAOF", "NO", "ONE")
-        await asyncio.sleep(0.5)
-        self.primary.child.stop(0)
-        self.primary, self.replica = self.replica, self.primary
-        self._relay.target = self.primary.port
-        await asyncio.to_thread(self.replica.start)
-        await self._replicate()
+    async def _is_primary(self, server):
+        return await self._cluster.named_primaries() == {server.port}
+
+    async def switch_redis_over(self):
+        _, replica = await self._cluster.settled()
+
+        async def is_accepted():
+            with contextlib.suppress(ResponseError):  # It may not know the replica's state yet.
+                return await ask(self._cluster.sentinel_ports[0], "SENTINEL", "FAILOVER", "main")
+
+        await until(is_accepted)
+        await until(lambda: self._is_primary(replica))
+
+    async def kill_redis_primary(self):
+        primary, replica = await self._cluster.settled()
+        primary.child.stop(0)
+        with contextlib.suppress(TimeoutError):  # The sentinels may fail to elect a leader.
+            await until(lambda: self._is_primary(replica), 30)
+        await asyncio.to_thread(primary.start)
+
+    async def empty_redis(self):
+        primary, _ = await self._cluster.settled()
+        await ask(primary.port, "FLUSHALL")
 
     async def fill_redis(self):
-        await self._ask(self.primary, "CONFIG", "SET", "maxmemory", "1")
+        primary, _ = await self._cluster.settled()
+        await ask(primary.port, "CONFIG", "SET", "maxmemory", "1")
         await asyncio.sleep(1.5)
-        await self._ask(self.primary, "CONFIG", "SET", "maxmemory", "0")
+        await ask(primary.port, "CONFIG", "SET", "maxmemory", "0")
+
+    async def evict_from_redis(self):
+        primary, _ = await self._cluster.settled()
+        async with Redis(port=primary.port) as redis:
+            await redis.config_set("maxmemory-policy", "volatile-ttl")
+
+            async def is_guarded():
+                keys = await redis.keys("*}:slices")
+                return all([await redis.ttl(key) == -1 for key in keys])
+
+            await until(is_guarded)
+            await asyncio.sleep(1.5)  # Until the slowest worker has seen the policy too.
+            await redis.config_set("maxmemory", (await redis.info())["used_memory"] + 2**21)
+            for number in range(100):
+                await redis.set(f"cache:{number}", bytes(100_000), ex=10**9)
+            self._services.struck["keys_evicted"] += (await redis.info())["evicted_keys"]
+            await redis.config_resetstat()
+            await redis.delete(*(f"cache:{number}" for number in range(100)))
+            await redis.config_set("maxmemory", 0, "maxmemory-policy", "noeviction")
 
     async def cut_redis_connections(self):
-        self._relay.cut()
-
-    async def _for_a_moment(self, owner, flag, seconds):
-        setattr(owner, flag, True)
-        await asyncio.sleep(seconds)
-        setattr(owner, flag, False)
+        for server in self._cluster.redises:
+            await ask(server.port, "CLIENT", "KILL", "TYPE", "normal")
 
     async def lose_redis_replies(self):
-        await self._for_a_moment(self._relay, "swallows_replies", 0.3)
+        """Batches have run and wait for the replica when their connections are cut."""
+        primary, replica = await self._cluster.settled()
+        with self._frozen(replica.child):
+            await asyncio.sleep(0.2)
+            await ask(primary.port, "CLIENT", "KILL", "TYPE", "normal")
+
+    async def _for_a_moment(self, flag, value, seconds):
+        before = getattr(self._services, flag)
+        setattr(self._services, flag, value)
+        await asyncio.sleep(seconds)
+        setattr(self._services, flag, before)
 
     async def lose_tool_replies(self):
-        await self._for_a_moment(self._services, "loses_replies", 0.5)
+        await self._for_a_moment("loses_replies", True, 0.5)
 
-    async def take_model_down(self):
-        await self._for_a_moment(self._services, "model_is_down", 1.5)
+    async def take_first_model_down(self):
+        await self._for_a_moment("models_down", ("model",), 1.5)
+
+    async def take_both_models_down(self):
+        await self._for_a_moment("models_down", ("model", "spare"), 1.5)

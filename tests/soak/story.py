@@ -18,10 +18,14 @@ from stepline.producers.outgoing import event_record
 from stepline.producers.serving import listening
 from stepline.state.store import UNFINISHED
 from tests.soak import checker
-from tests.soak.faults import WEIGHTS, Cluster
-from tests.soak.services import Services
+from tests.soak.cluster import Cluster
+from tests.soak.faults import OF_SERVERS, OF_SOME_EVENTS, WEIGHTS, Faults
+from tests.soak.services import Services, is_hit
+from tests.support.waiting import until
 
-_GIVE_UP_SECONDS = 40
+_GIVE_UP_SECONDS = checker.PROGRESS_SECONDS + 5
+# More than three workers have slots.
+_EVENTS_HIT = 160
 
 
 def choose_faults(count, seed):
@@ -33,136 +37,168 @@ def choose_faults(count, seed):
 
 
 async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
-    dice, (port,), started = random.Random(seed), free_ports(1), time.monotonic()
-    events = [
-        {
-            "id": f"e{n}",
-            "key": f"k{dice.randrange(tasks // 5)}",
-            "asks": dice.random() < 0.05,
-            "sleeps": dice.random() < 0.1,
-        }
-        for n in range(tasks)
-    ]
-    services, done = Services(random.Random(seed)), Counter()
+    (port,), started = free_ports(1), time.monotonic()
+    services = Services(random.Random(seed))
     environment = {"SOAK_URL": f"http://127.0.0.1:{port}", "SOAK_WITHOUT": without}
     async with contextlib.AsyncExitStack() as stack:
         await stack.enter_async_context(listening(services.routes(), "127.0.0.1", port))
-        cluster = await stack.enter_async_context(
-            Cluster(folder, dice, services, environment).running()
-        )
-        kafka = cluster.kafka.address
-        async with topics.admin_client(kafka) as admin:
+        cluster = await stack.enter_async_context(Cluster(folder, environment).running())
+        async with topics.admin_client(cluster.kafka) as admin:
             await topics.create_missing(admin, ["in"], 6)
-        client = await stack.enter_async_context(
-            Client(cluster.environment["STEPLINE_REDIS"], kafka=kafka, namespace="")
-        )
-        people = asyncio.create_task(_play_the_people(client, cluster, services, done))
-        stack.callback(people.cancel)
-        share = -(-tasks // len(faults))
+        client = Client(cluster.redis_url, kafka=cluster.kafka, namespace="")
+        story = Story(cluster, services, await stack.enter_async_context(client), seed, tasks // 5)
+        for job in (story.play_the_people(), story.read_outcomes()):
+            task = asyncio.create_task(job)
+            stack.push_async_callback(asyncio.wait, [task], timeout=5)
+            stack.callback(task.cancel)
         for number, fault in enumerate(faults):
-            cluster.supervise()
-            await _until_working(client, cluster)
-            await _publish(kafka, events[number * share : (number + 1) * share])
-            done["faults_amid_writes"] += await _until_writing(
-                services, dice.randint(1, max(share // 3, 1))
-            )
-            await getattr(cluster, fault)()
-            done[fault] += 1
-            say(f"{number + 1} of {len(faults)}: {fault}")
-        deliveries = await _outcomes(cluster, client, tasks, say)
+            await story.strike(fault, -(-tasks // len(faults)))
+            say(f"{number + 1} of {len(faults)}: {fault}, {len(story.ended_at)} ended")
+        await story.come_to_rest()
     ledger = {" ".join(name): arrivals for name, arrivals in services.ledger.items()}
     (folder / "ledger.json").write_text(json.dumps(ledger))
-    found = checker.violations(events, services.ledger, deliveries)
+    found = checker.violations(story.events, services.ledger, story.deliveries)
+    late, slowest = checker.late(story.events, story.ended_at, time.time(), story.server_faults)
+    rebuilds = Counter(rebuilds=cluster.count_in_logs("rebuilt redis"))
     return {
-        "tasks": tasks,
+        "tasks": len(story.events),
         "seconds": round(time.monotonic() - started),
-        "done": dict(done + services.struck),
-        "violations": found,
+        "slowest_event_seconds": round(slowest),
+        "done": dict(story.done + services.struck + rebuilds),
+        "violations": found | {"late": late},
     }
 
 
-async def _until_working(client, cluster):
-    """So that a fault meets tasks, and not a worker that is still starting."""
-    deadline = time.monotonic() + _GIVE_UP_SECONDS
-    while time.monotonic() < deadline:
-        cluster.supervise()
+class Story:
+    def __init__(self, cluster, services, client, seed, keys):
+        self._cluster, self._services, self._client, self._keys = cluster, services, client, keys
+        self._dice = random.Random(seed)
+        self._faults = Faults(cluster, services, client, self._dice)
+        self.events, self.deliveries, self.ended_at = [], [], {}
+        self.server_faults = []
+        self.done = Counter()
+        self._has_read_all = asyncio.Event()
+
+    async def strike(self, fault, count):
+        with contextlib.suppress(TimeoutError):
+            await until(self._is_working, _GIVE_UP_SECONDS)
+        if fault in OF_SOME_EVENTS:
+            await self._hit_some_events(fault, count)
+        else:
+            wanted = self._services.writes + self._dice.randint(1, max(count // 3, 1))
+            await self._publish(count)
+            with contextlib.suppress(TimeoutError):
+                await until(lambda: self._services.writes >= wanted, 10)
+                self.done["faults_amid_writes"] += 1
+            began = time.time()
+            await getattr(self._faults, fault)()
+            self.server_faults += [(began, time.time())] * (fault in OF_SERVERS)
+        self.done[fault] += 1
+
+    async def _is_working(self):
+        """So that a fault meets tasks, and not a worker that is still starting."""
+        self._cluster.supervise()
         with contextlib.suppress(SteplineError):
-            workers = await client._store.control("soak").workers()
-            own = [
-                s for name, s in workers.items() if f":{cluster.workers[0].process.pid}:" in name
-            ]
-            if own and "--mode recover" not in str(own):
-                return
-        await asyncio.sleep(0.1)
+            workers = await self._client._store.control("soak").workers()
+            pid = self._cluster.workers[0].process.pid
+            return any(
+                f":{pid}:" in n and s["member"] and not s["held_up"] for n, s in workers.items()
+            )
 
+    async def _hit_some_events(self, fault, count):
+        self._services.trouble = fault
+        await self._publish(_EVENTS_HIT, is_unlucky=True)
+        await self._publish(count)
+        held_keys = set()
 
-async def _until_writing(services, count):
-    wanted, deadline = services.writes + count, time.monotonic() + 10
-    while services.writes < wanted and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)
-    return services.writes >= wanted
+        def others_have_ended():
+            self._cluster.supervise()
+            waiting = [event for event in self.events if event["id"] not in self.ended_at]
+            held_keys.update(event["key"] for event in waiting if is_hit(event, fault))
+            return all(event["key"] in held_keys for event in waiting)
 
+        with contextlib.suppress(TimeoutError):
+            await until(others_have_ended, _GIVE_UP_SECONDS)
+        self._services.trouble = None
+        for event in self.events:
+            if event["id"] not in self.ended_at and is_hit(event, fault):
+                event["free_at"] = time.time()
 
-async def _publish(kafka, events):
-    async with contextlib.aclosing(Sender(kafka)) as sender:
-        await sender.send_all(event_record("in", event, key=event["key"]) for event in events)
+    async def _publish(self, count, *, is_unlucky=False):
+        dice, first = self._dice, len(self.events)
+        events = [
+            {
+                "id": f"e{number}",
+                "key": f"own{number}" if is_unlucky else f"k{dice.randrange(self._keys)}",
+                "tenant": "unlucky" if is_unlucky else dice.choice(["one", "two"]),
+                "needs_erp": is_unlucky or dice.random() < 0.1,
+                "asks": dice.random() < 0.05,
+                "sleeps": dice.random() < 0.1,
+            }
+            for number in range(first, first + count)
+        ]
 
+        async def is_sent():
+            with contextlib.suppress(SteplineError):
+                async with contextlib.aclosing(Sender(self._cluster.kafka)) as sender:
+                    records = (event_record("in", event, key=event["key"]) for event in events)
+                    return await sender.send_all(records)
 
-async def _play_the_people(client, cluster, services, done):
-    while True:
-        await asyncio.sleep(0.5)
-        with contextlib.suppress(SteplineError):
-            if not await client._store.loss_detector("soak", "on-call").is_intact():
-                command = cluster.start(
-                    "replay", "tests.soak.worker:app", "--mode", "recover", "--yes"
-                )
-                try:
-                    while command.process.poll() is None:
-                        await asyncio.sleep(0.1)
-                finally:
-                    done["recoveries"] += command.stop(0) == 0
-            for request in await client.requests():
-                with contextlib.suppress(SteplineError):
-                    await _answer(client, services, request)
-                    done[request["kind"]] += 1
+        await until(is_sent)
+        self.events += [event | {"free_at": time.time()} for event in events]
 
+    async def play_the_people(self):
+        while True:
+            await asyncio.sleep(0.5)
+            with contextlib.suppress(SteplineError):
+                for request in await self._client.requests():
+                    with contextlib.suppress(SteplineError):
+                        await self._answer(request)
+                        self.done[request["kind"]] += 1
 
-async def _answer(client, services, request):
-    who = {"by": "soak", "request": request["id"]}
-    if request["kind"] == "approval":
-        services.note_approval(request["event_id"])
-        return await client.approve(request["task_id"], **who)
-    arrivals = services.ledger[request["tool"], request["event_id"]]
-    return await client.resolve(
-        request["task_id"], happened=bool(arrivals), result={"id": 0}, **who
-    )
+    async def _answer(self, request):
+        who, task_id = {"by": "soak", "request": request["id"]}, request["task_id"]
+        if request["kind"] == "approval":
+            self._services.note_approval(request["event_id"])
+            return await self._client.approve(task_id, **who)
+        arrivals = self._services.ledger[request["tool"], request["event_id"]]
+        return await self._client.resolve(task_id, happened=bool(arrivals), result={"id": 0}, **who)
 
+    async def read_outcomes(self):
+        read_to = {}
+        while True:
+            with contextlib.suppress(KafkaError, SteplineError, TimeoutError):
+                async with reading(self._cluster.kafka) as reader:
+                    while True:
+                        async with asyncio.timeout(10):
+                            await self._read_new_outcomes(reader, read_to)
+                        await asyncio.sleep(0.5)
+            await asyncio.sleep(0.5)
 
-async def _outcomes(cluster, client, tasks, say):
-    """Reads until nothing is left that could still write or deliver, or until nothing moves."""
-    deliveries, ended, read_to, moved_at = [], set(), {}, time.monotonic()
-    at_rest = False
-    async with reading(cluster.kafka.address) as reader:
-        while not at_rest and time.monotonic() - moved_at < _GIVE_UP_SECONDS:
-            cluster.supervise()
-            with contextlib.suppress(KafkaError, SteplineError):
-                at_rest = len(ended) == tasks and await _is_at_rest(reader, client)
-                bounds = await reader.bounds(["soak.outcomes"])
-                async for batch in reader.scan(
-                    {tp: range(read_to.get(tp, 0), at.stop) for tp, at in bounds.items()}
-                ):
-                    deliveries += [record.value for record in batch]
-                    ended |= {json.loads(record.value)["event_id"] for record in batch}
-                    moved_at = time.monotonic()
-                read_to = {tp: at.stop for tp, at in bounds.items()}
-            say(f"{len(ended)} of {tasks} ended")
-            await asyncio.sleep(1)
-    return deliveries
+    async def _read_new_outcomes(self, reader, read_to):
+        is_at_rest = len(self.ended_at) >= len(self.events) and await self._is_at_rest(reader)
+        bounds = await reader.bounds(["soak.outcomes"])
+        ranges = {tp: range(read_to.get(tp.partition, 0), at.stop) for tp, at in bounds.items()}
+        async for batch in reader.scan(ranges):
+            for record in batch:
+                self.deliveries.append(record.value)
+                self.ended_at.setdefault(json.loads(record.value)["event_id"], time.time())
+                read_to[record.partition] = record.offset + 1
+        (self._has_read_all.set if is_at_rest else self._has_read_all.clear)()
 
+    async def _is_at_rest(self, reader):
+        """Whether nothing is left that could still write or deliver."""
+        committed = await topics.group_offsets(reader.admin, "soak")
+        ends = await reader.bounds(["in"])
+        return all(
+            tp in committed and committed[tp].offset == at.stop for tp, at in ends.items()
+        ) and not any([await self._client.tasks(status=status, limit=1) for status in UNFINISHED])
 
-async def _is_at_rest(reader, client):
-    committed = await topics.group_offsets(reader.admin, "soak")
-    ends = await reader.bounds(["in"])
-    return all(committed[tp].offset == at.stop for tp, at in ends.items()) and not any(
-        [await client.tasks(status=status, limit=1) for status in UNFINISHED]
-    )
+    async def come_to_rest(self):
+        self._has_read_all.clear()
+        moved_at, delivered = time.monotonic(), 0
+        while not self._has_read_all.is_set() and time.monotonic() - moved_at < _GIVE_UP_SECONDS:
+            self._cluster.supervise()
+            if delivered != (delivered := len(self.deliveries)):
+                moved_at = time.monotonic()
+            await asyncio.sleep(0.5)

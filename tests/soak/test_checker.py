@@ -46,3 +46,10 @@ def judge(story):
 )
 def test_the_checker(story, found):
     assert judge(story) == found
+
+
+def test_an_event_is_late_only_by_the_time_for_which_it_was_free_to_run():
+    events = [{"id": name, "key": name[0], "free_at": 100} for name in ("a1", "a2", "b1", "c1")]
+    ended_at = {"a1": 150, "a2": 200, "b1": 170}
+    assert checker.late(events, ended_at, 300, []) == (["b1", "c1"], 200)
+    assert checker.late(events, ended_at, 300, [(90, 115)]) == (["c1"], 185)

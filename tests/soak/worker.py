@@ -1,19 +1,26 @@
 """The soak's app, and a worker from which SOAK_WITHOUT removes one safeguard."""
 
+import asyncio
+import contextlib
 import os
+import time
 
-from stepline import App
+from stepline import App, StepFailed
 from stepline.consumers.group.progress import Progress
 from stepline.operators.cli import main
 from stepline.state.redis.batching import Script
+from stepline.state.runs.waiting import Waiting
 from stepline.tools.writes.intents import Intents
 
 # Each with what the checker must find without it.
-SAFEGUARDS = {"fencing": "two_outcomes", "intent": "doubled", "commit": "lost"}
+SAFEGUARDS = {"fencing": "two_outcomes", "intent": "doubled", "commit": "lost", "parking": "late"}
 
 
 async def handle(task):
     event = task.event
+    if event["needs_erp"]:
+        with contextlib.suppress(StepFailed):
+            await task.call("erp", **event)
     read = await task.call("read", id=event["id"])
     seen = f"{read['id']} {await task.ask('Is this fine?', data=event)}"
     if event["sleeps"]:
@@ -36,20 +43,22 @@ def definition(url):
 
     tools = {
         "read": tool("read", effect="read"),
+        "erp": tool("erp", effect="read", max_retries=2),
         "approved": tool("approved"),
         "plain": tool("plain", approval="never"),
         "idempotent": tool("idempotent", approval="never", idempotent=True),
     }
-    model = {"name": "openai:soak", "base_url": f"{url}/model"}
+    model = [{"name": f"openai:{n}", "base_url": f"{url}/{n}"} for n in ("model", "spare")]
     agent = {
         "topics": ["in"],
         "start": "earliest",
         "event_id": "/id",
+        "identity": {"tenant": "event.tenant"},
         "handler": handle,
         "model": model,
     }
     # It settles for longer than any freeze lasts, as the manual says to.
-    execution = {"send_within_seconds": 1, "settle_seconds": 8, "wait_for_replicas": 1}
+    execution = {"send_within_seconds": 1, "settle_seconds": 8}
     execution |= {"retry_backoff": [0.05], "max_retries": 50}
     return App(
         agents={"soak": agent | {"tools": list(tools), "max_in_flight": 50}},
@@ -62,7 +71,7 @@ def definition(url):
 
 def remove(safeguard):
     if safeguard == "fencing":
-        append = Script.of("append")
+        append = Script.of("now", "keeping", "append")
         append.__init__(append.source.replace("return -1", "return 0"))
     elif safeguard == "intent":
 
@@ -72,10 +81,18 @@ def remove(safeguard):
         Intents.add = skip
     elif safeguard == "commit":
         Progress.safe_offset = property(lambda progress: progress.next_offset)
+    elif safeguard == "parking":
+
+        async def wait_in_the_slot(*_):
+            await asyncio.sleep(1)
+
+        Waiting.outage = wait_in_the_slot
 
 
 app = definition(os.environ.get("SOAK_URL", "http://127.0.0.1"))
 
 if __name__ == "__main__":
     remove(os.environ["SOAK_WITHOUT"])
+    real_time, skew = time.time, float(os.environ.get("SOAK_SKEW", 0))
+    time.time = lambda: real_time() + skew
     main()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import threading
 
 from stepline import StepFailed
 
@@ -34,3 +35,25 @@ async def kills_its_worker(task):
         await asyncio.sleep(0.05)
         os.kill(os.getpid(), signal.SIGKILL)
     await task.call("slow", id=task.event_id)
+
+
+async def kills_later(task):
+    async def work():
+        await asyncio.sleep(0.6 if task.event["poison"] else 1)
+        if task.event["poison"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    await task.step("work", work)
+
+
+def hangs(n: int) -> int:
+    if n:
+        threading.Event().wait()
+    return n
+
+
+async def waits_often(task):
+    for number in range(task.event["waits"]):
+        await task.step(f"step {number}", lambda: "x" * 100)
+        await task.sleep(0.02)
+    await task.sleep(task.event.get("then", 0))

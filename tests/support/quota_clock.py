@@ -20,15 +20,17 @@ def _key():
     return f"clock:{os.environ['STEPLINE_NAMESPACE']}"
 
 
-def clocked_script(*names, **options):
+def clocked_script(*names):
     """Stands in for `Script.of`."""
-    script = _real_script(*names, **options)
-    if names[0] != "windows":
+    script = _real_script(*names)
+    if "windows" not in names:
         return script
     assert script.source.count(_TIME) == 1
     counting = f"redis.call('HINCRBY', '{_key()}', 'asked', 1)\n" if "admit" in names else ""
     reading = f"redis.call('HMGET', '{_key()}', 'seconds', 'microseconds')"
-    return Script(counting + script.source.replace(_TIME, reading))
+    return Script(
+        script.source.replace("local clock = " + _TIME, counting + "local clock = " + reading)
+    )
 
 
 class QuotaClock:

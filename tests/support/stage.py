@@ -264,6 +264,17 @@ class Stage:
 
         return await until(enough)
 
+    async def held_up(self, words, agent="a"):
+        """What `stepline agents` says holds the agent up, once that has these words."""
+
+        async def says():
+            found = [
+                r for a in await self.client.agents() if a["agent"] == agent for r in a["held_up"]
+            ]
+            return any(words in reason for reason in found) and found
+
+        return await until(says)
+
     async def cli(self, *arguments, **options):
         return await run_cli(*arguments, cwd=self.folder, **options)
 

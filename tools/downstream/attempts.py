@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator, Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from stepline.schemas.definitions.signatures import CallContext
-from stepline.schemas.errors import BrokenContract, CredentialRefused, GrantGone, TryAgain
+from stepline.schemas.errors import BrokenContract, CredentialRefused, GrantGone, Held, TryAgain
 from stepline.schemas.support import secrets
 from stepline.schemas.wire import files
-from stepline.state.runs import Wait
 from stepline.tools.calls import Call, ReadyTool
 from stepline.tools.kinds.invoker import Attempt, RawReply
 
@@ -52,8 +51,9 @@ async def prepared(call: Call, tool: ReadyTool) -> AsyncIterator[ReadyAttempt]:
         context = dataclasses.replace(context, headers=headers, token=credential.token)
     may_be_stale = bool(credential and credential.may_be_stale)
     per_user = bool(credentials and credentials.per_user)
+    holder = _holder(call, tool, per_user=per_user)
     try:
-        async with tool.limiter.admitted(call.run, call.event, per_user=per_user) as permit:
+        async with tool.limiter.admitted(call.run, call.event, holder=holder) as permit:
             yield ReadyAttempt(call, tool, context, permit)
     except CredentialRefused:
         if credentials and credential:
@@ -61,7 +61,7 @@ async def prepared(call: Call, tool: ReadyTool) -> AsyncIterator[ReadyAttempt]:
             if may_be_stale:
                 raise TryAgain from None
         if per_user:
-            await _wait_for_grant(call, "the server refuses the user's token")
+            raise _no_grant(call, "the server refuses the user's token") from None
         raise
 
 
@@ -69,11 +69,20 @@ async def _credential(call: Call, tool: ReadyTool, context: CallContext) -> Cred
     try:
         return await tool.credentials.get(context) if tool.credentials else None
     except GrantGone as error:
-        await _wait_for_grant(call, str(error))
+        raise _no_grant(call, str(error)) from None
 
 
-async def _wait_for_grant(call: Call, why: str) -> NoReturn:
+def _no_grant(call: Call, why: str) -> Held:
     """One user's trouble is no outage of the tool, so only that user's tasks wait."""
     reason = f"user {call.event.identity.user} has no grant for {call.name}: {why}"
-    recheck_at = call.run.journal.now_ms() + int(call.execution.recheck_grant_seconds * 1000)
-    await call.run.waiting.park(Wait(reason, recheck_at, is_outage=True))
+    return Held(reason, retry_after=call.execution.recheck_grant_seconds)
+
+
+def _holder(call: Call, tool: ReadyTool, *, per_user: bool) -> list[str | None] | None:
+    """Whose credential the call sends. None if all send the same."""
+    identity = call.event.identity
+    if per_user:
+        return [identity.tenant, identity.user]
+    # Without `auth`, a function or a bound argument may well choose the tenant's own.
+    may_choose = not tool.credentials and (tool.definition.python or tool.definition.bind)
+    return [identity.tenant] if may_choose and identity.tenant else None

@@ -5,7 +5,6 @@ import base64
 import contextlib
 import os
 import re
-import time
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote_plus, urlencode
@@ -14,7 +13,7 @@ from stepline.schemas import errors
 from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.access import Auth, OAuthClient, TokenExchange
 from stepline.schemas.definitions.signatures import CallContext
-from stepline.schemas.support import exact_json, secrets
+from stepline.schemas.support import clock, exact_json, secrets
 from stepline.tools.kinds.functions import call_function
 
 from .statuses import retry_after
@@ -38,7 +37,9 @@ class Credential:
     @property
     def may_be_stale(self) -> bool:
         """Whether a new one might succeed where this was refused."""
-        return self.fetched_at is not None and time.time() - self.fetched_at > _FRESH_SECONDS
+        return (
+            self.fetched_at is not None and clock.now_ms() / 1000 - self.fetched_at > _FRESH_SECONDS
+        )
 
 
 def _basic(user: str, password: str) -> Credential:
@@ -109,19 +110,21 @@ class Credentials:
             form = {"grant_type": f"{_OAUTH}grant-type:token-exchange"}
             form |= await self._subject(client, context)
         form |= {"scope": " ".join(context.scope), "audience": client.audience or ""}
-        started = time.time()
+        started = clock.now_ms() / 1000
         granted = await self._post(client, {name: text for name, text in form.items() if text})
         life = _UNSTATED_LIFE_SECONDS * 1.0
         with contextlib.suppress(KeyError, TypeError, ValueError):
             life = min(float(granted["expires_in"]), _LONGEST_LIFE_SECONDS)
         token = checked_token(granted.get("access_token"), "the token server")
-        return Credential("Bearer", token, time.time(), started + life - min(30, life / 2))
+        return Credential(
+            "Bearer", token, clock.now_ms() / 1000, started + life - min(30, life / 2)
+        )
 
     async def _subject(self, exchange: TokenExchange, context: CallContext) -> dict[str, str]:
         if exchange.subject_token:
             token = await self._ask_function(exchange.subject_token, context)
             return {"subject_token": token, "subject_token_type": exchange.subject_token_type}
-        now = int(time.time())
+        now = clock.now_ms() // 1000
         claims = {"iss": exchange.client_id, "sub": context.user, "aud": exchange.token_url}
         times = {"iat": now, "exp": now + 60, "jti": os.urandom(12).hex()}
         token = exchange.assertion(
@@ -163,4 +166,4 @@ class Credentials:
 
 def _is_usable(fetch: asyncio.Task[Credential]) -> bool:
     succeeded = not fetch.cancelled() and fetch.exception() is None
-    return succeeded and time.time() < fetch.result().usable_until
+    return succeeded and clock.now_ms() / 1000 < fetch.result().usable_until

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from stepline.schemas.definitions.limits import Quota
-from stepline.schemas.errors import TryAgain, Unavailable, Uncertain
-from stepline.schemas.support import brief, exact_json, log
+from stepline.schemas.errors import Held, Unavailable, Uncertain
+from stepline.schemas.support import exact_json
 from stepline.schemas.wire import Event, task_ids
 from stepline.state.redis.meters import Meters, Window
 from stepline.state.runs import LONGEST_PAUSE_SECONDS, Run, Wait
@@ -73,22 +73,25 @@ class Limiter:
         self._quotas = [quota for quota in quotas if quota.downstream == downstream]
         # Only the first of a line asks Redis. Each tenant has its own, so that they take turns.
         self._lines: dict[str, deque[asyncio.Event]] = {}
-        self._logged_until = 0.0
         self.counts: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
     async def admitted(
-        self, run: Run, event: Event, *, tokens: int = 0, per_user: bool = False
+        self, run: Run, event: Event, *, tokens: int = 0, holder: object = None
     ) -> AsyncIterator[Permit]:
-        """Wait for room, run one attempt, and tell the others of any Retry-After that it meets."""
-        permit, meters = self._permit(event, tokens, per_user), run.journal.store.meters
+        """Wait for room, run one attempt, and tell the others of any Retry-After that it meets.
+
+        `holder` names whose credential is sent, unless all share one. Raises Held.
+        """
+        permit, meters = self._permit(event, tokens, holder), run.journal.store.meters
         if meters is None:
             yield permit
             return
         if estimates := {window: window.cost for window in permit.windows}:
             permit.on_arrival = partial(meters.settle, self._downstream, permit.id, estimates)
-        while held_ms := await self._wait_for_room(run, meters, permit):
-            await self._sit_out(run, permit, held_ms / 1000, "it sent Retry-After")
+        if held_ms := await self._wait_for_room(run, meters, permit):
+            reason = f"{self._downstream} is unavailable: it sent Retry-After"
+            raise Held(reason, retry_after=held_ms / 1000)
         try:
             with permit.settled_if_cancelled():
                 yield permit
@@ -96,15 +99,12 @@ class Limiter:
             await self._settle(meters, permit)
             if isinstance(fault, Unavailable | Uncertain) and fault.retry_after:
                 await meters.hold(self._downstream, permit.user, fault.retry_after)
-                if isinstance(fault, Unavailable):
-                    await self._sit_out(run, permit, fault.retry_after, brief(str(fault)))
-                    raise TryAgain from None
             raise
         await self._settle(meters, permit)
 
-    def _permit(self, event: Event, tokens: int, per_user: bool) -> Permit:
+    def _permit(self, event: Event, tokens: int, holder: object) -> Permit:
         identity = event.identity
-        if not (self._quotas or per_user):
+        if not (self._quotas or holder):
             return Permit(tokens, {}, "", "", LONGEST_PAUSE_SECONDS)
         holders = {
             None: None,
@@ -122,7 +122,7 @@ class Limiter:
             for quota in self._quotas
             if quota.calls or tokens
         }
-        user = exact_json.digest(holders["user"])[:16] if per_user else ""
+        user = exact_json.digest(holder)[:16] if holder else ""
         line = exact_json.digest(identity.tenant, [window.name for window in windows])[:16]
         has_rivals = identity.tenant or identity.user
         patience = _PATIENCE_SECONDS if has_rivals else LONGEST_PAUSE_SECONDS
@@ -170,15 +170,6 @@ class Limiter:
                 line[0].set()
             else:
                 del self._lines[permit.line]
-
-    async def _sit_out(self, run: Run, permit: Permit, seconds: float, why: str) -> None:
-        if time.monotonic() > self._logged_until:
-            self._logged_until = time.monotonic() + seconds
-            log.warning("paused", service=self._downstream, reason=why, seconds=seconds)
-        reason = f"{self._downstream} is unavailable: {why}"
-        if seconds > (_PATIENCE_SECONDS if permit.user else LONGEST_PAUSE_SECONDS):
-            await run.waiting.park(Wait(reason, run.journal.now_ms() + int(seconds * 1000)))
-        await run.waiting.outage(seconds, reason)
 
     async def _settle(self, meters: Meters, permit: Permit) -> None:
         costs = {w: permit.tokens if tokens else 1 for w, tokens in permit.windows.items()}

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 from stepline.schemas.errors import CredentialRefused, RefusedByServer, Unavailable, Uncertain
+from stepline.schemas.support import clock
 
 MAX_RETRY_AFTER_SECONDS = 3600
 
@@ -21,7 +22,7 @@ def retry_after(header: str | None) -> float | None:
             moment = parsedate_to_datetime(header)
         except (ValueError, OverflowError):
             return None
-        seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+        seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - clock.now()).total_seconds()
     return None if math.isnan(seconds) else min(max(seconds, 0), MAX_RETRY_AFTER_SECONDS)
 
 

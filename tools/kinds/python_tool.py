@@ -33,7 +33,7 @@ class PythonTool(Invoker):
         given |= dict.fromkeys(self._signature.context_names, attempt.context)
         try:
             async with asyncio.timeout(self._timeout):
-                result = await call_function(self._function, (), given, attempt.last_check)
+                result = await call_function(self._function, (), given, attempt.last_check, self)
         except TimeoutError:
             raise Uncertain(f"it took longer than {self._timeout:g} s") from None
         return as_reply(result, self.returns)

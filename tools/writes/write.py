@@ -122,6 +122,7 @@ class Write:
 
     async def _send(self) -> Any:
         await self._call.run.activity.checkpoint()
+        await self._call.run.journal.store.check_guards()
         async with attempts.prepared(self._call, self._tool) as attempt:
             self._refuse_if_abandoned()
             resending = bool(self._intents.doubtful)
@@ -154,6 +155,7 @@ class Write:
         call, journal = self._call, self._call.run.journal
         send_within = call.execution.send_within_seconds
         now, deadline = journal.now_ms(), time.monotonic() + send_within
+        by_the_wall = time.time() + send_within
         send_by = now + int(send_within * 1000)
         intent = Intent(arguments=call.arguments, key=call.idempotency_key, send_by=send_by)
         intent.tool, intent.round = call.name, call.round
@@ -170,7 +172,11 @@ class Write:
 
         def last_check() -> None:
             # The wall clock can be set back, and the monotonic one stops while a host sleeps.
-            if time.monotonic() > deadline or journal.now_ms() > send_by:
+            if (
+                time.monotonic() > deadline
+                or time.time() > by_the_wall
+                or journal.now_ms() > send_by
+            ):
                 raise errors.TooLateToSend
 
         contract = self._tool.contract

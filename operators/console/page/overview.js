@@ -15,6 +15,8 @@ function agentCard(agent) {
   return card(
     h(".row", h("h2", name), badge(state), h("span.soft.grow", `reads ${agent.topics.join(", ")}`), toggle(agent)),
     agent.held_up.map((reason) => notice("warn", reason)),
+    workers.filter((w) => w.clock_skew_seconds).map((w) =>
+      notice("warn", `The clock of ${w.name} is ${Math.round(w.clock_skew_seconds)} s off Redis's. Run NTP on both.`)),
     h(".figures",
       figure("lag", count(agent.lag)),
       figure("done in last minute", count(agent.last_minute), tasks("completed")),

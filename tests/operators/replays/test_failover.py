@@ -59,7 +59,7 @@ async def test_no_offset_is_committed_past_a_lost_ending(store):
 async def test_a_claim_that_is_sent_again_does_not_hide_the_loss(store, monkeypatch):
     await admit(store, "1")
     go_back = await copy_of(store._client, store._namespace)
-    store._batcher._patient, exchange = True, store._batcher._exchange
+    store._batcher.patient, exchange = True, store._batcher._exchange
 
     async def fail_over(_):
         monkeypatch.setattr(store._batcher, "_exchange", exchange)

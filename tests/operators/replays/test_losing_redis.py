@@ -9,23 +9,14 @@ from collections import Counter
 
 import pytest
 
-from stepline.operators.local.servers import RedisServer
-from tests.support.apps import model_app, write_tool
+from tests.support.apps import app, model_app, read_tool, write_tool
 from tests.support.waiting import until
 from tests.support.world import calls, says
 
 
 @pytest.fixture
-def redis(tmp_path):
-    server = RedisServer(tmp_path / "redis")
-    server.start()
-    yield server
-    server.child.stop(0)
-
-
-@pytest.fixture
-async def stage(addresses, redis, world, new_stage):
-    return await new_stage(addresses | {"STEPLINE_REDIS": redis.url})
+async def stage(addresses, own_redis, world, new_stage):
+    return await new_stage(addresses | {"STEPLINE_REDIS": own_redis.url})
 
 
 def desk(world):
@@ -62,15 +53,19 @@ async def send(stage, *pairs):
 
 
 @pytest.mark.parametrize("workers_survive", [True, False], ids=["running", "restarted"])
-@pytest.mark.parametrize("loss", ["flush", "snapshot"])
-async def test_one_command_recovers_and_no_write_is_sent_twice(
-    stage, world, redis, loss, workers_survive
+@pytest.mark.parametrize(
+    ("loss", "way"), [("flush", "manual"), ("flush", "automatic"), ("snapshot", "automatic")]
+)
+async def test_redis_is_rebuilt_and_no_write_is_sent_twice(
+    stage, world, own_redis, loss, way, workers_survive
 ):
+    redis = own_redis
     definition, data, copy = (
         desk(world),
         stage.folder / "redis/appendonlydir",
         stage.folder / "copy",
     )
+    definition["worker"]["rebuild_redis"] = way
     worker = await stage.spawn(definition)
     await send(stage, ("early", "a"), ("asking-1", "b"))
     (first,) = await stage.requests()
@@ -109,16 +104,16 @@ async def test_one_command_recovers_and_no_write_is_sent_twice(
         shutil.copytree(copy, data)
         await asyncio.to_thread(redis.start)
     worker = worker if workers_survive else await stage.spawn(definition)
-    await until(lambda: "--mode recover" in str(worker.lines("paused")))
-
-    async def is_explained():
-        return "--mode recover" in str(await stage.client.agents())
-
-    await until(is_explained)
+    assert "APP" not in " ".join(await stage.held_up(".json --mode recover"))
     world.released.set()
     await send(stage, ("refund-2", "a"), ("early", "a"))
-    report = await stage.replay(definition, "--mode", "recover", "--from", "earliest")
-    assert report["plan"]["rebuilds_redis"]
+    if way == "manual":
+        code, plan, _ = await stage.cli(
+            "replay", stage.app_file(definition), "--mode", "recover", "--yes"
+        )
+        assert (code, "4  finished" in plan, "5  unfinished" in plan) == (0, True, True)
+    else:
+        await worker.logs("rebuilt redis")
 
     asked = {request["event_id"]: request for request in await stage.requests(3)}
     assert {name: request["kind"] for name, request in asked.items()} == {
@@ -142,3 +137,71 @@ async def test_one_command_recovers_and_no_write_is_sent_twice(
     assert (set(sent.values()), len(world.at("mail")), len(world.at("refund"))) == ({1}, 10, 1)
     last = next(r for r in world.at("model") if r.event["id"] == "refund-2")
     assert json.loads(last.json["messages"][1]["content"])["memory"] == {"last": "late"}
+
+
+def sleepers(**agent):
+    execution = {"send_within_seconds": 1}
+    return app(execution=execution, handler="tests.support.handlers:obey", event_id="/id", **agent)
+
+
+async def test_one_worker_rebuilds_and_a_manual_recover_joins_it(stage):
+    definition = sleepers(start="latest")
+    await stage.create_topic(partitions=2)
+    await stage.publish({"id": "passed over"})
+    workers = [await stage.spawn(definition) for _ in range(2)]
+    await stage.publish({"id": "before"})
+    await stage.outcome()
+    await stage.lag_is_zero()
+    await stage.redis.flushall()
+    await until(lambda: stage.redis.keys("*lease:rebuild*"))
+    assert not (await stage.replay(definition, "--mode", "recover"))["rebuilt"]
+    await stage.publish({"id": "before"}, {"id": "after"})
+    await stage.lag_is_zero()
+    assert [outcome["event_id"] for outcome in await stage.messages("outcomes")] == [
+        "before",
+        "after",
+    ]
+    assert sum(len(worker.lines("rebuilt redis")) for worker in workers) == 1
+
+
+@pytest.mark.parametrize("workers_survive", [True, False], ids=["running", "stopped"])
+async def test_a_pause_and_cancellations_survive(stage, world, workers_survive):
+    world.routes["crm"] = lambda _: world.held({})
+    definition = sleepers(tools={"crm": read_tool(world, "crm", timeout_seconds=100)})
+    worker = await stage.spawn(definition)
+    await stage.publish({"id": "parked", "do": [3600]})
+    await stage.lag_is_zero()
+    await stage.publish({"id": "running", "do": [["crm", {}], 3600]})
+    ids = [(await stage.task("parked", status="waiting"))["task_id"]]
+    await until(lambda: world.received)
+    ids += await stage.client.find("running")
+    if not workers_survive:
+        worker.stop(0)
+    await stage.client.pause("a", by="ops", reason="Bad deploy.")
+    await (worker.logs("paused") if workers_survive else asyncio.sleep(0))
+    for task_id in ids:
+        await stage.client.cancel(task_id, by="ops")
+    await stage.redis.flushall()
+    worker = worker if workers_survive else await stage.spawn(definition)
+    await worker.logs("rebuilt redis")
+    await stage.publish({"id": "new"})
+    await stage.held_up("ops paused it. Bad deploy.")
+    assert await stage.outcomes() == {}
+
+    await stage.client.resume("a", by="ops")
+    statuses = {name: outcome["status"] for name, outcome in (await stage.outcomes(3)).items()}
+    assert statuses == {"parked": "cancelled", "running": "cancelled", "new": "completed"}
+
+
+async def test_a_worker_with_a_mistyped_url_rebuilds_nothing_and_leaves_the_group(stage, own_redis):
+    await stage.create_topic(partitions=2)
+    await stage.spawn(sleepers())
+    await stage.publish({"id": "before"})
+    await stage.outcome()
+    await stage.lag_is_zero()
+    astray = await stage.spawn(sleepers(), STEPLINE_REDIS=f"{own_redis.url}/1")
+    for partition in (0, 1):
+        await stage.publish({"id": partition}, partition=partition)
+    await stage.outcomes(3)
+    await until(lambda: "Check STEPLINE_REDIS" in str(astray.lines("paused")))
+    assert (astray.lines("rebuilt redis"), astray.lines("finished")) == ([], [])

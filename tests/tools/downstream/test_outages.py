@@ -27,12 +27,14 @@ async def test_a_model_outage_pauses_the_agent(stage, world, reason):
     world.routes["model"] = MODEL_OUTAGES[reason]
     await stage.publish(*({"id": n} for n in range(30)))
     model = {"api_key": "sk-test-123456"}
-    await stage.run(model_app(world, model=model, event_id="/id", max_in_flight=5))
+    bounds = {"max_in_flight": 2, "max_parked_in_outage": 8}
+    await stage.run(model_app(world, model=model, event_id="/id", **bounds))
     task = await stage.task("0", is_paused)
     assert reason in task["why"]
     assert "sk-test" not in str(task)
-    assert len(await stage.client.tasks()) == 5
-    assert await stage.committed() == {0: 0}
+    assert reason in " ".join(await stage.held_up("max_parked_in_outage"))
+    assert 8 <= len(await stage.client.tasks()) <= 8 + 2
+    assert (await stage.committed())[0] <= 8 + 2
 
     world.routes["model"] = says("back")
     assert {outcome["output"] for outcome in (await stage.outcomes(30)).values()} == {"back"}

@@ -8,6 +8,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from aiokafka import TopicPartition
@@ -15,22 +16,21 @@ from aiokafka import TopicPartition
 from stepline.agents import memory, stored_tasks
 from stepline.consumers import preflight
 from stepline.consumers.replays import generations
-from stepline.operators.servers import Servers
 from stepline.producers.kafka import Reader, archive, topics
 from stepline.producers.kafka.archive import Piece
-from stepline.schemas import settings
 from stepline.schemas.definitions import App
 from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json, scratch
 from stepline.schemas.wire import Event, Intake, Record
 from stepline.schemas.wire.messages import FORMAT_VERSION
 from stepline.state.journal import codec
-from stepline.state.journal.entries import Ended, Entry, Replayed
+from stepline.state.journal.entries import Ended, Entry, Intent, Replayed
+from stepline.state.redis.leases import while_holding
 from stepline.state.redis.store import RedisStore
-from stepline.state.store import Ending
+from stepline.state.store import CANCEL, Ending
 from stepline.tools.writes import business_keys
 
-from . import history
+from . import history, orders
 from .history import History, PastEnding, Progress
 
 _TABLES = (
@@ -38,33 +38,76 @@ _TABLES = (
     "unfinished (task PRIMARY KEY, topic, partition, offset, key, generation, journal)",
 )
 _AT_ONCE = 500
+_MOST_TRIES = 3
 
 
-async def is_lost(servers: Servers, app: App, name: str) -> bool:
-    admin = (await servers.reader()).admin
-    committed = await topics.group_offsets(admin, app.kafka_names(name).group)
-    detector = servers.store.loss_detector(app.agent_id(name), settings.process_name())
-    return not await detector.is_intact(at.metadata or "" for at in committed.values())
+async def is_lost(store: RedisStore, reader: Reader, app: App, name: str, who: str) -> bool:
+    committed = await topics.group_offsets(reader.admin, app.kafka_names(name).group)
+    watermarks = (at.metadata or "" for at in committed.values())
+    return not await store.loss_detector(app.agent_id(name), who).is_intact(watermarks)
 
 
-async def rebuild(servers: Servers, app: App, name: str, progress: Progress) -> dict[str, int]:
+async def survey(
+    store: RedisStore, reader: Reader, app: App, name: str, progress: Progress
+) -> dict[str, int]:
+    """What a rebuild would restore."""
+    with scratch.database(*history.TABLES, *_TABLES) as database:
+        return await _Rebuild(store, reader, app, name, database, progress, writes=False).run()
+
+
+async def rebuild(
+    store: RedisStore,
+    reader: Reader,
+    app: App,
+    name: str,
+    who: str,
+    progress: Progress = lambda *_: None,
+    *,
+    forced: bool = False,
+) -> dict[str, int]:
+    """One process rebuilds at a time. One that finds the work done returns no counts."""
+    results: list[dict[str, int]] = []
+
+    async def in_turn() -> None:
+        await store.capacity.measure()
+        names = [
+            other
+            for other in app.agents
+            if (forced and other == name)
+            or store.capacity.eviction
+            or await is_lost(store, reader, app, other, who)
+        ]
+        counts = await _rebuild_all(store, reader, app, names, who, progress) if names else {}
+        results.extend([] if counts is None else [counts])
+
+    for _ in range(_MOST_TRIES):
+        await while_holding(store, "rebuild", who, in_turn)
+        if results:
+            return results[0]
+    raise SteplineError("Redis was lost again during each rebuild. Mend it, and run this again.")
+
+
+async def _rebuild_all(
+    store: RedisStore, reader: Reader, app: App, names: list[str], who: str, progress: Progress
+) -> dict[str, int] | None:
     """Agents share business keys, so all that have lost data are rebuilt before any goes on."""
-    store, counts = servers.store, Counter[str]()
-    names = [other for other in app.agents if other == name or await is_lost(servers, app, other)]
-    detectors = [store.loss_detector(app.agent_id(own), settings.process_name()) for own in names]
-    for detector in detectors:
+    counts = Counter[str]()
+    detectors = [store.loss_detector(app.agent_id(name), who) for name in names]
+    for name, detector in zip(names, detectors, strict=True):
         await detector.begin_recovery()
+        await store.bells.ring(app.agent_id(name))
+    if store.capacity.eviction:
+        await store.capacity.forget_evictions()
     # A write that was cleared before this is on Kafka by then, or can no longer be sent.
     await asyncio.sleep(app.tool_execution.send_within_seconds + 0.5)
-    for own in names:
+    for name in names:
         with scratch.database(*history.TABLES, *_TABLES) as database:
-            counts.update(
-                await _Rebuild(store, await servers.reader(), app, own, database, progress).run()
-            )
-        await store.register_agent(app.agent_id(own), preflight.facts(app, own))
-    if not all([await detector.end_recovery() for detector in detectors]):
-        raise SteplineError("Redis was lost again, or another rebuild began. Run this once more.")
-    return dict(counts)
+            counts.update(await _Rebuild(store, reader, app, name, database, progress).run())
+        await store.register_agent(app.agent_id(name), preflight.facts(app, name))
+    is_whole = all([await detector.end_recovery() for detector in detectors])
+    for name in names:
+        await store.bells.ring(app.agent_id(name))
+    return dict(counts) if is_whole else None
 
 
 @dataclass
@@ -75,6 +118,7 @@ class _Rebuild:
     _name: str
     _database: scratch.Database
     _progress: Progress
+    writes: bool = True
 
     def __post_init__(self) -> None:
         app, name, self._sql = self._app, self._name, self._database.execute
@@ -83,14 +127,29 @@ class _Rebuild:
         self._window_ms = int(app.agents[name].deduplicate_seconds * 1000)
         self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts = Counter(finished=0, unfinished=0, memory_changes=0, unreadable=0)
+        self._pause: orders.Order | None = None
+        self._cancellations: dict[str, orders.Order] = {}
 
     async def run(self) -> dict[str, int]:
         await self._restore_memories()
         await self._history.read_endings()
         await self._read_journals()
+        await self._add_cancelled()
         await self._read_parked()
         await self._add_predecessors()
-        await self._restore_endings()
+        if self.writes:
+            await self._restore_endings()
+            await self._restore_unfinished()
+            await self._restore_orders()
+        (unfinished,) = self._sql("SELECT count(*) FROM unfinished").fetchone()
+        (finished,) = self._sql(
+            "SELECT count(*) FROM endings WHERE task NOT IN (SELECT task FROM unfinished)"
+        ).fetchone()
+        is_paused = bool(self._pause and self._pause["paused"])
+        orders_found = {"cancellations": len(self._cancellations), "pauses": int(is_paused)}
+        return {**self._counts, "finished": finished, "unfinished": unfinished, **orders_found}
+
+    async def _restore_unfinished(self) -> None:
         # A task that has begun holds its key, whichever topic the others came from.
         order = "ORDER BY instr(journal, x'0a') = length(journal), topic, partition, offset"
         for task_id, generation, data in self._sql(
@@ -101,18 +160,50 @@ class _Rebuild:
                 stored_tasks.stored_event(task_id, codec.decode(entries[0], 0)), ""
             )
             await self._store.restore(task_id, new, entries, generation, overrule=True)
-            self._counts["unfinished"] += 1
-        return dict(self._counts)
+
+    async def _restore_orders(self) -> None:
+        control = self._store.control(self._id)
+        if self._pause and self._pause["at"] > (await control.flags()).get("paused_at", 0):
+            await control.set_flags(
+                {"paused": self._pause["paused"], "paused_at": self._pause["at"]}
+            )
+        for task_id, order in self._cancellations.items():
+            stored = await self._store.read(task_id, last_entry=0)
+            if stored and stored.snapshot.generation == order["generation"]:
+                await self._store.signal(task_id, CANCEL, exact_json.dumps(order["request"]))
+
+    def _take_order(self, order: orders.Order) -> None:
+        if order["kind"] == "pause":
+            self._pause = max(self._pause or order, order, key=itemgetter("at"))
+        else:
+            known = self._cancellations.get(order["task_id"], order)
+            self._cancellations[order["task_id"]] = max(known, order, key=itemgetter("at"))
+
+    async def _add_cancelled(self) -> None:
+        """A task that had left nothing on Kafka would otherwise be read again, and run."""
+        for task_id, order in list(self._cancellations.items()):
+            row = self._sql("SELECT journal FROM unfinished WHERE task = ?", (task_id,)).fetchone()
+            if row:
+                # The same event can make a new task once the cancelled one has been forgotten.
+                still_holds = codec.decode(archive.decode(row[0])[0], 0).at <= order["at"]
+            elif still_holds := not self._has_ended(task_id, order["at"]):
+                self._note_unbegun(await self._reader.at(**order["position"]), order["at"])
+            if not still_holds:
+                del self._cancellations[task_id]
 
     async def _restore_memories(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.memory])):
             writes = (memory.write_of(r.key, _message(r)) for r in batch if r.key and r.value)
-            await asyncio.gather(*(self._store.restore_memory(self._id, write) for write in writes))
+            if self.writes:
+                await asyncio.gather(*(self._store.restore_memory(self._id, w) for w in writes))
             self._counts["memory_changes"] += len(batch)
 
     async def _read_journals(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.journals])):
             for record in batch:
+                if record.key == archive.ORDERS_KEY:
+                    self._take_order(_message(record, orders.VERSION))
+                    continue
                 await self._take_piece((record.key or b"").decode(), Piece.of(record), record)
             self._progress("journals", len(batch))
         for task_id, generation in self._sql(
@@ -129,7 +220,9 @@ class _Rebuild:
             )
             self._sql(
                 "INSERT INTO pieces VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-                "data = max(data, excluded.data), "
+                # The later piece stands, unless it is only a late and shorter copy.
+                "data = iif(substr(data, 1, length(excluded.data)) = excluded.data, data, "
+                "excluded.data), "
                 "generation = max(generation, excluded.generation), "
                 "place = coalesce(excluded.place, place)",
                 (task_id, *piece[:3], data, place if piece.is_final else None),
@@ -162,13 +255,16 @@ class _Rebuild:
         try:
             first, last = (codec.decode(raw[at], at) for at in (0, -1))
             event = stored_tasks.stored_event(task_id, first)
-            if b'"business_key":' in data or b'"kind":"memory"' in data:
+            if self.writes and (b'"business_key":' in data or b'"kind":"memory"' in data):
                 await self._restore_effects(event, [codec.decode(line, 1) for line in raw])
         except (UnusableJournal, IndexError):
             self._counts["unreadable"] += 1
             return
         ended = self._history.of(task_id)
         if ended and ended.at < first.at:
+            is_duplicate = first.at < ended.at + self._window_ms  # Its marker had been evicted.
+            if is_duplicate and not place and f'"kind":"{Intent.KIND}"'.encode() not in data:
+                return
             ended = None
             self._history.forget(task_id)
         is_delivered = ended is not None and ended.generation >= generation
@@ -249,7 +345,7 @@ class _Rebuild:
         later = (
             "SELECT 1 FROM unfinished WHERE key = ? AND topic = ? AND partition = ? AND offset > ?"
         )
-        async for batch in self._reader.scan(ranges):
+        async for batch in self._reader.scan(ranges, skip_damaged=True):
             for record in batch:
                 if self._sql(later, (record.key, *record.position.values())).fetchone():
                     self._note_unbegun(record, clock.now_ms())
@@ -258,7 +354,6 @@ class _Rebuild:
         rows: Iterator[tuple[str, ...]] = self._sql("SELECT task FROM endings")
         while batch := list(itertools.islice(rows, _AT_ONCE)):
             await asyncio.gather(*(self._restore_ending(task_id) for (task_id,) in batch))
-            self._counts["finished"] += len(batch)
             self._progress("finished tasks", len(batch))
 
     async def _restore_ending(self, task_id: str) -> None:
@@ -270,9 +365,9 @@ class _Rebuild:
             )
 
 
-def _message(record: Record) -> dict[str, Any]:
+def _message(record: Record, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     message = exact_json.load_stored(record.value or b"")
-    if message["version"] > FORMAT_VERSION:
+    if message["version"] > newest:
         raise SteplineError(
             f"{record.topic} has format {message['version']}. Run a newer Stepline."
         )

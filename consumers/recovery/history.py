@@ -6,7 +6,7 @@ from typing import NamedTuple
 import orjson
 
 from stepline.producers.kafka import Reader
-from stepline.producers.kafka.archive import Piece
+from stepline.producers.kafka.archive import ORDERS_KEY, Piece
 from stepline.schemas.settings import KafkaNames
 from stepline.schemas.support import clock, scratch
 
@@ -73,6 +73,8 @@ class History:
             await self._reader.bounds([self._names.journals], since_ms)
         ):
             for record in batch:
+                if record.key == ORDERS_KEY:
+                    continue
                 if (piece := Piece.of(record)).is_final and piece.start == 0:
                     place, task_id = (
                         f"{record.partition}:{record.offset}",
