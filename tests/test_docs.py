@@ -103,6 +103,12 @@ def test_the_concurrent_handler():
     assert outputs == ["refunded", "not approved within an hour"]
 
 
+def test_fallback_models_and_giving_up(yaml_of):
+    agent = yaml_of("docs/outages.md").agents["support"]
+    assert [model.name for model in agent.model] == ["openai:usual", "openai:cheaper"]
+    assert simulate(python_of("docs/outages.md")["app"], {"yesterdays_rate": 1.1}).output == 1.1
+
+
 def test_the_lifespan():
     assert simulate(python_of("docs/handlers.md", 2)["app"], {"a": 1, "b": 2}).output == 3
 

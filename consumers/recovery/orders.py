@@ -7,7 +7,7 @@ from stepline.schemas.support import clock, exact_json
 from stepline.state.redis.control import Control
 
 Order = dict[str, Any]
-VERSION = 2
+VERSION = 3
 
 
 async def pause(control: Control, paused: dict[str, str] | None) -> None:

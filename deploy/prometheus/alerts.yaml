@@ -4,9 +4,35 @@ groups:
       - alert: SteplineRedisLost
         expr: >-
           max by (agent) (stepline_paused{why="redis_lost"}) == 1
+        for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Redis has lost data of {{ $labels.agent }}. Run `stepline replay APP --mode recover`."
+          summary: "Redis has lost data of {{ $labels.agent }}, and is not rebuilt yet. `stepline agents` says why."
+      - alert: SteplineNoProgress
+        expr: >-
+          min_over_time((max by (agent) (stepline_lag))[10m:1m]) > 0
+          and sum by (agent) (increase(stepline_outcomes_total[10m])) == 0
+          and sum by (agent) (increase(stepline_events_without_task_total[10m])) == 0
+          and sum by (agent) (increase(stepline_waits_total[10m])) == 0
+          unless max by (agent) (stepline_paused{why="operator"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.agent }} has lag, and no task has ended or parked. See `stepline agents`."
+      - alert: SteplineStalled
+        expr: >-
+          max by (agent, why) (stepline_paused{why!~"service|operator|redis_lost"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.agent }} is held up ({{ $labels.why }}). `stepline agents` gives the fix."
+      - alert: SteplineClockSkew
+        expr: >-
+          max by (instance) (abs(stepline_clock_skew_seconds)) > 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The clock of {{ $labels.instance }} differs from Redis's."
       - alert: SteplineNoWorker
         expr: >-
           absent(stepline_paused)

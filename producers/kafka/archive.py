@@ -13,9 +13,9 @@ from .reader import Reader
 from .sender import Outgoing
 
 _HEADER = "stepline-journal"
-# Format 2 added operators' orders to the topic. No task has this ID.
+# Format 3 added operators' orders to the topic. No task has this ID.
 ORDERS_KEY = b"orders"
-ORDER_HEADERS = [(_HEADER, b"2 0 0 0 0 0")]
+ORDER_HEADERS = [(_HEADER, b"3 0 0 0 0 0")]
 
 
 class Piece(NamedTuple):

@@ -20,6 +20,8 @@ _COORDINATOR_BUSY = (
     errors.CoordinatorNotAvailableError,
     errors.CoordinatorLoadInProgressError,
     errors.NotCoordinatorError,
+    # The question goes to any broker, and that one may be down.
+    errors.NodeNotReadyError,
 )
 
 

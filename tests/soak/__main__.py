@@ -1,5 +1,6 @@
 import asyncio
 import json
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ from tests.soak import story, worker
 )
 def soak(tasks, faults, only, seed, without, keep):
     """Run tasks through seeded faults, and check the guarantees."""
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     chosen = (list(only) * faults)[:faults] or story.choose_faults(faults, seed)
     with tempfile.TemporaryDirectory() as folder:
         run = story.soak(

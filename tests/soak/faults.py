@@ -161,7 +161,8 @@ class Faults:
             await asyncio.sleep(1.5)  # Until the slowest worker has seen the policy too.
             await redis.config_set("maxmemory", (await redis.info())["used_memory"] + 2**21)
             for number in range(100):
-                await redis.set(f"cache:{number}", bytes(100_000), ex=10**9)
+                with contextlib.suppress(ResponseError):  # Nothing may be left to evict.
+                    await redis.set(f"cache:{number}", bytes(100_000), ex=10**9)
             self._services.struck["keys_evicted"] += (await redis.info())["evicted_keys"]
             await redis.config_resetstat()
             await redis.delete(*(f"cache:{number}" for number in range(100)))
