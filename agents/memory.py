@@ -43,7 +43,7 @@ class TaskMemory:
         found = {}
         for name, rule in rules.items():
             try:
-                found[name] = expressions.evaluate(rule, variables)
+                found[name] = expressions.evaluate(rule, variables, may_have_gaps=True)
             except ExpressionError as error:
                 reason = (
                     f"The memory's rule for '{name}' failed: {error}. Guard an optional field "

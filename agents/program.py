@@ -14,6 +14,7 @@ from stepline.schemas.support import Shape
 from stepline.schemas.wire import Event, Intake
 from stepline.state.journal.entries import EVENT, Created
 from stepline.state.runs import Run
+from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.downstream.breaker import CircuitBreaker
 from stepline.tools.gateway import Gateway
@@ -32,6 +33,11 @@ _DETAILS_PARAMETERS: dict[str, object] = {
     "properties": {"id": {"type": "string"}},
 }
 EVENT_LIST = "event"
+
+
+def offer_of(name: str, tool: ReadyTool) -> tool_schemas.Offered:
+    about = (tool.description, tool.invoker.parameters, tool.hidden_parameters)
+    return tool_schemas.offer(name, *about)
 
 
 class Program:
@@ -72,9 +78,7 @@ class Program:
     def _offers(self) -> dict[str, tool_schemas.Offered]:
         offers = {}
         for name in self.agent.tools:
-            tool = self.catalogue.tools[name]
-            about = (tool.description, tool.invoker.parameters, tool.hidden_parameters)
-            offers[name] = tool_schemas.offer(name, *about)
+            offers[name] = offer_of(name, self.catalogue.tools[name])
         for name, source in self.details_tools.items():
             description = f"All fields of one record from {source}."
             offers[name] = tool_schemas.offer(name, description, _DETAILS_PARAMETERS)

@@ -207,6 +207,21 @@ class BrokenContract(Exception):
         super().__init__("; ".join("{}: expected {}, got {}".format(*each) for each in found))
 
 
+class ReadsWithheld(ExpressionError):
+    """A rule reads a field that its reply did not confirm."""
+
+    def __init__(self, name: str) -> None:
+        # Its name may be data, as in a map by customer.
+        self.field = name if name.isidentifier() else "*"
+        self.missing = f"it reads the field '{self.field}', which was withheld as unconfirmed"
+        super().__init__(self.missing)
+
+    def broken_contract(self) -> BrokenContract:
+        return BrokenContract(
+            Violation(f"field `{self.field}`", "a confirmed value", "a withheld one")
+        )
+
+
 class ReplyTooLarge(BrokenContract):
     def __init__(self, max_bytes: int) -> None:
         super().__init__(Violation("", f"at most {max_bytes} bytes", "more"))

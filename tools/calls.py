@@ -22,6 +22,7 @@ from .kinds.invoker import Invoker
 from .policy.screening import Screen
 
 FALLBACK_PATH = "/fallback"
+_ANY_KEY = "0" * 32
 
 
 @dataclass(slots=True)
@@ -37,9 +38,14 @@ class ReadyTool:
 
     def check(self, arguments: Any) -> None:
         try:
-            self.invoker.check(arguments)
+            self.invoker.check(self.with_key(arguments, _ANY_KEY))
         except ValueError as error:
             raise StepFailed(f"Invalid arguments: {error}", cause="invalid_arguments") from None
+
+    def with_key(self, arguments: Any, key: str) -> Any:
+        """The arguments as they are sent, if the tool takes its idempotency key among them."""
+        place = self.definition.key_place
+        return _with_value(arguments, place, key) if place else arguments
 
     def without_bound(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -54,9 +60,19 @@ class ReadyTool:
 
     @property
     def hidden_parameters(self) -> set[str | None]:
-        """A model chooses neither bound arguments nor pages."""
-        records = self.definition.records
-        return {*self.definition.bind, records.next.parameter if records and records.next else None}
+        """A model chooses no bound argument, page or idempotency key."""
+        tool, records = self.definition, self.definition.records
+        page = records.next.parameter if records and records.next else None
+        return {*tool.supplied, page, tool.described.key_header if tool.described else None}
+
+
+def _with_value(within: Any, place: tuple[str, ...], value: str) -> Any:
+    if not place:
+        return value
+    if not isinstance(within, dict | None):
+        raise ValueError(f"the idempotency key needs an object to go in, as '{place[0]}'")
+    within = within or {}
+    return within | {place[0]: _with_value(within.get(place[0]), place[1:], value)}
 
 
 @dataclass(slots=True)
@@ -93,7 +109,7 @@ class Call:
             "X-Agent-Task-Id": task_id,
             "X-Agent-Tool": self.name,
             "X-Agent-Round": str(self.round),
-            self.execution.idempotency_header: self.idempotency_key,
+            **dict.fromkeys(self.execution.idempotency_headers(tool), self.idempotency_key),
         }
         who = (identity.user, identity.tenant, tuple(tool.scope) or identity.scope)
         what = (task_id, self.name, self.round, self.idempotency_key, headers)

@@ -13,6 +13,7 @@ from . import lifespans
 from .calls import ReadyTool
 from .contracts.check import ContractCheck
 from .contracts.drift import DriftWatch
+from .contracts.generated import GeneratedCheck
 from .downstream.breaker import CircuitBreaker
 from .downstream.credentials import Credentials
 from .downstream.quotas import Limiter
@@ -49,7 +50,7 @@ class Catalogue:
             await tool.invoker.start()
             schema = tool.invoker.parameters
             if not (tool.definition.http or schema.get("additionalProperties")):
-                for bound in tool.definition.bind.keys() - schema.get("properties", {}).keys():
+                for bound in tool.definition.supplied - schema.get("properties", {}).keys():
                     raise DefinitionError(f"'{name}' binds '{bound}', but has no such parameter.")
 
     async def aclose(self) -> None:
@@ -72,6 +73,9 @@ class Catalogue:
         logs_in = tool.auth if not tool.smtp else None
         credentials = Credentials(logs_in, execution, self.transport) if logs_in else None
         checks = ContractCheck(contract, invoker.returns)
+        if contract and tool.openapi and tool.described:
+            is_write, strict = tool.effect == "write", tool.openapi.strict
+            checks = GeneratedCheck(contract, tool.described, is_write=is_write, strict=strict)
         way = (
             self.limiter(self.app.downstream_of(name)),
             CircuitBreaker(f"tool {name}", execution, has_limiter=True),

@@ -68,6 +68,8 @@ async def wait_for(call: Call, job: Job, created: JobCreated) -> Any:
         try:
             for result in await _check(call, job.check, job_id, created.data):
                 return result
+        except errors.ReadsWithheld as error:
+            raise error.broken_contract() from None
         except _CHECK_FAULTS as error:
             reason += f"; the last check failed: {brief(str(error))}"
         wake_at = min(deadline, journal.now_ms() + int(job.check.every_seconds * 1000))

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepline.schemas.definitions import Tool
 from stepline.schemas.errors import BusinessError, StepFailed
-from stepline.schemas.support import exact_json
+from stepline.schemas.support import exact_json, withheld
 from stepline.schemas.wire import Event
 from stepline.state.journal.entries import UNCONFIRMED, Result
 from stepline.tools.policy.screening import WARNING, Screen
@@ -27,6 +27,10 @@ _NOTES = {
     "edited_to": "A person changed the arguments before approving the call.",
     "done_by": "This had been done before and was not repeated; the data is from then.",
 }
+_ABOUT_WITHHELD = (
+    f'The fields named under "{withheld.MARK}" could not be confirmed. Do not guess them, and do '
+    "not take them for empty."
+)
 _GO_ON = "Go on without it, or say in your answer what could not be done."
 # By cause: whether another try can help, and what to do.
 _ADVICE = {
@@ -70,7 +74,8 @@ def of_event(screen: Screen, event: Event, shown: Shown) -> Document:
 
 def of_result(screen: Screen, result: Result, shown: Shown) -> Document:
     marks = {"status": "ok"}
-    if notes := [note for name, note in _NOTES.items() if name in result.given()]:
+    notes = [note for name, note in _NOTES.items() if name in result.given()]
+    if notes := notes + [_ABOUT_WITHHELD] * withheld.is_in(shown.data):
         marks["note"] = " ".join(notes)
     edits = {} if result.edited_to is None else {"arguments": result.edited_to}
     document = of_data(screen, marks, shown)

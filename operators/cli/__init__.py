@@ -17,6 +17,7 @@ from . import (
     replaying,
     serving,
     tasks,
+    tools,
 )
 
 
@@ -43,7 +44,7 @@ def stepline(log_level: str) -> None:
 for command in (
     *(*authoring.COMMANDS, *serving.COMMANDS, *checking.COMMANDS, publishing.publish),
     *(tasks.tasks, agents.agents, agents.costs, decisions.approvals),
-    *(dead_letters.dead_letters, replaying.replay, replaying.replays),
+    *(dead_letters.dead_letters, replaying.replay, replaying.replays, tools.tools),
 ):
     stepline.add_command(command)
 for command in (*decisions.TASK_COMMANDS, checking.diagnose):

@@ -2,14 +2,14 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from stepline.schemas.definitions import ContractField
 from stepline.schemas.definitions.rehearsal import Sample
 from stepline.schemas.support.shapes import json_type
-from stepline.tools.contracts.check import MISSING, find, parts_of
+from stepline.tools.contracts.pointers import MISSING, find, parts_of
 
 KINDS = ("missing", "null", "zero", "type", "meaning", "addition", "business error")
 CANARY = "unlisted-7f3a"
@@ -97,6 +97,25 @@ def _with_additions(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _with_additions(item) for key, item in value.items()} | {"addedLater": CANARY}
     return list(map(_with_additions, value)) if isinstance(value, list) else value
+
+
+def probed_fields(
+    sample: Sample, items: str | None, accepts: Callable[[Any], bool]
+) -> dict[str, ContractField]:
+    """The fields that a sample expects, for a contract that only its verdicts describe."""
+    at = () if items is None else (*parts_of(items), "0")
+    given, shown = find(sample.reply, _pointer(at)), find(sample.expect.data, "/0" * bool(at))
+    names = (
+        given.keys() & shown.keys() if isinstance(given, dict) and isinstance(shown, dict) else ()
+    )
+    return {
+        name: ContractField(
+            path=_pointer((name,)),
+            optional=accepts(_changed(sample.reply, (*at, name), MISSING)),
+            null_means="null" if accepts(_changed(sample.reply, (*at, name), None)) else None,
+        )
+        for name in sorted(names)
+    }
 
 
 class Derivation:

@@ -11,7 +11,8 @@ from stepline.schemas.definitions import Agent, App, Contract, ContractField, Re
 from stepline.schemas.definitions.access import IdentityRules
 from stepline.schemas.errors import Refused, SteplineError
 from stepline.tools.calls import ReadyTool
-from stepline.tools.contracts.check import ContractCheck, parts_of
+from stepline.tools.contracts.check import ContractCheck
+from stepline.tools.contracts.pointers import parts_of
 from stepline.tools.downstream.transport import Transport
 from stepline.tools.kinds.invoker import Attempt, Invoker, RawReply
 

@@ -11,10 +11,11 @@ from stepline.agents.models import routes
 from stepline.schemas.definitions import App, ContractField, loading
 from stepline.schemas.definitions.rehearsal import Rehearsal, Sample
 from stepline.schemas.errors import Refused, SteplineError
-from stepline.schemas.support import exact_json
+from stepline.schemas.support import exact_json, withheld
 from stepline.state.journal.entries import Entry, Intent
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
+from stepline.tools.contracts.generated import GeneratedCheck
 from stepline.tools.kinds.invoker import RawReply
 from stepline.tools.recording import calls_in
 
@@ -93,14 +94,18 @@ class _Stage:
             records = self._tool.definition.records
             items = records.items if records else None
             yield from Derivation(
-                sample, self._fields(sample), self._rehearsal.arguments, items
+                sample, self._fields(sample, items), self._rehearsal.arguments, items
             ).cases()
 
-    def _fields(self, sample: Sample) -> dict[str, ContractField]:
+    def _fields(self, sample: Sample, items: str | None) -> dict[str, ContractField]:
         """The listed fields. A tool that lists none shows the model all that it gets."""
         edition = self._tool.contract.edition_for(_raw(sample, sample.reply))
         if edition and edition.fields is not None:
             return edition.fields
+        if isinstance(contract := self._tool.contract, GeneratedCheck):
+            return derivation.probed_fields(
+                sample, items, lambda body: contract.is_as_documented(_raw(sample, body))
+            )
         schema = self._tool.contract.result_schema
         names = schema.get("properties") or (sample.reply if isinstance(sample.reply, dict) else {})
         return {
@@ -169,6 +174,9 @@ class _Stage:
         row.expected = expect.status
         if data is derivation.NO_SUCCESS and "error" in call:
             data, error = call["data"], call["error"]
+        elif data is derivation.UNCONFIRMED and withheld.is_in(call.get("data")):
+            data = call["data"]  # A generated tool goes on without the field.
+            phrases = self._rehearsal.must_not_say_unconfirmed
         elif data in (derivation.UNCONFIRMED, derivation.NO_SUCCESS):
             data, row.expected = None, self._failure_status()
         # A rule may hand a derived reply to a person in place of the failure path.

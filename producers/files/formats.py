@@ -12,7 +12,7 @@ import ijson
 
 from stepline.schemas.errors import JsonError, SteplineError
 from stepline.schemas.support import exact_json, log
-from stepline.tools.contracts.check import MISSING, find
+from stepline.tools.contracts.pointers import MISSING, find
 
 MAX_LINE_CHARS = 1024 * 1024
 _MAX_INDENTED_CHARS = 8 * MAX_LINE_CHARS

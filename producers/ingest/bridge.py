@@ -15,7 +15,7 @@ from stepline.schemas.definitions.ingest import Stream
 from stepline.schemas.support import clock, exact_json, log, templates
 from stepline.schemas.wire.messages import Gap
 from stepline.state.store import Store
-from stepline.tools.contracts.check import find
+from stepline.tools.contracts.pointers import find
 
 from . import feeds
 from .feeds import Message

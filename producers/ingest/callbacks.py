@@ -6,7 +6,8 @@ from stepline.schemas.definitions import App
 from stepline.schemas.errors import BrokenContract, JsonError, Unavailable
 from stepline.schemas.support import clock, exact_json, log, secrets
 from stepline.state.store import Store
-from stepline.tools.contracts.check import ContractCheck, require
+from stepline.tools.contracts.check import ContractCheck
+from stepline.tools.contracts.pointers import require
 from stepline.tools.jobs import Mailbox
 from stepline.tools.kinds.invoker import RawReply
 

@@ -5,7 +5,7 @@ import graphlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from stepline.schemas.settings import KafkaNames, namespace
 from stepline.schemas.support import exact_json, hosts, secrets
@@ -16,6 +16,7 @@ from .console import Console
 from .ingest import Route, Stream
 from .keywords import AppKeys
 from .limits import Quota
+from .openapi.imports import Import
 from .parts import (
     DAY,
     Backoff,
@@ -49,6 +50,13 @@ class ToolExecution(Definition):
 
     def backoff_ms(self, attempt: int) -> int:
         return int(1000 * self.retry_backoff[min(attempt, len(self.retry_backoff)) - 1])
+
+    def idempotency_headers(self, tool: Tool) -> list[str]:
+        own = [tool.idempotency_header] if tool.idempotency_header else []
+        is_named = own or "idempotency_header" in self.model_fields_set
+        # This is the one that Stripe and the IETF draft read.
+        standard = ["Idempotency-Key"] if tool.effect == "write" and not is_named else []
+        return [self.idempotency_header, *own, *standard]
 
     def for_tool(self, tool: Tool) -> Self:
         """These settings with the tool's own in their place. `timeout_seconds` fits its effect."""
@@ -84,8 +92,9 @@ class Webhook(Definition):
 class App(Definition):
     """Agents and the tools that they share."""
 
+    imports: dict[Name, Import] = {}
     agents: dict[Name, Agent] = Field(min_length=1)
-    tools: dict[Name, Tool] = {}
+    tools: dict[Name, Tool] = Field({}, validate_default=True)
     lifespan: Function | None = None
     allowed_hosts: list[str] = []
     mcp_servers: dict[Name, McpServer] = {}
@@ -111,6 +120,31 @@ class App(Definition):
         if not all(isinstance(item, Tool) and item.name for item in given):
             raise ValueError("expected tools by name, or a list of functions marked with @tool")
         return {item.name: item for item in given}
+
+    @field_validator("tools")
+    @classmethod
+    def _with_imported(cls, own: dict[str, Tool], info: ValidationInfo) -> dict[str, Tool]:
+        """An entry of `tools` replaces the imported tool of its name."""
+        imports, imported = info.data.get("imports", {}), dict[str, Tool]()
+        for name, source in imports.items():
+            for taken in sorted(imported.keys() & source.tools.keys()):
+                raise ValueError(f"two imports have a tool '{taken}'; give '{name}' a prefix")
+            imported |= source.tools
+        for taken in imports.keys() & (imported | own).keys():
+            raise ValueError(f"'{taken}' names both an import and a tool; rename the import")
+        return imported | own
+
+    @field_validator("agents")
+    @classmethod
+    def _with_imports_named(cls, agents: dict[str, Agent], info: ValidationInfo) -> Any:
+        """Among an agent's tools, the name of an import stands for all of its tools."""
+        groups = {name: source.tools for name, source in info.data.get("imports", {}).items()}
+
+        def expanded(agent: Agent) -> Agent:
+            tools = (tool for name in agent.tools for tool in groups.get(name, [name]))
+            return agent.model_copy(update={"tools": list(dict.fromkeys(tools))})
+
+        return {name: expanded(agent) if groups else agent for name, agent in agents.items()}
 
     @model_validator(mode="after")
     def _agents_have_their_tools(self) -> Self:

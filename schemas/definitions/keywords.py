@@ -99,6 +99,8 @@ class FunctionKeys(TypedDict, total=False):
     max_outage_seconds: float | None
     idempotent: bool
     idempotent_for_seconds: float
+    idempotency_header: str | None
+    idempotency_parameter: str | None
     lookup: Block | None
     business_key: Rule | None
     business_key_seconds: float
@@ -124,6 +126,7 @@ class ToolKeys(FunctionKeys, total=False):
 class AppKeys(TypedDict, total=False):
     agents: "Required[Mapping[str, Agent | Mapping[str, Any]]]"
     tools: "Mapping[str, Tool | Mapping[str, Any]] | Sequence[Tool]"
+    imports: Mapping[str, Block]
     lifespan: Callable[[], Any] | str | None
     allowed_hosts: Sequence[str]
     mcp_servers: Mapping[str, Block]

@@ -91,7 +91,13 @@ def _function(value: Any) -> Any:
     return function
 
 
+class Checked(dict[str, Any]):
+    """A JSON Schema that we made, and that may be too large to check again at every start."""
+
+
 def _shape(value: Any) -> Any:
+    if isinstance(value, Checked):
+        return dict(value)
     if isinstance(value, dict):
         schema = exact_json.loads(exact_json.dumps(value))
         shapes.check_schema(schema)

@@ -1,5 +1,6 @@
 """The far ends of tools that are not plain HTTP: MCP servers, mail servers, OpenAPI operations."""
 
+from collections.abc import Collection
 from email.utils import parseaddr
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -8,6 +9,9 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from stepline.schemas.support import hosts, secrets
 
+from .openapi.document import Document, well_formed
+from .openapi.operations import Described, describe
+from .openapi.schemas import Place
 from .parts import Definition, Headers, HttpUrl, LocalPath, Name
 
 
@@ -65,3 +69,16 @@ class Operation(Definition):
     file: LocalPath
     operation: str
     server: HttpUrl | None = None
+    strict: bool = False
+    # What the document says, once a tool has looked it up.
+    _described: Described | None = None
+
+    def describe(self, fixed: Collection[tuple[str, str]], key_place: Place) -> Described:
+        with well_formed(self.file):
+            document = Document.at(self.file)
+            self._described = describe(document, self.operation, self.server, fixed, key_place)
+        return self._described
+
+    @property
+    def described(self) -> Described | None:
+        return self._described

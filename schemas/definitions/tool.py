@@ -18,6 +18,7 @@ from typing import (
 )
 from urllib.parse import urlsplit
 
+from jsonpointer import JsonPointer
 from pydantic import (
     AfterValidator,
     Field,
@@ -28,12 +29,13 @@ from pydantic import (
 )
 
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.support import Expression, exact_json, hosts, secrets, templates
+from stepline.schemas.support import Expression, exact_json, hosts, log, secrets, templates
 
-from . import openapi, parts
+from . import parts
 from .access import Auth, Scope
 from .contract import Contract
 from .keywords import FunctionKeys, ToolKeys
+from .openapi.operations import IN_PATH, Described
 from .records import Records
 from .signatures import Signature, description_of, name_of
 from .sources import McpTarget, Operation, Smtp
@@ -50,6 +52,8 @@ _KEYS_OF_SOME_KINDS = {
     "contract": ["http", "mcp", "python"],
     "records": ["http", "mcp", "python"],
     "idempotent": ["http", "mcp", "python"],
+    "idempotency_header": ["http", "mcp", "python"],
+    "idempotency_parameter": ["http", "mcp", "python"],
 }
 _KEYS_OF_WRITES = {
     *("idempotent", "idempotent_for_seconds", "lookup", "approval"),
@@ -163,6 +167,8 @@ class Tool(parts.Definition):
 
     idempotent: bool = False
     idempotent_for_seconds: parts.Seconds = parts.DAY
+    idempotency_header: parts.HeaderName | None = None
+    idempotency_parameter: str | None = Field(default=None, pattern=r"^([^/]|(/([^~/]|~[01])+)+$)")
     lookup: Lookup | None = None
     business_key: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES)] | None = None
     business_key_seconds: parts.Seconds = 30 * parts.DAY
@@ -186,7 +192,7 @@ class Tool(parts.Definition):
                 operation = Operation.model_validate(given["openapi"], context=info.context)
             except ValidationError:
                 return given  # The field reports this, with its line.
-            return openapi.expand(operation, given)
+            return _generated(operation.model_copy(), given)
         if "python" not in given:
             return given
         function = given["python"]
@@ -256,11 +262,11 @@ class Tool(parts.Definition):
             raise ValueError("the URL needs a fixed host; put credentials under 'auth'")
         hosts.check_url(url)
         schema = self.parameters if isinstance(self.parameters, dict) else {}
-        required = {*schema.get("required", ()), *self.bind}
-        for name in templates.names_in(url) - required:
+        required = {*schema.get("required", ()), *self.supplied}
+        for name in self._in_url - required:
             raise ValueError(f"the URL uses {{{name}}}, so 'parameters' must require it")
         declared = required | set(schema.get("properties", ()))
-        for name in self.placed - declared:
+        for name in self._in_templates - declared:
             raise ValueError(f"the request uses {{{name}}}; add it to 'parameters' or 'bind'")
         if self.body is None and self.form is None:
             return
@@ -273,7 +279,7 @@ class Tool(parts.Definition):
 
     def _check_contract(self) -> None:
         contract, records = self.contract, self.records
-        needs_fields = bool(self.http or self.mcp) and self.reply != "file"
+        needs_fields = bool(self.http or self.mcp) and not self.openapi and self.reply != "file"
         if self.reply == "file" and (records or (contract and contract.lists_fields)):
             raise ValueError("a file has no 'records' and no 'fields'")
         if needs_fields and not (contract.lists_fields if contract else self.is_unchecked):
@@ -300,9 +306,37 @@ class Tool(parts.Definition):
         return self.contract is None and "contract" in self.model_fields_set
 
     @property
+    def described(self) -> Described | None:
+        return self.openapi.described if self.openapi else None
+
+    @property
+    def key_place(self) -> tuple[str, ...]:
+        """Where among the arguments the idempotency key goes, if anywhere."""
+        return _place_of(self.idempotency_parameter)
+
+    @property
+    def supplied(self) -> set[str]:
+        """The arguments that Stepline sets itself."""
+        return {*self.bind, *(self.key_place if len(self.key_place) == 1 else ())}
+
+    @property
+    def _in_url(self) -> set[str]:
+        if not self.described:
+            return templates.names_in(self.http)
+        own = {p.name: a for a, p in self.described.parameters.items() if p.location == "path"}
+        return {own.get(name, name) for name in IN_PATH.findall(self.http or "")}
+
+    @property
+    def _in_templates(self) -> set[str]:
+        return self._in_url | templates.names_in([self.headers, self.query, self.body, self.form])
+
+    @property
     def placed(self) -> set[str]:
         """The arguments that have a stated place in the request."""
-        return templates.names_in([self.http, self.headers, self.query, self.body, self.form])
+        if not (described := self.described):
+            return self._in_templates
+        has_body = described.body and self.body is None and self.form is None
+        return {*self._in_templates, *described.parameters, *(["body"] if has_body else [])}
 
     @property
     def url(self) -> str | None:
@@ -317,6 +351,41 @@ class Tool(parts.Definition):
     def helpers(self) -> list[str]:
         """The read tools that Stepline itself calls on this tool's behalf."""
         return [use.tool for use in (self.lookup, self.job and self.job.check) if use]
+
+
+def _place_of(parameter: Any) -> tuple[str, ...]:
+    if not isinstance(parameter, str):
+        return ()
+    return tuple(JsonPointer(parameter).parts) if parameter.startswith("/") else (parameter,)
+
+
+def _generated(operation: Operation, given: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a tool that is an OpenAPI operation. Those that the user gave win."""
+    query, headers = (
+        v if isinstance(v := given.get(k), dict) else {} for k in ("query", "headers")
+    )
+    fixed = {*(("query", name) for name in query), *(("header", str(n).lower()) for n in headers)}
+    key_place = _place_of(given.get("idempotency_parameter"))
+    # A template of the user's may still take its value from the parameter that it replaces.
+    used = templates.names_in([query, headers])
+    arguments = operation.describe((), key_place).arguments if used else {"properties": {}}
+    described = operation.describe(fixed, key_place)
+    if kept := used & arguments["properties"].keys() - described.parameters.keys():
+        listed = kept | described.arguments["properties"].keys()
+        described.arguments = arguments | {
+            "properties": {k: v for k, v in arguments["properties"].items() if k in listed},
+            "required": [name for name in arguments["required"] if name in listed],
+        }
+    for note in dict.fromkeys(described.notes):
+        log.warning("an OpenAPI document has a gap", operation=operation.operation, gap=note)
+    found: dict[str, Any] = {
+        "http": f"{described.method} {described.url}",
+        "description": described.description,
+        "parameters": parts.Checked(described.arguments),
+        "contract": {},
+        "idempotency_header": described.key_header,
+    }
+    return found | given | {"openapi": operation}
 
 
 P = ParamSpec("P")

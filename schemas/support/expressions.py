@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from stepline.schemas.errors import ExpressionError
+from stepline.schemas.errors import ExpressionError, ReadsWithheld
 
-from . import clock, exact_json
+from . import clock, withheld
 from .secrets import describe
 
 Expression = str | Callable[..., Any]
@@ -17,13 +17,20 @@ _CEL_TYPES = ("bool", "bytes", "double", "int", "list", "map", "null_type", "str
 @cache
 def _compile(expression: Expression) -> tuple[Callable[[dict[str, Any]], Any], list[str]]:
     if not isinstance(expression, str):
-        return lambda given: expression(**exact_json.copy(given)), list(
-            inspect.signature(expression).parameters
-        )
+        return partial(_call, expression), list(inspect.signature(expression).parameters)
     import cel  # Slow to import, and many apps have no rule.
 
     program = cel.compile(expression)
     return program.execute, list(program.variables())
+
+
+def _call(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
+    reads: list[str] = []
+    try:
+        return function(**withheld.guarded(variables, reads))
+    finally:
+        if reads:
+            raise ReadsWithheld(reads[0])
 
 
 def check(expression: Expression, variables: Collection[str]) -> None:
@@ -43,11 +50,22 @@ def variables_of(expression: Expression) -> list[str]:
     return _compile(expression)[1]
 
 
-def evaluate(expression: Expression, variables: Mapping[str, Any]) -> Any:
+def evaluate(
+    expression: Expression, variables: Mapping[str, Any], *, may_have_gaps: bool = False
+) -> Any:
+    """With `may_have_gaps`, the value may be a part of a reply from which fields were withheld."""
     run, wanted = _compile(expression)
     available = {"now": clock.now(), **variables}
     try:
-        return run({name: available[name] for name in wanted if name in available})
+        if isinstance(expression, str):
+            withheld.refuse_reads(expression, variables)
+        value = run({name: available[name] for name in wanted if name in available})
+        if isinstance(value, dict | list) and not may_have_gaps:
+            for name in withheld.names_in(value):
+                raise ReadsWithheld(name)
+        return value
+    except ReadsWithheld:
+        raise
     except KeyError as error:
         failure = ExpressionError(f"the field {error} is missing")
         failure.is_missing_field = True

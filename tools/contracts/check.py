@@ -1,54 +1,20 @@
 """Checks a reply and reduces it to the fields that its contract lists. Nothing ever fills a gap."""
 
-import re
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from typing import Any
-
-from jsonpointer import JsonPointer
 
 from stepline.schemas.definitions import Contract, ContractField
 from stepline.schemas.definitions.contract import Meaning, Terms, Version
 from stepline.schemas.errors import BrokenContract, Declined, ExpressionError, ShapeError, Violation
-from stepline.schemas.support import Shape, exact_json, expressions, templates
+from stepline.schemas.support import Expression, Shape, exact_json, expressions, templates
 from stepline.schemas.support.shapes import json_type
 from stepline.tools.downstream.statuses import check_status
 from stepline.tools.kinds.invoker import RawReply
 
-MISSING: Any = object()
+from .pointers import MISSING, find, parts_of, reportable
+
 Variables = Mapping[str, Any]
 Fields = Mapping[str, ContractField]
-
-# Other keys are taken for data, such as IDs or addresses, which no report may hold.
-_FIELD_NAME = re.compile(r"(?!.*\d{3})[A-Za-z_$@][\w$-]{0,39}")
-
-
-@lru_cache(maxsize=4096)
-def parts_of(pointer: str) -> list[str]:
-    return list(JsonPointer(pointer).parts)
-
-
-def find(value: Any, pointer: str) -> Any:
-    """What a JSON Pointer names, or MISSING."""
-    for part in parts_of(pointer):
-        if isinstance(value, dict) and part in value:
-            value = value[part]
-        elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-            value = value[int(part)]
-        else:
-            return MISSING
-    return value
-
-
-def require(value: Any, pointer: str, at: str = "") -> Any:
-    found = find(value, pointer)
-    if found is MISSING:
-        raise BrokenContract(Violation(at + pointer, "a value", "missing"))
-    return found
-
-
-def reportable(parts: Iterable[str | int]) -> str:
-    return "".join(f"/{part if _FIELD_NAME.fullmatch(str(part)) else '*'}" for part in parts)
 
 
 def _check_shape(shape: Shape, value: Any, at: str, *, listed: bool = False) -> Any:
@@ -102,13 +68,32 @@ class Edition:
         errors = (error for part in terms for error in part.errors)
         self._errors = [(error, Shape(error.shape) if error.shape else None) for error in errors]
 
-    def apply(self, value: Any, variables: Variables, at: str = "") -> Any:
+    @property
+    def has_shape(self) -> bool:
+        return bool(self._shapes)
+
+    @property
+    def rules_of_errors(self) -> list[Expression]:
+        """Those that tell an error inside a 2xx from a success."""
+        return [error.when for error, _ in self._errors if error.when and not error.status]
+
+    def apply(self, value: Any, variables: Variables, at: str = "", pointer: str = "") -> Any:
+        """For a record, `pointer` is its place in the reply, and `at` that place in reports."""
+        self._check_shapes(value, at)
+        data = self._listed(value, at)
+        self._check_rules(value, variables)
+        return data
+
+    def _check_shapes(self, value: Any, at: str) -> None:
         for shape in self._shapes:
             _check_shape(shape, value, at)
-        data = value if self.fields is None else _select(self.fields, value, at)
+
+    def _listed(self, value: Any, at: str) -> Any:
+        return value if self.fields is None else _select(self.fields, value, at)
+
+    def _check_rules(self, value: Any, variables: Variables) -> None:
         if broken := self.broken_rules(value, variables, "fail"):
             raise BrokenContract(*broken)
-        return data
 
     def broken_rules(self, value: Any, variables: Variables, otherwise: str) -> list[Violation]:
         rules = (rule for rule in self.rules if rule.otherwise == otherwise)
@@ -132,14 +117,23 @@ class Edition:
 
     def refuse_undeclared_error(self, body: Any, is_page: bool) -> None:
         """An error inside a 200 may come with defaults, such as 0, in the fields of a success."""
-        if self.fields is None or not isinstance(body, dict):
-            return
-        signs = [name for name in ("error", "errors") if body.get(name)]
-        signs += [name for name in ("success", "ok") if body.get(name) is False]
-        listed = {part for field in self.fields.values() for part in parts_of(field.path)[:1]}
-        for name in signs if is_page else set(signs) - listed:  # A page's fields are a record's.
-            expected = "a success, or an error that the contract declares"
-            raise BrokenContract(Violation(f"/{name}", expected, "a business error"))
+        if self.fields is not None and (signs := error_signs(body)):
+            listed = {part for field in self.fields.values() for part in parts_of(field.path)[:1]}
+            # A page's fields are a record's.
+            refuse_error([name for name in signs if is_page or name not in listed])
+
+
+def error_signs(body: Any) -> list[str]:
+    if not isinstance(body, dict):
+        return []
+    signs = [name for name in ("error", "errors") if body.get(name)]
+    return signs + [name for name in ("success", "ok") if body.get(name) is False]
+
+
+def refuse_error(signs: list[str]) -> None:
+    for name in signs:
+        expected = "a success, or an error that the contract declares"
+        raise BrokenContract(Violation(f"/{name}", expected, "a business error"))
 
 
 class ContractCheck:
@@ -187,12 +181,7 @@ class ContractCheck:
         self, reply: RawReply, variables: Variables, *, is_page: bool = False
     ) -> tuple[Edition, Any]:
         """The terms for a successful reply, and its body. Raises what any other reply means."""
-        self._shared.raise_declared_error(reply, variables)
-        matching = [pair for pair in self._versions if _detects(pair[0], reply)]
-        if len(matching) == 1:
-            matching[0][1].raise_declared_error(reply, variables)
-        check_status(reply.status, reply.headers)
-        edition = self._edition(matching, variables) if self._versions else self._shared
+        edition = self._successful(reply, variables)
         edition.refuse_undeclared_error(reply.body, is_page)
         if is_page and reply.files:
             raise BrokenContract(Violation("", "a page of records", "a file beside it"))
@@ -200,6 +189,14 @@ class ContractCheck:
             return edition, reply.body
         listed = _check_shape(self._returns, reply.body, "", listed=True)
         return edition, exact_json.round_trip(listed)[1]
+
+    def _successful(self, reply: RawReply, variables: Variables) -> Edition:
+        self._shared.raise_declared_error(reply, variables)
+        matching = [pair for pair in self._versions if _detects(pair[0], reply)]
+        if len(matching) == 1:
+            matching[0][1].raise_declared_error(reply, variables)
+        check_status(reply.status, reply.headers)
+        return self._edition(matching, variables) if self._versions else self._shared
 
     def _edition(self, matching: list[tuple[Version, Edition]], variables: Variables) -> Edition:
         names = " or ".join(version.name for version, _ in self._versions)

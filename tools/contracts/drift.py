@@ -1,15 +1,17 @@
 """Notes how a tool's replies change, for `stepline contracts`. No value is kept."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from stepline.schemas.errors import BrokenContract
+from stepline.schemas.errors import BrokenContract, Violation
 from stepline.schemas.wire import Event
 from stepline.state.redis.drift import MAX_FIELDS
 from stepline.state.runs import Run
 
-from .check import reportable
+from .pointers import reportable
 
 _DEEPEST = 5
+_MOST_WITHHELD = 100
 
 Place = tuple[str, ...]
 
@@ -19,6 +21,7 @@ class DriftWatch:
         self._tool = tool
         self._seen: set[Place] = set()
         self._reported: set[str] = set()
+        self._logged: set[Violation] = set()
 
     async def note_reply(self, run: Run, body: Any) -> None:
         places: set[Place] = set()
@@ -31,6 +34,14 @@ class DriftWatch:
         if paths and len(self._reported) < MAX_FIELDS:
             await drift.note_fields(self._tool, sorted(paths)[:MAX_FIELDS])
             self._reported |= paths
+
+    async def note_withheld(self, run: Run, event: Event, found: Sequence[Violation]) -> None:
+        found = list(dict.fromkeys(found))[:_MOST_WITHHELD]
+        if (new := set(found) - self._logged) and len(self._logged) < MAX_FIELDS:
+            self._logged |= new
+            run.log.warning("fields withheld", tool=self._tool, reason=str(BrokenContract(*new)))
+        if drift := run.journal.store.drift:
+            await drift.note_violation(self._tool, found, event.task_id, event.trace_id)
 
     async def note_violation(self, run: Run, event: Event, error: BrokenContract) -> None:
         run.log.warning("contract broken", tool=self._tool, reason=str(error))

@@ -30,15 +30,19 @@ class ReadyAttempt:
         call, tool = self.call, self.tool
         try:
             with secrets.in_use(self.context.token), self.permit.sending():
-                reply = await tool.invoker.invoke(Attempt(call.arguments, self.context, **options))
+                arguments = tool.with_key(call.arguments, call.idempotency_key)
+                reply = await tool.invoker.invoke(Attempt(arguments, self.context, **options))
                 reply.body = files.masked(secrets.scrub(reply.body))
                 reply.files = reply.files and files.masked(reply.files)
                 if 200 <= reply.status < 300:
                     await tool.drift.note_reply(call.run, reply.body)
-                return check(reply)
+                checked = check(reply)
         except BrokenContract as error:
             await tool.drift.note_violation(call.run, call.event, error)
             raise
+        if reply.withheld:
+            await tool.drift.note_withheld(call.run, call.event, reply.withheld)
+        return checked
 
 
 @contextlib.asynccontextmanager

@@ -32,6 +32,12 @@ def check_status(status: int, headers: Mapping[str, str]) -> None:
     wait = retry_after(headers.get("retry-after"))
     if status == 401:
         raise CredentialRefused("HTTP 401, it refuses the credentials", retry_after=wait)
+    if status == 403 and (wait is not None or headers.get("x-ratelimit-remaining") == "0"):
+        # GitHub limits rates so. Without Retry-After, it names the second at which the limit ends.
+        reset = headers.get("x-ratelimit-reset", "")
+        if wait is None and reset.isdecimal():
+            wait = retry_after(str(float(reset) - clock.now_ms() / 1000))
+        raise Unavailable("HTTP 403, it is limiting the rate", retry_after=wait)
     if status in (402, 429):
         why = "the account is out of credit" if status == 402 else "it is limiting the rate"
         raise Unavailable(f"HTTP {status}, {why}", retry_after=wait)

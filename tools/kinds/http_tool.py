@@ -1,33 +1,23 @@
 """A tool that is one HTTP request."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from email.message import Message
-from functools import lru_cache
 from typing import Any
-from urllib.parse import quote, urlencode
 
 import httpx
 
 from stepline.schemas.definitions import Tool, ToolExecution
+from stepline.schemas.definitions.openapi.operations import is_json
 from stepline.schemas.errors import BrokenContract, JsonError, StepFailed, Uncertain, Violation
-from stepline.schemas.support import exact_json, hosts, secrets, templates
+from stepline.schemas.support import exact_json, hosts, secrets
 from stepline.schemas.wire import File
 from stepline.tools.downstream.transport import Reply, Transport, build_request
 
+from .http_requests import RequestForm
 from .invoker import Attempt, Invoker, RawReply, closed_shape
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
-# A call's URL is built to check its arguments and again to send it, and parsing is slow.
-_parse_url = lru_cache(maxsize=512)(httpx.URL)
-
-
-@dataclass(slots=True)
-class _Request:
-    url: httpx.URL
-    headers: dict[str, str]
-    body: bytes | None
 
 
 class HttpTool(Invoker):
@@ -41,62 +31,49 @@ class HttpTool(Invoker):
         self._tool = tool
         self._method, self._url = tool.request_line
         self._origin = hosts.origin(self._url)
-        self._placed = tool.placed
+        self._form = RequestForm(tool)
+        self._replies = tool.described.replies if tool.described else {}
+        # A generated tool reads each reply as its document says, unless the tool names one way.
+        self._reads_as = (
+            None if tool.described and "reply" not in tool.model_fields_set else tool.reply
+        )
+        kinds = [kind for content in self._replies.values() for kind in content]
+        accepted = [kind for kind in kinds if is_json(kind)] or kinds or ["application/json"]
+        self._accept = "*/*" if tool.reply == "file" else ", ".join(dict.fromkeys(accepted))
+        self._key_headers = {"idempotency-key", (tool.idempotency_header or "").lower()}
         self._execution = execution
         self._transport = transport
         self._allowed = allowed
         if isinstance(tool.parameters, dict):
             self.parameters = tool.parameters
-        self._shape = closed_shape(self.parameters, *tool.bind)
+        self._shape = closed_shape(self.parameters, *tool.supplied)
 
     def check(self, arguments: dict[str, Any]) -> None:
         self._shape.parse(arguments)
-        self._place(arguments, {})
-
-    def _place(self, arguments: dict[str, Any], page: dict[str, Any]) -> _Request:
-        """Arguments fill the placeholders. The rest form the query or the JSON body."""
-        tool = self._tool
-        rest = {name: value for name, value in arguments.items() if name not in self._placed} | page
-        query, headers, body = templates.fill(tool.query, arguments), {}, None
-        if tool.form is not None:
-            headers["content-type"] = "application/x-www-form-urlencoded"
-            body = urlencode(list(_pairs(templates.fill(tool.form, arguments) or {}))).encode()
-        elif tool.body is not None:
-            body = exact_json.dumps(templates.fill(tool.body, arguments))
-        elif self._method not in ("GET", "DELETE"):
-            body, rest = exact_json.dumps(rest), {}
-        for name, value in templates.fill(tool.headers, arguments).items():
-            headers[name] = templates.as_text(value).strip()
-            if not (headers[name].isascii() and headers[name].isprintable()):
-                raise ValueError(f"the header {name} takes only printable ASCII")
-
-        url = templates.PLACEHOLDER.sub(lambda name: _in_url(name[1], arguments), self._url)
-        try:
-            parsed = _parse_url(url)
-            # An argument must not override a parameter that the definition fixes.
-            for name in (rest.keys() - page.keys()) & {*tool.query, *parsed.params}:
-                raise ValueError(f"at /{name}: this parameter is fixed")
-            if pairs := urlencode(list(_pairs(query | rest))):
-                parsed = _parse_url(url + ("&" if "?" in url else "?") + pairs)
-        except httpx.InvalidURL:
-            raise ValueError("the arguments are too long for a URL") from None
-        return _Request(parsed, headers, body)
+        self._form.fill(arguments, {})
 
     async def invoke(self, attempt: Attempt) -> RawReply:
-        placed, execution = self._place(attempt.arguments, attempt.page), self._execution
+        placed, execution = self._form.fill(attempt.arguments, attempt.page), self._execution
         url = _permitted(placed.url, attempt.url, self._allowed) if attempt.url else placed.url
         if attempt.url and hosts.origin(url) == self._origin:
             # A link that echoed a credential was journaled with it masked.
             for name in [name for name, text in url.params.multi_items() if secrets.MASK in text]:
                 url = url.copy_set_param(name, placed.url.params.get(name, attempt.context.token))
 
+        ours = {name.lower(): text for name, text in attempt.context.headers.items()}
+        # A tool that fills an idempotency header itself has the last word on it.
+        own_headers = (
+            placed.headers
+            | ours
+            | {name: text for name, text in placed.headers.items() if name in self._key_headers}
+        )
+
         async def send(url: httpx.URL) -> Reply:
             # Another origin gets no credential and no other header of ours.
             is_home = url is placed.url or hosts.origin(url) == self._origin
-            headers = placed.headers | attempt.context.headers if is_home else {}
-            accepted = {"accept": "*/*"} if self._tool.reply == "file" else {}
+            headers = {"accept": self._accept} | (own_headers if is_home else {})
             request = build_request(
-                self._method, url, accepted | headers, placed.body, execution.header_timeout_seconds
+                self._method, url, headers, placed.body, execution.header_timeout_seconds
             )
             limits = (execution.timeout_seconds, execution.max_reply_bytes)
             if attempt.last_check:
@@ -110,9 +87,10 @@ class HttpTool(Invoker):
         return RawReply(self._read(reply, url), reply.status, reply.headers, str(url))
 
     def _read(self, reply: Reply, url: httpx.URL) -> Any:
-        if self._tool.reply == "file" and reply.status < 300:
+        kind = self._reads_as or self._documented_kind(reply)
+        if kind == "file" and reply.status < 300:
             return file_in(reply, url).model_dump()
-        if self._tool.reply == "text":
+        if kind == "text":
             content_type = {"content-type": reply.headers.get("content-type", "")}
             return httpx.Response(200, headers=content_type, content=reply.body).text
         try:
@@ -121,6 +99,22 @@ class HttpTool(Invoker):
             if reply.status >= 300:
                 return None
             raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None
+
+    def _documented_kind(self, reply: Reply) -> str:
+        usual = next((content for content in self._replies.values() if content), {})
+        content = self._replies.get(str(reply.status), self._replies.get("2XX", usual))
+        sent = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if reply.status >= 300:
+            return "json"
+        kind = sent if sent in content else next(iter(content), sent)
+        if content and content[kind] is None and not is_json(sent):
+            return "file"
+        if is_json(sent) or not reply.body:
+            return "json"
+        # Servers mislabel JSON, and send a bare text where their document has a JSON string.
+        is_text = content and (content[kind] or {}).get("type") == "string"
+        expects_json = content and (is_json(kind) or ("*" in kind and content[kind]))
+        return "json" if expects_json and not is_text else "text"
 
 
 async def following_redirects(
@@ -151,23 +145,3 @@ def file_in(reply: Reply, url: httpx.URL) -> File:
     headers["content-disposition"] = reply.headers.get("content-disposition", "")
     name = headers.get_filename() or url.path.rpartition("/")[2]
     return File(data=reply.body, name=name, media_type=reply.headers.get("content-type", ""))
-
-
-def _in_url(name: str, arguments: dict[str, Any]) -> str:
-    value = arguments.get(name)
-    # Some servers decode %2F before they resolve a path, so dots between slashes are refused too.
-    segments = templates.as_text(value).replace("\\", "/").split("/")
-    if value in (None, "") or isinstance(value, dict | list) or {".", ".."} & set(segments):
-        raise ValueError(f"at /{name}: this value cannot be part of a URL")
-    return quote(templates.as_text(value), safe="")
-
-
-def _pairs(values: dict[str, Any], parent: str = "") -> Iterator[tuple[str, str]]:
-    """A list repeats its name, and an object's fields go in brackets, as in `card[number]`."""
-    for key, value in values.items():
-        name = f"{parent}[{key}]" if parent else key
-        for position, item in enumerate(value if isinstance(value, list) else [value]):
-            if isinstance(item, dict):
-                yield from _pairs(item, f"{name}[{position}]" if isinstance(value, list) else name)
-            elif item is not None:
-                yield name, templates.as_text(item)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepline.schemas.definitions.signatures import CallContext
+from stepline.schemas.errors import Violation
 from stepline.schemas.support import Shape
 
 NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
@@ -31,6 +32,8 @@ class RawReply:
     files: Sequence[Any] = ()
     # Whether the body was written from instances of the return type, which need no second check.
     is_listed: bool = False
+    # What its contract found wrong and withheld, without refusing the reply.
+    withheld: Sequence[Violation] = ()
 
 
 class Invoker:

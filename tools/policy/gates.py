@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
+from stepline.schemas.errors import ExpressionError, JsonError, ReadsWithheld, StepFailed
 from stepline.schemas.support import exact_json, expressions
 from stepline.state.journal import Journal
 from stepline.state.journal.entries import UNCONFIRMED, VIOLATION, CallFailure, Failure, root_of
@@ -45,6 +45,8 @@ def with_bound_arguments(call: Call, tool: ReadyTool) -> dict[str, Any]:
             raise StepFailed(reason, cause="invalid_arguments")
         try:
             value = exact_json.round_trip(expressions.evaluate(rule, call.variables()))[1]
+        except ReadsWithheld as error:
+            raise error.broken_contract() from None
         except (ExpressionError, JsonError) as error:
             problem = error.missing if isinstance(error, ExpressionError) else "no JSON"
             reason = f"The rule that binds '{name}' failed: {problem}."

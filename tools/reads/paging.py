@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import urljoin
 
 import httpx
+from jsonpointer import JsonPointer
 
 from stepline.schemas.definitions import Records
 from stepline.schemas.definitions.records import NextPage
@@ -12,7 +13,7 @@ from stepline.schemas.errors import BrokenContract, ExpressionError, RecordsLost
 from stepline.schemas.support import expressions, secrets
 from stepline.state.journal.entries import Page, Result, Source
 from stepline.tools.calls import Call, ReadyTool
-from stepline.tools.contracts.check import MISSING, find
+from stepline.tools.contracts.pointers import MISSING, find_confirmed
 from stepline.tools.kinds.invoker import RawReply
 
 from . import record_lists
@@ -56,9 +57,12 @@ def _read_page(call: Call, tool: ReadyTool, records: Records, reply: RawReply) -
         if not (stated.isascii() and stated.isdecimal() and len(stated) < 19):
             raise BrokenContract(Violation(f"header {records.total_header}", "a count", "none"))
         page.total = int(stated)
-    for record_id, item in zip(ids, items, strict=True):
+    for position, (record_id, item) in enumerate(zip(ids, items, strict=True)):
         try:
-            page.records.append(edition.apply(item, variables, f"{records.items}/*"))
+            at = f"{records.items}/*"
+            page.records.append(edition.apply(item, variables, at, f"{records.items}/{position}"))
+            for name in records.key_fields:
+                find_confirmed(page.records[-1], JsonPointer.from_parts([name]).path, at)
         except BrokenContract as error:
             details = {"hop": "contract", "at_source": len(ids), "ids": [record_id]}
             raise RecordsLost(*error.violations, **details) from None
@@ -72,7 +76,7 @@ def _next_in(turn: NextPage | None, reply: RawReply, body: Any) -> Any:
     if turn is None or turn.style in ("page", "offset"):
         return None
     if pointer := turn.cursor or turn.url:
-        found = find(body, pointer)
+        found = find_confirmed(body, pointer)
     else:
         links = httpx.Response(200, headers={"link": reply.headers.get("link", "")}).links
         found = secrets.mask(links.get("next", {}).get("url", ""))

@@ -6,7 +6,7 @@ from typing import Any
 from stepline.schemas.definitions import RecordList
 from stepline.schemas.errors import BrokenContract, Violation
 from stepline.schemas.support.shapes import json_type
-from stepline.tools.contracts.check import require
+from stepline.tools.contracts.pointers import require
 
 MAX_ID_CHARS = 256
 

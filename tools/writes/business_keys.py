@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
+from stepline.schemas.errors import ExpressionError, JsonError, ReadsWithheld, StepFailed
 from stepline.schemas.support import Expression, clock, exact_json, expressions
 from stepline.state.journal.entries import (
     Doubt,
@@ -30,6 +30,8 @@ def key_of(call: Call, rule: Expression) -> str:
         if value is None or value == "":
             raise ExpressionError("it is empty")
         return exact_json.digest(call.name, _one_spelling(value))[:32]
+    except ReadsWithheld as error:
+        raise error.broken_contract() from None
     except (ExpressionError, JsonError) as error:
         problem = f"The call was not sent, because its business key failed: {error}."
         raise StepFailed(problem, cause="no_business_key") from None

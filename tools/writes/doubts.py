@@ -77,7 +77,9 @@ async def _look_up(call: Call, tool: ReadyTool, lookup: Lookup, path: str) -> Re
     variables = call.variables(result=reply)
     if lookup.found and not expressions.holds(lookup.found, variables):
         return None
-    result = expressions.evaluate(lookup.result, variables) if lookup.result else reply
+    result = reply
+    if lookup.result:
+        result = expressions.evaluate(lookup.result, variables, may_have_gaps=True)
     return Result(data=Shape(tool.contract.result_schema).parse(result), confirmed_by="lookup")
 
 

@@ -1,0 +1,1 @@
+"""Tools that are generated from the operations of an OpenAPI 3 document."""
