@@ -59,11 +59,11 @@ class Room:
         capacity, before = self._capacity, (self.takes_queues, self.takes_tasks)
         with contextlib.suppress(*FAULTS):  # The outage is reported elsewhere.
             await capacity.measure()
-            if capacity.policy == "noeviction":
+            # Under `allkeys-*` an eviction pauses writes, so ours must not cause one.
+            if not capacity.policy.startswith("volatile"):
                 while self._used() > _TRIM_ABOVE and await self._trim():
                     await capacity.measure()
-                self._share = self._used()
-            elif self._used() < _NO_QUEUES_ABOVE:
+            if capacity.policy == "noeviction" or self._used() < _NO_QUEUES_ABOVE:
                 self._share = self._used()
             elif weigh or not self.takes_queues:
                 # Such a Redis is always full, of what it can evict. Ours may take about half.

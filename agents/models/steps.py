@@ -79,9 +79,7 @@ class ModelSteps:
             for number, model in enumerate(models, 1):
                 exchange.model = model
                 try:
-                    return await exchange.complete(
-                        f"{path}/model{number}" if waits else path, prompt
-                    )
+                    turn = await exchange.complete(_path_on(number, path), prompt)
                 except Outage as outage:
                     waits.append(outage.wait)
                 except (StepFailed, Uncertain) as error:
@@ -90,6 +88,10 @@ class ModelSteps:
                     if not (waits and is_unfit):
                         raise
                     self.run.log.warning("fallback failed", step=path, reason=brief(str(error)))
+                else:
+                    for passed, other in enumerate(models[: number - 1], 1):
+                        other.breaker.forget(self.run, _path_on(passed, path))
+                    return turn
             exchange.model = models[0]
             await self.run.waiting.outage(path, waits, models[0].breaker.policy.max_outage_seconds)
 
@@ -113,8 +115,13 @@ class ModelSteps:
         if calls := usage.get("model_calls"):
             money = model.prices.of(usage) if model.prices else 0
             await self.spending.add(calls=calls, tokens=tokens.total(usage), money=money)
-        run.log.info("model turn", step=path, round=round, **_summary(prompt, turn, entry), **usage)
+        summary = _summary(prompt, turn, entry) | usage
+        run.log.info("model turn", step=path, round=round, model=model.name, **summary)
         return entry
+
+
+def _path_on(model_number: int, path: str) -> str:
+    return path if model_number == 1 else f"{path}/model{model_number}"
 
 
 def _failure(

@@ -54,7 +54,8 @@ class IntakeGate:
         is_full = self.parked >= most
         reason = (
             f"{most} tasks are parked because of an outage (max_parked_in_outage). New events "
-            "stay on Kafka until some of those go on."
+            "stay on Kafka until some of those go on. If the service is up, raise the bound, so "
+            "that a good event can show it."
         )
         self._stalls.set(Stall.PARKING_FULL, reason if is_full else None)
         self._stalls.set(Stall.REDIS_FULL, None if room.takes_tasks else room.shortage)

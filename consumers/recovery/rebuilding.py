@@ -312,8 +312,9 @@ class _Rebuild:
         if self._is_unfinished(event.task_id):
             return
         entries = [stored_tasks.new_task(event, self._version).first_entry]
-        # Retention may have taken what it did since.
-        if parked_at < clock.now_ms() - self._window_ms:
+        # Retention may have taken what it did since, or left only the end of its journal.
+        has_pieces = self._sql("SELECT 1 FROM pieces WHERE task = ?", (event.task_id,)).fetchone()
+        if has_pieces or parked_at < clock.now_ms() - self._window_ms:
             entries.append(
                 generations.opening(
                     Replayed(id="rebuild", history_known=False, send_writes=False), 1

@@ -150,6 +150,8 @@ def _print_plan(plan: Report, to_stderr: bool) -> None:
         tokens = "an unknown number of" if tokens is None else f"about {tokens}"
         lines.append(f"  {plan['to_run']} tasks, {tokens} tokens, cost {cost}.")
         lines.append(f"  {plan['writes']}")
+    elif plan["mode"] == "recover" and not (plan["ranges"] or plan["rebuilds_redis"]):
+        lines.append("  Redis needs no rebuild. To run past events too, see --from.")
     elif plan["ranges"] or not plan["rebuilds_redis"]:
         lines.append(
             "  No event needs to run." if plan["ranges"] else "  No event is selected; see --from."

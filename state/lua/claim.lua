@@ -63,7 +63,10 @@ return witnessed(function(intact)
     if not at_head then return 'parked' end
   end
   take()
-  if not is_in_outage then redis.call('HDEL', task, 'reason') end
+  if not is_in_outage then
+    redis.call('HDEL', task, 'reason')
+    redis.call('ZREM', OUTAGE, id) -- Or those that queue behind it would count as parked in turn.
+  end
   redis.call('ZREM', DUE, id)
   return {
     redis.call('HGETALL', task),

@@ -250,7 +250,7 @@ class Batcher:
             needed, confirmed = max(call.replicas for call in batch), 0
             async with asyncio.timeout(_REPLY_SECONDS):
                 wanted = await self._replicas.in_step(connection)
-                wanted = wanted if self._waits_for_all else min(wanted, needed)
+                wanted = max(wanted if self._waits_for_all else 0, needed)
                 commands = [call.command for call in batch]
                 commands += [("WAIT", wanted, WAIT_MS)] if wanted else []
                 await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))

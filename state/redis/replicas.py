@@ -21,6 +21,7 @@ _AFTER_A_SHORTFALL_SECONDS = 5
 # A replica that has only just gone may be the one that is promoted.
 _MISSED_FOR_SECONDS = 30
 _IN_STEP = re.compile(rb"state=online,offset=\d+,lag=[01]\b")
+_REFUSAL = re.compile(r"unknown|permission|NOPERM|support|not allowed|disabled", re.IGNORECASE)
 _HISTORY = re.compile(rb"master_replid:(\w+)")
 
 
@@ -56,6 +57,8 @@ class Replicas:
         if isinstance(reply, ResponseError):
             if "replica" in str(reply) or "UNBLOCKED" in str(reply):
                 raise ConnectionError("the primary has become a replica")
+            if not _REFUSAL.search(str(reply)):
+                raise ConnectionError(f"WAIT failed: {describe(reply)}")
             self._may_wait = False
             reason = f"Redis refuses WAIT, so a failover can lose steps: {describe(reply)}"
             log.warning("redis may lose journals", reason=reason)
@@ -67,7 +70,9 @@ class Replicas:
 
     async def _settle_for(self, connection: AbstractConnection, count: int) -> None:
         address = _address(connection)
-        must_ask = self._counts.get(address) != count and hasattr(self._pool, "get_master_address")
+        # A sentinel may hear late that the missing replica has been promoted.
+        may_switch = self._counts.get(address) != count or count < self.fewest_for_a_write
+        must_ask = may_switch and hasattr(self._pool, "get_master_address")
         if must_ask and await self._pool.get_master_address() != address:
             raise Switching("the sentinels have chosen a new primary")
         self._counts[address] = count

@@ -7,6 +7,7 @@ import pytest
 from stepline.operators.local.servers import RedisServer
 from tests.support.apps import app, write_tool
 from tests.support.waiting import until
+from tests.support.world import DROP
 
 OBEY = "tests.support.handlers:obey"
 MIB = 2**20
@@ -99,6 +100,28 @@ async def test_an_eviction_of_any_key_pauses_writes_until_a_person_recovers(mana
     assert (await stage.replay(definition, "--mode", "recover"))["rebuilt"]["finished"] == 1
     await stage.outcomes(3)
     assert [request.json["order"] for request in world.received] == [1, 2]
+
+
+async def test_an_evicted_key_goes_back_to_the_write_in_doubt_that_held_it(managed, world):
+    stage, definition = await managed("allkeys-lru"), refunds(world)
+    world.routes["refund"] = DROP
+    await stage.spawn(definition)
+    await stage.publish(refund("first", 1))
+    await stage.requests()
+    await crowd(stage)
+    await stage.redis.delete(
+        *await stage.redis.keys("cache:*"), *await stage.redis.keys("*:write:*")
+    )
+    await stage.publish(refund("second", 1))
+    await stage.held_up("evicted keys")
+    await stage.redis.execute_command("OURS", "SET", "maxmemory-policy", "noeviction")
+    await stage.replay(definition, "--mode", "recover")
+
+    async def waits_for_the_first():
+        return "holds the business key" in str((await stage.task("second"))["reason"])
+
+    await until(waits_for_the_first, 60)
+    assert len(world.received) == 1
 
 
 @pytest.mark.parametrize("policy", ["noeviction", "volatile-lru"])

@@ -113,6 +113,10 @@ class CircuitBreaker:
                 self._succeeded(caller, number, began)
                 return result
 
+    def forget(self, run: Run, path: str) -> None:
+        """The call that met an outage will not come back, since another service has taken it."""
+        self._callers.pop((run.journal.claim.task_id, path), None)
+
     def _admit(self, run: Run, key: _Key, caller: Caller) -> None:
         health, tenant = self._health, caller.tenant
         if self._held_until and (left := self._held_until.get(tenant, 0) - time.monotonic()) > 0:
@@ -150,6 +154,12 @@ class CircuitBreaker:
     ) -> Outage:
         """With `after`, the call waits that long. Otherwise it waits for its turn in the line."""
         self._log(reason.removeprefix(self._unavailable("")))
+        if (
+            caller.tenant
+            and self._health.refuses(caller.tenant)
+            and not self._health.is_down_for_all
+        ):
+            reason += f" (for {brief(caller.tenant)})"
         self._health.note_waiting(caller, is_first=not self._line.length)
         self._remember(key, caller)
         seconds = after or _RECHECK_SECONDS + self._line.length / _RECHECKS_PER_SECOND
@@ -207,10 +217,11 @@ class CircuitBreaker:
         health, path = self._health, key[1]
         is_own = health.blames(caller, number) or fault.own
         if not is_own:
-            health.note_failure(key, caller.last_fault, is_costly=False)
+            health.note_fault(caller, key, caller.last_fault, is_costly=False)
         attempts = run.journal.count(f"{path}/attempt") + 1
         is_spent = not fault.retry or attempts > policy.max_retries
-        if not is_own and (health.is_down_for_all or (is_spent and fault.retry and self._is_model)):
+        is_down = health.is_down(caller.tenant)
+        if not is_own and (is_down or (is_spent and fault.retry and self._is_model)):
             return isinstance(fault, errors.NoReply) or not await self._passes(run, canary)
         if is_spent:
             raise fault
@@ -233,7 +244,7 @@ class CircuitBreaker:
         if fault.outage:
             health.note_refusal(caller, why, is_costly=True)
         elif not (health.blames(caller, number) or fault.own):
-            health.note_failure(key, why, is_costly=True)
+            health.note_fault(caller, key, why, is_costly=True)
         self._log_if_down(caller)
 
     def _hold(self, tenant: str, seconds: float) -> None:

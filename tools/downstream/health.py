@@ -2,8 +2,11 @@
 
 import time
 from dataclasses import dataclass
+from typing import TypeVar
 
 from stepline.state.runs import Slots
+
+T = TypeVar("T")
 
 # A little over half a second, so that the service never counts three probes in one.
 PROBE_SECONDS = 0.55
@@ -50,11 +53,15 @@ class Health:
         self._refusals: dict[str, tuple[int, str]] = {}
         # The calls and tenants that have failed since anyone's last success.
         self._failing: set[object] = set()
+        # By tenant, the calls that have failed since its own last success, and when that was.
+        self._failing_of: dict[str, set[object]] = {}
+        self._success_of: dict[str, int] = {}
         # Begun since the last success: when, and how many tasks their worker had finished by then.
         self._unanswered: dict[int, tuple[float, int]] = {}
         self._usual_seconds = 0.0
         self._probes_under_way = 0
-        self._probed_at = 0.0
+        # Apart, or one tenant's quick probes would never leave a gap for another's slow ones.
+        self._probed_at = self._slowly_probed_at = 0.0
         self._slow_probe_seconds: float = PROBE_SECONDS
         # Whether a probe is apt to end its task, or to hold a slot for long.
         self._probes_are_costly = False
@@ -70,8 +77,10 @@ class Health:
 
     def is_probe_due(self, *, has_failed: bool) -> bool:
         is_slow = has_failed or self._probes_are_costly
-        gap = self._slow_probe_seconds if is_slow else PROBE_SECONDS
-        return time.monotonic() >= self._probed_at + gap
+        now = time.monotonic()
+        if is_slow and now < self._slowly_probed_at + self._slow_probe_seconds:
+            return False
+        return now >= self._probed_at + PROBE_SECONDS
 
     def admits(self, caller: Caller, slots: Slots, *, others_wait: bool) -> bool:
         if len(self._unanswered) >= max(slots.count // 4, _IN_AN_OUTAGE):
@@ -92,6 +101,7 @@ class Health:
                 is_drift = self._violations >= _VIOLATIONS_IN_A_RUN
                 slowest = _SLOWEST_CONTRACT_PROBE_SECONDS if is_drift else _SLOWEST_PROBE_SECONDS
                 self._slow_probe_seconds = min(2 * self._slow_probe_seconds, slowest)
+                self._slowly_probed_at = time.monotonic()
             self._probed_at = time.monotonic()
         return may_probe
 
@@ -101,7 +111,7 @@ class Health:
         patience = max(4 * self._usual_seconds, _SOONEST_OVERDUE_SECONDS)
         others_move = slots.finished - finished_then >= len(self._unanswered)
         if others_move and time.monotonic() - began > patience:
-            self.go_down(f"it has answered none of {len(self._unanswered)} calls", is_costly=True)
+            self.go_down("it has stopped answering", is_costly=True)
 
     def begin(self, caller: Caller, slots: Slots) -> int:
         self.attempts += 1
@@ -127,6 +137,9 @@ class Health:
         self._verdicts += _VERDICTS_PER_SUCCESS
         self._refusals.pop(caller.tenant, None)
         self._failing.clear()
+        if caller.tenant:
+            self._failing_of.pop(caller.tenant, None)
+            _set_latest(self._success_of, caller.tenant, number)
         self._violations, self.is_down_for_all = 0, False
 
     def note_waiting(self, caller: Caller, *, is_first: bool) -> None:
@@ -142,9 +155,7 @@ class Health:
         if not caller.has_failed and count < _IN_AN_OUTAGE:
             count = _IN_AN_OUTAGE if is_costly else count + 1
             self.note_failure(tenant, why, is_costly=is_costly)
-        self._refusals[tenant] = (count, why)
-        if len(self._refusals) > _MOST_TENANTS:
-            del self._refusals[next(iter(self._refusals))]
+        _set_latest(self._refusals, tenant, (count, why))
         self._probes_are_costly |= is_costly
         if not was_down:
             self._probed_at = max(self._probed_at, time.monotonic())
@@ -153,13 +164,30 @@ class Health:
         """For a fault that could be either's: whether the service is known to take other calls."""
         if caller.since is None or caller.since < self._forgiven_until:
             caller.since = number
-        has_evidence = self._latest_success > caller.since
+        # Others' successes say nothing about a service that fails for this tenant alone.
+        is_apart = bool(caller.tenant) and self.refuses(caller.tenant)
+        success = self._success_of.get(caller.tenant, 0) if is_apart else self._latest_success
+        has_evidence = success > caller.since
         if has_evidence and not caller.is_at_fault and (self._verdicts or not caller.has_waited):
             self._verdicts -= caller.has_waited
             caller.is_at_fault = True
         if caller.is_at_fault and caller.has_waited:
             self.passed[caller.is_probe] += 1
         return caller.is_at_fault
+
+    def note_fault(self, caller: Caller, call: object, why: str, *, is_costly: bool) -> None:
+        """A timeout or a 500 for which the call is not to blame, as far as is known."""
+        if tenant := caller.tenant:
+            failing = self._failing_of.get(tenant, set())
+            _set_latest(self._failing_of, tenant, failing)
+            if len(failing) < _IN_AN_OUTAGE:
+                failing.add(call)
+            if len(failing) >= _IN_AN_OUTAGE:
+                if not self.refuses(tenant):
+                    self._verdicts = 0
+                _set_latest(self._refusals, tenant, (_IN_AN_OUTAGE, why))
+                self._probes_are_costly |= is_costly
+        self.note_failure(tenant or call, why, is_costly=is_costly)
 
     def note_failure(self, who: object, why: str, *, is_costly: bool) -> None:
         if len(self._failing) < _IN_AN_OUTAGE:
@@ -179,4 +207,12 @@ class Health:
     def go_down(self, why: str, *, is_costly: bool) -> None:
         if not self.is_down_for_all:
             self._probed_at = max(self._probed_at, time.monotonic())
+            self._verdicts = 0  # Successes from before the outage are no evidence in it.
         self.is_down_for_all, self.reason, self._probes_are_costly = True, why, is_costly
+
+
+def _set_latest(by_tenant: dict[str, T], tenant: str, value: T) -> None:
+    by_tenant.pop(tenant, None)
+    by_tenant[tenant] = value
+    if len(by_tenant) > _MOST_TENANTS:
+        del by_tenant[next(iter(by_tenant))]

@@ -5,6 +5,7 @@ from typing import Any
 
 from stepline.schemas.errors import ExpressionError, JsonError, ReadsWithheld, StepFailed
 from stepline.schemas.support import Expression, clock, exact_json, expressions
+from stepline.state.journal import codec
 from stepline.state.journal.entries import (
     Doubt,
     Entry,
@@ -14,8 +15,9 @@ from stepline.state.journal.entries import (
     Replayed,
     Result,
 )
+from stepline.state.redis.store import RedisStore
 from stepline.state.runs import Wait
-from stepline.state.store import UNFINISHED, Store
+from stepline.state.store import UNFINISHED
 from stepline.tools.calls import Call
 
 from .intents import Intents
@@ -46,7 +48,7 @@ def _one_spelling(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
-async def restore(store: Store, task_id: str, entries: Sequence[Entry]) -> None:
+async def restore(store: RedisStore, task_id: str, entries: Sequence[Entry]) -> None:
     """Store again the keys that a journal shows as held or used. A result outranks a holder."""
     writes: dict[tuple[str, str], tuple[Intent, Entry | None]] = {}
     keys: dict[str, str] = {}
@@ -63,15 +65,24 @@ async def restore(store: Store, task_id: str, entries: Sequence[Entry]) -> None:
     for (path, key), (intent, result) in writes.items():
         name, state = f"write:{key}", KeyHolder(task_id=task_id, step=path)
         current = await store.get(name)
-        if result is None and current is None:
+        if result is None and not await _may_have_been_sent(store, key, current):
             state["arguments"] = (
                 intent.inherited["arguments"] if intent.inherited else intent.arguments
             )
-            await store.swap(name, None, exact_json.dumps(state))
+            await store.swap(name, current, exact_json.dumps(state))
         elif isinstance(result, Result):
             state["data"] = result.data
             if (left_ms := result.at + int(intent.business_key * 1000) - clock.now_ms()) > 0:
                 await store.swap(name, current, exact_json.dumps(state), left_ms)
+
+
+async def _may_have_been_sent(store: RedisStore, key: str, stored: bytes | None) -> bool:
+    """A task may have taken a key that was evicted, and then have been held before its intent."""
+    if stored is None or "data" in (state := exact_json.load_stored(stored)):
+        return stored is not None
+    holder = await store.read(state["task_id"])
+    entries = map(codec.decode, holder.entries) if holder else ()
+    return not holder or any(isinstance(e, Intent) and e.key == key for e in entries)
 
 
 class BusinessKey:

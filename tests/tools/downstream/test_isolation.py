@@ -52,6 +52,22 @@ async def test_good_events_get_past_a_run_of_bad_ones_which_then_fail(stage, wor
     assert statuses(outcomes) == {("bad", "failed"): 130, ("good", "completed"): 50}
 
 
+async def test_a_500_for_one_tenant_is_its_outage_whatever_the_others_get(stage, world):
+    world.routes["crm"] = good_if_named_so
+    tools = {"crm": read_tool(world, "crm")}
+    await stage.publish(*calling("crm", named("down", 40)), **of_tenant("a"))
+    await stage.spawn(app(tools, handler=OBEY, event_id="/id", max_in_flight=10))
+    await stage.held_up("(for a)")
+    for count, name in enumerate(named("good", 8), 1):
+        calls_before = len(world.received)
+        await stage.publish(*calling("crm", [name]), **of_tenant("b"))
+        assert statuses(await stage.outcomes(count)) == {("good", "completed"): count}
+        await until(lambda calls_before=calls_before: len(world.received) > calls_before + 1)
+    world.routes["crm"] = {}
+    outcomes = await stage.outcomes(48)
+    assert statuses(outcomes) == {("down", "completed"): 40, ("good", "completed"): 8}
+
+
 async def test_and_so_after_a_restart(stage, world):
     world.routes["crm"] = status(500)
     definition = app({"crm": read_tool(world, "crm")}, handler=OBEY, event_id="/id")
