@@ -101,10 +101,10 @@ class Catalogue:
         from .kinds.mcp_servers import HttpConnector, ProcessConnector
 
         if name not in self._connectors:
-            server = self.app.mcp_servers[name]
+            server, most = self.app.mcp_servers[name], self.app.tool_execution.max_reply_bytes
             self._connectors[name] = (
-                HttpConnector(name, server, self.transport.tls)
+                HttpConnector(name, server, most, self.transport.tls)
                 if server.url
-                else ProcessConnector(name, server)
+                else ProcessConnector(name, server, most)
             )
         return self._connectors[name]

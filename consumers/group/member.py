@@ -96,8 +96,9 @@ class Member:
             await asyncio.sleep(1)
 
     def _new_consumer(self) -> AIOKafkaConsumer:
+        tunable = {"request_timeout_ms": _REQUEST_MS, "metadata_max_age_ms": _METADATA_MS}
         return AIOKafkaConsumer(
-            **client_options(settings.kafka_servers()),
+            **client_options(settings.kafka_servers(), "consumer", **tunable),
             group_id=self._group,
             enable_auto_commit=False,
             auto_offset_reset="none",
@@ -105,9 +106,7 @@ class Member:
             session_timeout_ms=self._session_ms,
             heartbeat_interval_ms=min(1000, self._session_ms // 4),
             rebalance_timeout_ms=_REBALANCE_MS,
-            request_timeout_ms=_REQUEST_MS,
             max_poll_interval_ms=_NO_POLL_LIMIT_MS,
-            metadata_max_age_ms=_METADATA_MS,
             fetch_max_wait_ms=POLL_MS,
         )
 

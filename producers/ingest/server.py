@@ -44,7 +44,7 @@ async def run_ingest(app: App, host: str, port: int, stop: asyncio.Event) -> Non
                 await topics.require(admin, [stream.topic for stream in app.streams.values()])
                 await topics.create_missing(admin, map(bridge.gaps_topic, app.streams.values()), 1)
             sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
-            server.add_routes([webhooks.route(app.webhooks, sender)])
+            server.add_routes(webhooks.routes_for(app.webhooks, sender))
         store = await open_store(patient=True) if app.streams else None
         async with listening(server, host, port), asyncio.TaskGroup() as group:
             log.info("listening", host=host, port=port)

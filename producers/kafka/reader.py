@@ -48,7 +48,7 @@ async def reading(servers: str) -> AsyncIterator["Reader"]:
     async with (
         topics.admin_client(servers) as admin,
         AIOKafkaConsumer(
-            **client_options(servers),
+            **client_options(servers, "consumer"),
             auto_offset_reset="none",
             isolation_level="read_committed",
             fetch_max_wait_ms=20,

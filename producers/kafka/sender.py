@@ -13,6 +13,7 @@ from aiokafka.structs import RecordMetadata
 from stepline.schemas.errors import TooLarge, Unavailable
 from stepline.schemas.support import clock, describe
 
+from . import tuning, unsupported
 from .connection import client_options
 
 _SEND_SECONDS = 30
@@ -20,6 +21,8 @@ _STOP_SECONDS = 2
 _STUCK_SECONDS = 3
 # One batch per partition is under way at a time, and the default holds only three journals.
 _BATCH_BYTES = 128 * 1024
+# aiokafka counts only a record's key and value toward max_request_size.
+_HEADER_BYTES = 16 * 1024
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
 
 Headers = Sequence[tuple[str, bytes | None]]
@@ -101,11 +104,7 @@ class Sender:
     async def _start(self) -> AIOKafkaProducer:
         async with self._starting:
             if self._producer is None:
-                producer = AIOKafkaProducer(
-                    **client_options(self._servers),
-                    enable_idempotence=True,
-                    max_batch_size=_BATCH_BYTES,
-                )
+                producer = _new_producer(self._servers)
                 try:
                     await producer.start()
                 except BaseException:
@@ -129,6 +128,17 @@ class Sender:
     async def aclose(self) -> None:
         self._retire()
         await asyncio.gather(*self._stopping)
+
+
+def _new_producer(servers: str) -> AIOKafkaProducer:
+    options = client_options(servers, "producer", max_batch_size=_BATCH_BYTES)
+    most = options.get("max_request_size", tuning.REQUEST_BYTES)
+    if "max_request_size" in options:
+        options["max_request_size"] -= _HEADER_BYTES
+        options["max_batch_size"] = min(options["max_batch_size"], most - _HEADER_BYTES)
+    producer = AIOKafkaProducer(**options, enable_idempotence=True)
+    unsupported.limit_requests(producer, most - _HEADER_BYTES)
+    return producer
 
 
 async def stop_producer(producer: AIOKafkaProducer) -> None:

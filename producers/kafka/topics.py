@@ -6,16 +6,16 @@ import difflib
 from collections.abc import AsyncIterator, Iterable
 
 from aiokafka import OffsetAndMetadata, TopicPartition, errors
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
 from stepline.schemas.errors import KafkaIsSlow, SteplineError
 from stepline.schemas.support import describe
 
+from . import unsupported
 from .connection import client_options
 
 _CONNECT_SECONDS = 10
-_BROKER_DEFAULT = -1
 _COORDINATOR_BUSY = (
     errors.CoordinatorNotAvailableError,
     errors.CoordinatorLoadInProgressError,
@@ -106,14 +106,9 @@ async def create_missing(
     missing = set(names) - (await partition_counts(admin)).keys()
     if not missing:
         return
-    topics = [
-        NewTopic(name, partitions, 1, topic_configs=configs.get(name)) for name in sorted(missing)
-    ]
-    for topic in topics:
-        topic.replication_factor = _BROKER_DEFAULT  # The constructor refuses this value.
-    for name, code, *message in (
-        await admin.create_topics(topics, validate_only=only_check)
-    ).topic_errors:
+    settings = {name: configs.get(name) or {} for name in sorted(missing)}
+    answers = await unsupported.create_topics(admin, settings, partitions, only_check=only_check)
+    for name, code, *message in answers:
         if code not in (0, TopicAlreadyExistsError.errno):
             problem = next(iter(message), "") or for_code(code).__name__
             raise (KafkaIsSlow if for_code(code).retriable else SteplineError)(

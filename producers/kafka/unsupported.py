@@ -1,12 +1,14 @@
 """All that we need of aiokafka beyond its public API. Check this file before raising its cap."""
 
 import struct
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, OffsetAndMetadata, TopicPartition
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, OffsetAndMetadata, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import for_code
+from aiokafka.protocol.admin import CreateTopicsRequest_v2, CreateTopicsRequest_v3
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
@@ -14,6 +16,7 @@ from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
 # A batch begins with its first offset and its length, which its checksum does not cover.
 _BATCH_HEAD = struct.Struct(">qi")
 _LAST_DELTA = struct.Struct(">23xi")
+_PER_PARTITION_BYTES = 16
 _BITS = {"Read": 1 << 3, "Write": 1 << 4}
 _TEXT, _NODES = String("utf-8"), Array(Int32)
 _PARTITION = [("error", Int16), ("id", Int32), ("leader", Int32), ("epoch", Int32)]
@@ -50,6 +53,56 @@ class _AllTopics(Request[_Question]):  # type: ignore[misc]
 
     def build(self, kind: Any) -> Any:
         return kind(None, False, False, True)
+
+
+# Only from version 4 may a new topic leave its replication to the broker. Its form is version 3's.
+class _CreateTopicsV4(CreateTopicsRequest_v3):  # type: ignore[misc]
+    API_VERSION = 4
+
+
+class _CreateTopics(Request[CreateTopicsRequest_v2 | CreateTopicsRequest_v3 | _CreateTopicsV4]):  # type: ignore[misc]
+    API_KEY = 19
+
+    def __init__(self, *fields: Any) -> None:
+        self._fields = fields
+
+    def build(self, kind: Any) -> Any:
+        return kind(*self._fields)
+
+
+async def create_topics(
+    admin: AIOKafkaAdminClient,
+    settings: Mapping[str, Mapping[str, str]],
+    partitions: int,
+    *,
+    only_check: bool,
+) -> list[Any]:
+    """With the broker's own replication. Gives each topic's name, error code and message."""
+    topics: list[Any] = [
+        (name, partitions, -1, [], list(own.items())) for name, own in settings.items()
+    ]
+    request = _CreateTopics(topics, admin._request_timeout_ms, only_check)
+    return list((await admin._send_to_controller(request)).topic_errors)
+
+
+def limit_requests(producer: AIOKafkaProducer, most_bytes: int) -> None:
+    """aiokafka puts a batch of every partition into one request, however large that gets."""
+    queues = producer._message_accumulator
+    drain = queues.drain_by_nodes
+
+    def drain_what_fits(ignore_nodes: Any, muted_partitions: Collection[Any] = ()) -> Any:
+        sizes, muted = Counter[int](), set(muted_partitions)
+        heads = [(tp, batches[0]) for tp, batches in queues._batches.items() if tp not in muted]
+        for tp, batch in sorted(heads, key=lambda head: head[1]._ctime):
+            leader = queues._cluster.leader_for_partition(tp)
+            size = batch._builder.size() + len(tp.topic) + _PER_PARTITION_BYTES
+            if sizes[leader] and sizes[leader] + size > most_bytes:
+                muted.add(tp)
+            else:
+                sizes[leader] += size
+        return drain(ignore_nodes, muted)
+
+    queues.drain_by_nodes = drain_what_fits
 
 
 async def missing_rights(

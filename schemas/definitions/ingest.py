@@ -24,6 +24,10 @@ class Hmac(parts.Definition):
 
 class Verification(parts.OneOf):
     github: Key | None = None
+    stripe: Key | None = None
+    slack: Key | None = None
+    zendesk: Key | None = None
+    shopify: Key | None = None
     standard: parts.SigningSecret | None = None
     hmac: Hmac | None = None
     bearer: Key | None = None

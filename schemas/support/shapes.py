@@ -72,6 +72,14 @@ def _validator(source: dict[str, Any] | SchemaFile) -> Any:
 
 def _schema_problem(error: Any) -> Problem:
     keyword, details = error.kind.name, error.kind.as_dict()
+    if keyword == "anyOf":
+        # Of an optional value's forms only one has its type, and that one says what is wrong.
+        firsts = [errors[0] for errors in details["context"] if errors]
+        meant = [
+            e for e in firsts if (e.kind.name, e.instance_path) != ("type", error.instance_path)
+        ]
+        if len(meant) == 1:
+            return _schema_problem(meant[0])
     if keyword == "required":
         place = [*error.instance_path, details["property"]]
         return Problem(place, error.message, "a value", "missing")

@@ -50,6 +50,12 @@ def scan(image: str, pdf: str) -> types.CallToolResult:
 
 
 @server.tool()
+def flood(mebibytes: int) -> str:
+    """A long text."""
+    return "x" * mebibytes * 2**20
+
+
+@server.tool()
 def wipe() -> str:
     """Never listed by an app."""
     _note("wiped")

@@ -6,16 +6,20 @@ import os
 import ssl
 import threading
 from collections.abc import AsyncIterator, Iterator
-from typing import TextIO
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TextIO
 
 import httpx2
 import mcp
-from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from stepline.schemas.definitions.sources import McpServer
 from stepline.schemas.errors import DefinitionError
 from stepline.schemas.support import brief, log
+from stepline.schemas.wire.files import MAX_FILE_BYTES
+
+from . import mcp_stdio
 
 START_SECONDS = 60
 _MAX_PAGES = 100
@@ -27,23 +31,33 @@ def _client(transport: object) -> mcp.Client:
     return mcp.Client(transport, **_OPTIONS)  # type: ignore[arg-type]
 
 
+@dataclass(eq=False)
+class Observed:
+    """What happened below the SDK during one call, which its errors do not tell."""
+
+    responses: list[httpx2.Response] = field(default_factory=list)
+    has_overflowed: bool = False
+
+
 class Connector:
-    def __init__(self, name: str, server: McpServer) -> None:
+    def __init__(self, name: str, server: McpServer, max_reply_bytes: int) -> None:
         self.name = name
+        # A message holds its result twice, once as escaped text, and may hold a file in base64.
+        self.max_bytes = 3 * max_reply_bytes + MAX_FILE_BYTES * 7 // 5
         self._server = server
         self._listed: dict[str, mcp.Tool] | None = None
 
     def connected(
-        self, headers: dict[str, str], responses: list[httpx2.Response]
+        self, headers: dict[str, str], observed: Observed
     ) -> contextlib.AbstractAsyncContextManager[mcp.Client]:
-        """A client that has just answered. Over HTTP, its responses are added to `responses`."""
+        """A client that has just answered."""
         raise NotImplementedError
 
     async def aclose(self) -> None: ...
 
     async def tools(self) -> dict[str, mcp.Tool]:
         if self._listed is None:
-            async with asyncio.timeout(START_SECONDS), self.connected({}, []) as client:
+            async with asyncio.timeout(START_SECONDS), self.connected({}, Observed()) as client:
                 self._listed = await self._list(client)
         return self._listed
 
@@ -64,41 +78,64 @@ class Connector:
 class HttpConnector(Connector):
     """Each call has a connection of its own, so that no credential or cookie is shared."""
 
-    def __init__(self, name: str, server: McpServer, tls: ssl.SSLContext) -> None:
-        super().__init__(name, server)
+    def __init__(
+        self, name: str, server: McpServer, max_reply_bytes: int, tls: ssl.SSLContext
+    ) -> None:
+        super().__init__(name, server, max_reply_bytes)
         self._tls = tls
 
     @contextlib.asynccontextmanager
     async def connected(
-        self, headers: dict[str, str], responses: list[httpx2.Response]
+        self, headers: dict[str, str], observed: Observed
     ) -> AsyncIterator[mcp.Client]:
         async def note(response: httpx2.Response) -> None:
             if response.request.method == "POST":
-                responses.append(response)
+                observed.responses.append(response)
+            _bound(response, self.max_bytes, observed)
 
         async with (
             httpx2.AsyncClient(
-                headers=self._server.headers | headers,
+                headers={"accept-encoding": "identity"} | self._server.headers | headers,
                 verify=self._tls,
                 timeout=None,
                 event_hooks={"response": [note]},
             ) as http,
-            _client(streamable_http_client(str(self._server.url), http_client=http)) as client,
+            _client(
+                streamable_http_client(
+                    str(self._server.url), http_client=http, max_sse_event_size=None
+                )
+            ) as client,
         ):
             yield client
+
+
+def _bound(response: httpx2.Response, max_bytes: int, observed: Observed) -> None:
+    """Every way to read a response goes through `aiter_bytes`."""
+    chunks = response.aiter_bytes
+
+    async def counted(*arguments: Any) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in chunks(*arguments):
+            if (size := size + len(chunk)) > max_bytes:
+                observed.has_overflowed = True
+                raise httpx2.StreamClosed
+            yield chunk
+
+    response.aiter_bytes = counted  # type: ignore[method-assign,assignment]
 
 
 class ProcessConnector(Connector):
     """One process serves all tasks, and is started again once it has ended."""
 
-    def __init__(self, name: str, server: McpServer) -> None:
-        super().__init__(name, server)
+    def __init__(self, name: str, server: McpServer, max_reply_bytes: int) -> None:
+        super().__init__(name, server, max_reply_bytes)
+        self._calls: set[Observed] = set()
         self._ready: asyncio.Future[mcp.Client] | None = None
         self._keepers: dict[asyncio.Future[mcp.Client], asyncio.Task[None]] = {}
 
     @contextlib.asynccontextmanager
     async def connected(
-        self, headers: dict[str, str], responses: list[httpx2.Response]
+        self, headers: dict[str, str], observed: Observed
     ) -> AsyncIterator[mcp.Client]:
         if self._ready is None:
             self._ready = asyncio.get_running_loop().create_future()
@@ -111,7 +148,20 @@ class ProcessConnector(Connector):
         except Exception:
             self._retire(ready)
             raise
-        yield client
+        self._calls.add(observed)
+        try:
+            yield client
+        finally:
+            self._calls.discard(observed)
+
+    def _note_overflow(self, ready: asyncio.Future[mcp.Client]) -> None:
+        log.warning(
+            "mcp server", server=self.name, line=f"ended for a message over {self.max_bytes} bytes"
+        )
+        # With several under way, nothing says whose reply it was.
+        if len(self._calls) == 1:
+            next(iter(self._calls)).has_overflowed = True
+        self._retire(ready)
 
     def _retire(self, ready: asyncio.Future[mcp.Client]) -> None:
         if self._ready is ready:
@@ -120,15 +170,18 @@ class ProcessConnector(Connector):
 
     async def _keep(self, ready: asyncio.Future[mcp.Client]) -> None:
         """The SDK wants its client entered and left by one task."""
-        command, *arguments = self._server.command or []
-        parameters = mcp.StdioServerParameters(
-            command=command, args=arguments, env=self._server.env, cwd=self._server.folder
-        )
         try:
             with self._logged_errors() as errors:
                 async with (
                     asyncio.timeout(START_SECONDS) as deadline,
-                    _client(stdio_client(parameters, errors)) as client,
+                    _client(
+                        mcp_stdio.streams(
+                            self._server,
+                            errors,
+                            self.max_bytes,
+                            partial(self._note_overflow, ready),
+                        )
+                    ) as client,
                 ):
                     deadline.reschedule(None)
                     ready.set_result(client)

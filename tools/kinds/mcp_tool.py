@@ -23,7 +23,7 @@ from stepline.schemas.wire import File
 from stepline.schemas.wire.files import SIGNATURES
 
 from .invoker import Attempt, Invoker, RawReply, closed_shape
-from .mcp_servers import Connector
+from .mcp_servers import Connector, Observed
 
 
 class McpTool(Invoker):
@@ -38,7 +38,7 @@ class McpTool(Invoker):
 
     def _take(self, parameters: dict[str, Any]) -> None:
         self.parameters = parameters or {"type": "object", "additionalProperties": True}
-        self._shape = closed_shape(self.parameters, *self._tool.bind)
+        self._shape = closed_shape(self.parameters, *self._tool.supplied)
 
     async def start(self) -> None:
         if self._tool.parameters:
@@ -69,7 +69,7 @@ class McpTool(Invoker):
         self._shape.parse(arguments)
 
     async def invoke(self, attempt: Attempt) -> RawReply:
-        context, responses = attempt.context, list[httpx2.Response]()
+        context, observed = attempt.context, Observed()
         meta: Any = {
             "traceparent": context.headers["traceparent"],
             "stepline/task-id": context.task_id,
@@ -81,17 +81,19 @@ class McpTool(Invoker):
         try:
             async with (
                 asyncio.timeout(self._execution.timeout_seconds),
-                self._connector.connected(context.headers, responses) as client,
+                self._connector.connected(context.headers, observed) as client,
             ):
                 if attempt.last_check:
                     attempt.last_check()
                 sent = True
-                responses.clear()
+                observed.responses.clear()
                 arguments = attempt.arguments | attempt.page
                 result = await client.call_tool(self._name, arguments, meta=meta)
         except Exception as error:
+            if result is None and sent and observed.has_overflowed:
+                raise errors.ReplyTooLarge(self._execution.max_reply_bytes) from None
             if result is None:
-                return _without_result(_innermost(error), sent, responses)
+                return _without_result(_innermost(error), sent, observed.responses)
         # A text resource is data like any other, so a contract that lists fields keeps it out.
         lists_fields = self._tool.contract and self._tool.contract.lists_fields
         shown = (f for f in _files_in(result) if f.media_type in SIGNATURES or not lists_fields)

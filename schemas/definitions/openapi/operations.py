@@ -70,9 +70,9 @@ def describe(
     try:
         if entry.method not in ("GET", "POST", "PUT", "PATCH", "DELETE"):
             raise ValueError(f"the method {entry.method} is not supported")
-        path = entry.path.partition("#")[0].replace(" ", "%20")
+        path = entry.path.partition("#")[0]
         described = Described(
-            url=(server or _server(document, entry)).rstrip("/") + path,
+            url=(server or _server(document, entry)).rstrip("/") + path.replace(" ", "%20"),
             method=entry.method,
             description=entry.body.get("summary") or entry.body.get("description") or "",
             reply_schemas=schemas.of(document, requests=False),
@@ -80,7 +80,7 @@ def describe(
         _Request(document, entry, described, key_place).describe(fixed)
         _describe_replies(document, entry, described)
     except ValueError as error:
-        raise ValueError(f"operation '{name}': {error}") from None
+        raise ValueError(f"operation '{entry.name}': {error}") from None
     return described
 
 
@@ -162,7 +162,8 @@ class _Request:
             argument += f"_{location}"
         about = {"description": str(text)} if (text := parameter.get("description")) else {}
         self._properties[argument] = self._schemas.convert(schema) | about
-        self._described.parameters[argument] = Parameter(name, location, style, explode)
+        in_url = name.replace(" ", "%20") if location == "path" else name
+        self._described.parameters[argument] = Parameter(in_url, location, style, explode)
         if location == "header" and "idempoten" in name.lower():
             self._described.key_header = name
         elif parameter.get("required") or location == "path":

@@ -123,8 +123,9 @@ class Schemas:
             raise Dangling(f"{keyword} is not supported")
         if "pattern" in node and not _is_pattern(node["pattern"]):
             node["x-unchecked"] = f"the pattern {node.pop('pattern')} is not checked"
-        if not self._of_requests and node.get("format") in _LOOSER_FORMATS:
-            node.setdefault("pattern", _LOOSER_FORMATS[node.pop("format")])
+        if node.get("format") in _LOOSER_FORMATS:
+            name = node.pop("format")
+            node["anyOf"] = [{"format": name}, {"pattern": _LOOSER_FORMATS[name]}]
         return node
 
     def _inner(self, schema: Node, left_out: frozenset[Place]) -> Node:

@@ -7,6 +7,7 @@ import pytest
 
 from stepline import SteplineError
 from stepline.operators.local.processes import Child, free_ports
+from stepline.tools.kinds.mcp_tool import McpTool
 from tests.support.apps import converse
 from tests.support.stage import ROOT
 from tests.support.world import calls, says
@@ -48,12 +49,30 @@ async def test_only_listed_tools_are_exposed_and_each_is_a_write_by_default(worl
     await check_the_listed_tools(world, ledger, mode=mode)
 
 
+async def check_that_a_reply_is_bounded(world, ledger, server):
+    flood = {"mcp": "notes/flood", "effect": "read", "contract": {"fields": {}}}
+    tools = TOOLS | {"flood": flood | {"optional": True, "timeout_seconds": 60}}
+    sizes = (calls(("flood", {"mebibytes": size})) for size in (1, 40))
+    world.script(*sizes, calls(("add", {"a": 1, "b": 2})), says(""))
+    with pytest.MonkeyPatch.context() as patch:
+        parsed, read = [], McpTool._read
+        patch.setattr(McpTool, "_read", lambda self, r: parsed.append(1) or read(self, r))
+        await run(world, ledger, tools, server)
+    causes = [result.get("cause") for result in world.received[-1].results]
+    assert (causes, len(parsed)) == ([None, "unconfirmed", None], 2)
+
+
+async def test_a_reply_is_bounded_while_it_is_read(world, ledger):
+    await check_that_a_reply_is_bounded(world, ledger, None)
+
+
 async def test_streamable_http(world, ledger):
     (port,) = free_ports(1)
     server = Child("MCP", [*COMMAND, str(port)], ledger.parent / "log", {"LEDGER": str(ledger)})
     try:
         await asyncio.to_thread(server.wait_for_log, "Uvicorn running")
         await check_the_listed_tools(world, ledger, server={"url": f"http://127.0.0.1:{port}/mcp"})
+        await check_that_a_reply_is_bounded(world, ledger, {"url": f"http://127.0.0.1:{port}/mcp"})
     finally:
         server.stop(0)
 
