@@ -1,5 +1,6 @@
 """Runs the examples in the manual, and holds its reference to the code."""
 
+from tests.tools.openapi.test_documents import desk
 import asyncio
 import re
 import shlex
@@ -101,6 +102,15 @@ def test_the_concurrent_handler():
     app, event = python_of("docs/handlers.md", 1)["app"], {"orders": ["A", "B"]}
     outputs = [simulate(app, event, approve=approve).output for approve in (True, None)]
     assert outputs == ["refunded", "not approved within an hour"]
+
+
+def test_the_import(yaml_of, world, tmp_path):
+    desk(world, tmp_path)
+    app = yaml_of("docs/openapi.md", DESK_TOKEN="a-token-of-the-desk")
+    assert app.agents["support"].tools == ["tickets_list", "createTicket", "searchTickets", "owner"]
+    model = ScriptedModel(call("searchTickets"), "Done.")
+    simulate(app, {}, model=model, tools={"searchTickets": FakeTool({"id": "seven"})})
+    assert '"data":{"$unconfirmed":["id"]}' in model.seen[1]
 
 
 def test_fallback_models_and_giving_up(yaml_of):
