@@ -1,6 +1,5 @@
 """Runs the examples in the manual, and holds its reference to the code."""
 
-from tests.tools.openapi.test_documents import desk
 import asyncio
 import re
 import shlex
@@ -22,6 +21,7 @@ from tests.support.apps import app
 from tests.support.handlers import echo
 from tests.support.stage import ROOT, run_cli
 from tests.support.world import DROP, calls, says
+from tests.tools.openapi.test_documents import desk
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
