@@ -29,6 +29,7 @@ WORKLOADS = {
     "two-workers": (limits.two_workers, "steps", 0),
     "records": (limits.records, "audit", 0),
     "history": (limits.history, "steps", 0),
+    "inbox": (limits.inbox, "asking", 0),
     "publish": (limits.publish, "steps", 0),
 }
 

@@ -1,10 +1,12 @@
 """Workloads that look for a limit of Stepline's own."""
 
 import asyncio
+import contextlib
 import itertools
 import signal
 import statistics
 import time
+from collections.abc import AsyncIterator
 
 import httpx
 import orjson
@@ -183,28 +185,55 @@ async def history(rig: Rig) -> Figures:
         found[f"recover_{total}"] = await rig.command(
             "replay", rig.app, "--mode", "recover", "--from", "earliest", "--yes"
         )
-    (port,), (task,) = free_ports(1), await rig.client.tasks(limit=1)
+    (task,) = await rig.client.tasks(limit=1)
+    searched = (task["event_id"], task["key"], task["task_id"][-32:])
+    paths = [
+        *("agents", "tasks", "tasks?status=failed", "tasks?status=running"),
+        f"tasks/{task['task_id']}",
+        *(f"tasks?search={text}" for text in searched),
+        *("inbox", "letters", "replays", "contracts", "costs"),
+    ]
+    async with _console(rig) as http:
+        return found | {"console_slowest_ms": await _slowest_ms(http, paths)}
+
+
+@contextlib.asynccontextmanager
+async def _console(rig: Rig) -> AsyncIterator[httpx.AsyncClient]:
+    (port,) = free_ports(1)
     console = rig.start("console", rig.app, "--port", str(port))
     await asyncio.to_thread(console.wait_for_log, "#token=")
     headers = {"Authorization": f"Bearer {console.log.read_text().split('#token=')[1].split()[0]}"}
-    paths = [
-        "agents",
-        "tasks",
-        "tasks?status=failed",
-        "tasks?status=running",
-        f"tasks/{task['task_id']}",
-    ]
-    paths += [
-        f"tasks?search={text}" for text in (task["event_id"], task["key"], task["task_id"][-32:])
-    ]
+    url = f"http://127.0.0.1:{port}/api/"
+    async with httpx.AsyncClient(base_url=url, headers=headers, timeout=60) as http:
+        yield http
+
+
+async def _slowest_ms(http: httpx.AsyncClient, paths: list[str]) -> Figures:
     slowest = {}
-    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}/api/", headers=headers) as http:
-        for path in (*paths, "requests", "dead-letters", "replays", "contracts", "costs"):
-            replies = [(await http.get(path)).raise_for_status() for _ in range(5)]
-            slowest[path[:24]] = round(
-                max(reply.elapsed.total_seconds() for reply in replies) * 1000
-            )
-    return found | {"console_slowest_ms": slowest}
+    for path in paths:
+        replies = [(await http.get(path)).raise_for_status() for _ in range(5)]
+        slowest[path[:24]] = round(max(reply.elapsed.total_seconds() for reply in replies) * 1000)
+    return slowest
+
+
+async def inbox(rig: Rig) -> Figures:
+    """The console's answers with 10,000 open requests, and a decision on one of them."""
+    await rig.publish({}, (b"order-%dx" % number for number in range(10_000)))
+    await rig.until_committed()
+    async with _console(rig) as http:
+        first = await http.get("inbox")
+        paths = ["inbox", f"inbox?after={first.json()['next']}", "inbox?search=order-7777x"]
+        slowest = await _slowest_ms(http, [*paths, "agents", "tasks?status=waiting"])
+        (request,) = (await http.get(paths[-1])).json()["requests"]
+        async with rig.new_outcomes(1) as outcomes:
+            decision = await http.post(f"tasks/{request['task_id']}/approve", json={})
+    return {
+        "open": first.json()["total"],
+        "first_answer_ms": round(first.elapsed.total_seconds() * 1000),
+        "slowest_ms": slowest,
+        "decision_ms": round(decision.elapsed.total_seconds() * 1000),
+        "decided": outcomes[0]["key"],
+    }
 
 
 async def idle(rig: Rig) -> Figures:

@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from stepline import Agent, App, Task, Tool
+from stepline import Agent, App, Task, Tool, tool
 
 STEPS = 7
 IN_FLIGHT = 200  # As many as the peers have.
@@ -47,6 +47,15 @@ async def handle(task: Task) -> float:
     due = await task.step("clock", clock) + task.event["sleep"]
     await task.sleep(task.event["sleep"])
     return float(time.time() - due)
+
+
+@tool(effect="write", business_key="arguments.order")
+async def refund(order: str) -> bool:
+    return True
+
+
+async def ask_for_a_refund(task: Task) -> bool:
+    return await task.call(refund, order=str(task.key))
 
 
 def _app(tools: dict[str, Tool] | None = None, **agent: object) -> App:
@@ -91,6 +100,7 @@ steps = _app(handler=handle, max_in_flight=IN_FLIGHT)
 fifty = steps.model_copy(
     update={"agents": {f"bench{number or ''}": steps.agents["bench"] for number in range(50)}}
 )
+asking = _app({"refund": refund}, handler=ask_for_a_refund)
 marked = _app(handler=handle, keep_journal_seconds=0.001)
 agent = _app(
     {"stock": _STOCK},

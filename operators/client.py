@@ -13,10 +13,10 @@ from stepline.schemas.support import Shape, clock, exact_json
 from stepline.schemas.wire import task_ids
 from stepline.state.journal import codec
 from stepline.state.redis.store import RedisStore
-from stepline.state.store import CANCEL
+from stepline.state.store import CANCEL, UNFINISHED
 from stepline.tools import audit
 
-from . import costs, dead_letters, diagnosis, overview, reports, retrying, skipping
+from . import costs, dead_letters, diagnosis, overview, reports, retrying, skipping, task_lists
 from .reports import Report
 from .servers import Servers
 
@@ -74,7 +74,7 @@ class Client:
     async def dead_letters(
         self, *, agent: str | None = None, cause: str | None = None, limit: int = 20
     ) -> list[Report]:
-        """By agent and cause, those that have not been redriven: their count and the newest."""
+        """By agent and cause, those neither redriven nor dismissed: their count and the newest."""
         return await dead_letters.grouped(self._servers, agent, cause, limit)
 
     async def dead_letter(self, letter_id: str) -> Report:
@@ -91,15 +91,26 @@ class Client:
         """Run dead letters again: those with these IDs, or else all that match."""
         return await dead_letters.redrive(self._servers, ids, agent, cause, by)
 
+    async def dismiss(
+        self,
+        ids: Collection[str] = (),
+        *,
+        by: str,
+        agent: str | None = None,
+        cause: str | None = None,
+    ) -> Report:
+        """Take dead letters off the list without running them. Kafka keeps them."""
+        return await dead_letters.dismiss(self._servers, ids, agent, cause, by)
+
     async def search(self, text: str, *, limit: int = 50) -> list[Report]:
         """The tasks with this task ID, event ID, key or trace ID."""
-        return await reports.search(self._servers, text, limit)
+        return await task_lists.search(self._servers, text, limit)
 
     async def tasks(
         self, *, agent: str | None = None, status: str | None = None, limit: int = 50
     ) -> list[Report]:
         """Unfinished tasks, then finished ones, each newest first."""
-        return await reports.list_tasks(self._servers, agent, status, limit)
+        return await task_lists.list_tasks(self._servers, agent, status, limit)
 
     async def find(self, event_id: str) -> list[str]:
         """The IDs of an event's tasks. Raises SteplineError if there are none."""
@@ -138,11 +149,15 @@ class Client:
             stored = await self._store.read(task_id, last_entry=0)
             if stored and stored.snapshot.status not in ("insufficient_information", "failed"):
                 counts["needed_no_retry"] += 1
+                if stored.snapshot.status in UNFINISHED:
+                    continue
             elif stored and (await reports.read(self._servers, task_id)).entries:
                 await self.retry(task_id, by=by)
                 counts["retried"] += 1
+                continue
             else:
                 counts["journal_expired"] += 1
+            await self._store.drift.forget_task(tool, task_id)
         return dict(counts)
 
     async def _tools(self, only: str | None) -> list[str]:

@@ -74,6 +74,15 @@ async def report(servers: Servers, days: int, agent: str | None) -> Row:
         "total": _sum(now) | {"before": _sum(before)},
         "days": [{"day": _date(d)} | _sum([r for r in rows if r["day"] == d]) for d in span],
         "by": by,
+        "agents_by_model": [
+            {"agent": agent["name"], "model": row["name"]} | row
+            for agent in by["agent"]
+            for row in _by(
+                "model",
+                *([r for r in half if r["agent"] == agent["name"]] for half in (now, before)),
+            )
+            if row["name"]
+        ],
         "wordiest": [{"task_type": n, "tokens_per_task": v} for n, v in wordiest],
         "largest_results": [{"tool": n, "bytes": v} for n, v in largest.most_common(_POINTED_OUT)],
     }

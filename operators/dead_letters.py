@@ -10,6 +10,7 @@ from typing import Any
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import clock, exact_json, scratch
 from stepline.schemas.wire import Record
+from stepline.state.redis.control import Control
 
 from . import retrying
 from .replays import launching
@@ -22,7 +23,7 @@ _RATE = 50
 _NOTE_IF_NEW = "INSERT OR IGNORE INTO seen VALUES (?)"
 
 
-def _letter(agent_id: str, record: Record) -> Letter:
+def letter_in(agent_id: str, record: Record) -> Letter:
     letter = exact_json.load_stored(record.value or b"")
     origin = [*letter["position"].values(), (letter["record"] or {}).get("timestamp")]
     own = {
@@ -34,11 +35,25 @@ def _letter(agent_id: str, record: Record) -> Letter:
     return dict(letter | own)
 
 
-async def _is_open(servers: Servers, agent_id: str, letter: Letter) -> bool:
+def can_redrive(cause: str) -> bool:
+    return cause not in _WITHOUT_EVENT
+
+
+def _control(servers: Servers, letter: Letter) -> Control:
+    return servers.store.control(letter["id"].partition(":")[0])
+
+
+async def _is_redriven(servers: Servers, letter: Letter) -> bool:
     if letter["task_id"] is None:
-        return not await servers.store.control(agent_id).was_redriven(letter["event"])
+        return await _control(servers, letter).was_redriven(letter["event"])
     stored = await servers.store.read(letter["task_id"], last_entry=0)
-    return stored is not None and stored.snapshot.generation == letter["generation"]
+    return stored is None or stored.snapshot.generation != letter["generation"]
+
+
+async def is_open(servers: Servers, letter: Letter) -> bool:
+    if await _is_redriven(servers, letter):
+        return False
+    return await _control(servers, letter).dismissed_by(letter["event"]) is None
 
 
 async def _open_letters(
@@ -48,12 +63,12 @@ async def _open_letters(
     for agent_id, facts in (await servers.agents(agent)).items():
         with scratch.database("seen (event PRIMARY KEY)") as seen:
             async for batch in reader.scan(await reader.bounds([facts["kafka"]["dead_letters"]])):
-                letters = [_letter(agent_id, record) for record in batch]
+                letters = [letter_in(agent_id, record) for record in batch]
                 letters = [x for x in letters if cause in (None, x["cause"])]
                 letters = [x for x in letters if seen.execute(_NOTE_IF_NEW, (x["event"],)).rowcount]
-                states = await asyncio.gather(*(_is_open(servers, agent_id, x) for x in letters))
-                for letter, is_open in zip(letters, states, strict=True):
-                    if is_open:
+                states = await asyncio.gather(*(is_open(servers, x) for x in letters))
+                for letter, state in zip(letters, states, strict=True):
+                    if state:
                         yield letter
 
 
@@ -68,7 +83,7 @@ async def grouped(
         brief = {n: letter[n] for n in ("id", "at", "reason", "position", "task_id", "event_id")}
         newest[group] = sorted([*newest[group], brief], key=lambda x: x["at"], reverse=True)[:limit]
     return [
-        {"agent": name, "cause": why, "count": count, "can_redrive": why not in _WITHOUT_EVENT}
+        {"agent": name, "cause": why, "count": count, "can_redrive": can_redrive(why)}
         | {"letters": newest[name, why]}
         for (name, why), count in counts.most_common()
     ]
@@ -79,8 +94,13 @@ async def one(servers: Servers, letter_id: str) -> Letter:
         for agent_id, facts in (await servers.agents(match[1])).items():
             reader, topic = await servers.reader(), facts["kafka"]["dead_letters"]
             if record := await reader.at(topic, int(match[2]), int(match[3])):
-                letter = _letter(agent_id, record)
-                return letter | {"is_open": await _is_open(servers, agent_id, letter)}
+                letter = letter_in(agent_id, record)
+                return letter | {
+                    "is_open": await is_open(servers, letter),
+                    "is_redriven": await _is_redriven(servers, letter),
+                    "can_redrive": can_redrive(letter["cause"]),
+                    "dismissed_by": await _control(servers, letter).dismissed_by(letter["event"]),
+                }
     raise SteplineError(
         f"There is no dead letter {letter_id!r}. `stepline dead-letters` lists them."
     )
@@ -96,6 +116,17 @@ async def _chosen(
             yield letter
 
 
+async def dismiss(
+    servers: Servers, ids: Collection[str], agent: str | None, cause: str | None, by: str
+) -> dict[str, int]:
+    count = 0
+    async for letter in _chosen(servers, ids, agent, cause):
+        if letter.get("is_open", True):
+            await _control(servers, letter).note_dismissed(letter["event"], by)
+            count += 1
+    return {"dismissed": count}
+
+
 async def redrive(
     servers: Servers, ids: Collection[str], agent: str | None, cause: str | None, by: str
 ) -> dict[str, Any]:
@@ -106,13 +137,13 @@ async def redrive(
     async for letter in _chosen(servers, ids, agent, cause):
         agent_id, partition, offset = letter["id"].split(":")
         outcome = "cannot_be_redriven"
-        if not letter.get("is_open", True):
+        if letter.get("is_redriven"):
             outcome = "already_redriven"
         elif letter["task_id"]:
             with contextlib.suppress(SteplineError):
                 await retrying.retry(servers, letter["task_id"], by, letter["generation"])
                 outcome = "retried"
-        elif letter["cause"] not in _WITHOUT_EVENT:
+        elif can_redrive(letter["cause"]):
             at = [agents[agent_id]["kafka"]["dead_letters"], int(partition), int(offset)]
             items[agent_id].append(
                 exact_json.dumps({"at": at, "letter": letter["event"], "never_ran": True})
@@ -121,6 +152,8 @@ async def redrive(
         counts[outcome] += 1
     if cause and not counts.total():
         raise SteplineError(f"No open dead letter has the cause '{cause}'.")
-    terms = {"mode": "redrive", "by": by, "rate": _RATE, "send_writes": False}
-    replays = [await launching.launch(servers, i, terms, own) for i, own in items.items()]
+    terms = {"mode": "redrive", "rate": _RATE, "send_writes": False}
+    replays = [await launching.draft(servers, i, terms, own) for i, own in items.items()]
+    for replay_id in replays:
+        await launching.start(servers, replay_id, by)
     return dict(counts) | {"replays": replays}

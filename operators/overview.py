@@ -11,6 +11,7 @@ from stepline.schemas.errors import SteplineError
 
 from .servers import Servers
 
+_NO_WORKER = "No worker is running, or none can reach Redis."
 _KAFKA_SECONDS = 2
 _OUTAGES_PER_BUCKET = 3
 _OUTAGES_SHOWN = 5
@@ -20,6 +21,27 @@ async def of_agents(servers: Servers) -> list[dict[str, Any]]:
     agents = await servers.agents()
     await servers.store.bells.read()  # The clock says which workers are alive.
     return await asyncio.gather(*(_of_agent(servers, *agent) for agent in agents.items()))
+
+
+async def versions(servers: Servers, agent_id: str, facts: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those that a worker runs now. The deployed ones come first."""
+    control, found = servers.store.control(agent_id), dict[str, dict[str, Any]]()
+    for kind in ("workers", "shadows"):
+        for status in (await control.workers(kind)).values():
+            version = status.get("version", facts["version"])
+            about = {"is_deployed": kind == "workers", "models": status.get("models", {})}
+            found.setdefault(version, {"version": version} | about)
+    return list(found.values())
+
+
+async def holds(servers: Servers, agent_id: str) -> list[str]:
+    """Why none of the agent's tasks can move."""
+    control = servers.store.control(agent_id)
+    reasons = [] if await control.workers() else [_NO_WORKER]
+    if paused := (await control.flags()).get("paused"):
+        why = f": {paused['reason']}" if paused["reason"] else "."
+        reasons.insert(0, f"{paused['by']} has paused the agent{why}")
+    return reasons
 
 
 async def _of_agent(servers: Servers, agent_id: str, facts: dict[str, Any]) -> dict[str, Any]:
@@ -35,10 +57,11 @@ async def _of_agent(servers: Servers, agent_id: str, facts: dict[str, Any]) -> d
         async with asyncio.timeout(_KAFKA_SECONDS):
             lag = await (await servers.reader()).lag(facts["kafka"]["group"], facts["topics"])
     reasons += ["Kafka does not answer."] * (lag is None)
-    reasons += ["No worker is running, or none can reach Redis."] * (not workers)
+    reasons += [_NO_WORKER] * (not workers)
     return {
         "agent": facts["name"],
         "version": facts["version"],
+        "versions": await versions(servers, agent_id, facts),
         "topics": facts["topics"],
         "lag": lag,
         **counts,

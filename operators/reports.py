@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-import re
-from collections.abc import AsyncIterator
-from typing import Any, get_args
+from typing import Any
 
 from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.replays import generations
@@ -13,57 +11,27 @@ from stepline.producers.kafka import Reader
 from stepline.schemas.errors import SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json
 from stepline.schemas.wire import Event, task_ids
-from stepline.schemas.wire.messages import Status
 from stepline.schemas.wire.records import bytes_from_json
 from stepline.state.journal import Journal, codec
-from stepline.state.journal.entries import EVENT, Asked, Ended, Entry, TakenOver, Unreadable
-from stepline.state.redis.indexes import Indexes
+from stepline.state.journal.entries import (
+    EVENT,
+    Answered,
+    Asked,
+    Ended,
+    Entry,
+    TakenOver,
+    Unreadable,
+)
 from stepline.state.redis.store import Location, RedisStore
 from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, Claim, StoredTask
 from stepline.tools.questions import full_request
 
+from . import overview
 from .servers import Servers
 
-_STATUSES = (*UNFINISHED, "stalled", *get_args(Status))
-_MOST_MATCHES = 1000
-_INDEXES: dict[str | None, list[str]] = {None: ["open", "done"], "completed": ["done"]}
-_INDEXES |= {status: ["open"] for status in ("queued", "ready", "waiting")}
 _QUEUED_EVENTS_SHOWN = 20
 
 Report = dict[str, Any]
-
-
-async def list_tasks(
-    servers: Servers, agent: str | None, status: str | None, limit: int
-) -> list[Report]:
-    """Unfinished tasks, then finished ones, each newest first."""
-    if status not in (None, *_STATUSES):
-        raise SteplineError(f"There is no status '{status}'. Choose from: {', '.join(_STATUSES)}.")
-    indexes = [servers.store.indexes(agent_id) for agent_id in await servers.agents(agent)]
-    found: list[Report] = []
-    async for candidates in _candidates(indexes, status, limit):
-        for at in range(0, len(candidates), limit):
-            batch = await asyncio.gather(
-                *(summary(servers.store, t) for t in candidates[at : at + limit])
-            )
-            found += [task for task in batch if task and status in (None, task["status"])]
-            if len(found) >= limit:
-                return found[:limit]
-    return found
-
-
-async def _candidates(
-    agents: list[Indexes], status: str | None, page: int
-) -> AsyncIterator[list[str]]:
-    if status in ("running", "stalled"):
-        yield [task_id for agent in agents for task_id in await agent.running()]
-        return
-    for index in _INDEXES.get(status, [f"done:{status}"]):
-        for start in itertools.count(0, page):
-            pages = [await agent.newest(index, start, page) for agent in agents]
-            if not any(pages):
-                break
-            yield [task_id for _, task_id in sorted(itertools.chain(*pages), reverse=True)]
 
 
 async def find(servers: Servers, reference: str) -> list[str]:
@@ -89,25 +57,25 @@ async def find(servers: Servers, reference: str) -> list[str]:
     return sorted(found)
 
 
-async def search(servers: Servers, text: str, limit: int) -> list[Report]:
-    """By task ID, event ID, key or trace ID. Those that Redis still holds whole come first."""
-    found: list[str] = []
-    with contextlib.suppress(SteplineError):
-        found += await find(servers, text)
-    for agent_id in await servers.agents():
-        indexes = servers.store.indexes(agent_id)
-        found += await indexes.with_key(text.encode(errors="replace"))
-        found += await indexes.in_trace(text) if re.fullmatch(r"[0-9a-f]{32}", text) else []
-    ids = list(dict.fromkeys(found))[:_MOST_MATCHES]
-    tasks = filter(
-        None, await asyncio.gather(*(summary(servers.store, task_id) for task_id in ids))
-    )
-    return sorted(tasks, key=lambda task: task["updated_at"] or "", reverse=True)[:limit]
-
-
-async def summary(store: RedisStore, task_id: str) -> Report | None:
-    stored = await store.read(task_id, last_entry=0)
+async def summary(servers: Servers, task_id: str, *, archived: bool = False) -> Report | None:
+    """With `archived`, what has left Redis is read from Kafka."""
+    store = servers.store
+    stored = await (read(servers, task_id) if archived else store.read(task_id, last_entry=0))
     return _summarise(stored, await store.locate(task_id)) if stored else None
+
+
+async def with_holds(servers: Servers, tasks: list[Report]) -> list[Report]:
+    """Adds to unfinished tasks what stops their whole agent."""
+    agents = {task["agent"] for task in tasks if task["status"] in (*UNFINISHED, "stalled")}
+    if agents:
+        await servers.store.bells.read()  # The clock says which workers are alive.
+    holds = {agent_id: await overview.holds(servers, agent_id) for agent_id in agents}
+    for task in tasks:
+        is_unfinished = task["status"] in (*UNFINISHED, "stalled")
+        task["held_up"] = holds[task["agent"]] if is_unfinished else []
+        if task["held_up"] and task["status"] == "ready":
+            task["why"] = " ".join(task["held_up"])
+    return tasks
 
 
 async def read(servers: Servers, task_id: str) -> StoredTask:
@@ -162,7 +130,14 @@ async def details(servers: Servers, task_id: str) -> Report:
     trace_id = None
     with contextlib.suppress(UnusableJournal):
         trace_id = stored_event(task_id, entries[0] if entries else None).trace_id
-    return _summarise(stored, location) | {
+    (task,) = await with_holds(servers, [_summarise(stored, location)])
+    taken = {entry.parent for entry in entries if isinstance(entry, Answered)}
+    asked = {entry.path for entry in entries if isinstance(entry, Asked)} - taken
+    signals = {name: exact_json.loads(raw) for name, raw in stored.signals.items()}
+    return task | {
+        # What people have said, and no worker has acted on yet.
+        "cancellation": signals.get(CANCEL),
+        "decisions": [{"request": name} | signals[name] for name in asked & signals.keys()],
         "trace_id": trace_id,
         "outcome": _outcome(entries),
         "requests": await open_requests(servers.store, stored, location),
@@ -187,20 +162,27 @@ async def list_requests(servers: Servers, agent: str | None, limit: int | None) 
     return sorted(itertools.chain(*found), key=lambda request: request["asked_at"])
 
 
-async def open_requests(store: RedisStore, stored: StoredTask, where: Location) -> list[Report]:
+def requests_of(stored: StoredTask) -> list[Report]:
     task_id = stored.snapshot.task_id
     asked = exact_json.load_stored(stored.snapshot.requests or "[]")
     asked = [Asked(**request) for request in asked if request["id"] not in stored.signals]
     if not asked or CANCEL in stored.signals:
         return []
     event = stored_event(task_id, _readable(stored.entries[0], 0))
+    return [dict(full_request(task_ids.split(task_id)[0], event, item)) for item in asked]
+
+
+async def open_requests(store: RedisStore, stored: StoredTask, where: Location) -> list[Report]:
+    task_id = stored.snapshot.task_id
+    if not (requests := requests_of(stored)):
+        return []
     others = [other for other in where.key_queue if other != task_id]
     queued = []
     for other in others[-_QUEUED_EVENTS_SHOWN:]:
         if (task := await store.read(other, last_entry=0)) and task.entries:
             queued.append(stored_event(other, _readable(task.entries[0], 0)).data)
     behind = {"queued_count": len(others), "queued_events": queued}
-    return [dict(full_request(task_ids.split(task_id)[0], event, item)) | behind for item in asked]
+    return [request | behind for request in requests]
 
 
 def _readable(raw: bytes, index: int) -> Entry:

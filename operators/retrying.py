@@ -5,7 +5,7 @@ from stepline.consumers.replays import generations
 from stepline.schemas.errors import SteplineError, UnusableJournal
 from stepline.schemas.wire import task_ids
 from stepline.state.journal import codec
-from stepline.state.journal.entries import Ended, Retried
+from stepline.state.journal.entries import CallFailure, Ended, Retried
 
 from . import reports
 from .servers import Servers
@@ -35,6 +35,10 @@ async def retry(servers: Servers, task_id: str, by: str, only_after: int | None 
         raise SteplineError(str(error)) from None
     opening = Retried(by=by, step=last.step if isinstance(last, Ended) else "")
     is_wanted = only_after in (None, generation)
+    # Before the task runs, which may break a contract again.
+    broken = (codec.decode(raw, 1) for raw in stored.entries if b'"violations"' in raw)
+    for tool in {entry.tool for entry in broken if isinstance(entry, CallFailure) and is_wanted}:
+        await servers.store.drift.forget_task(tool, task_id)
     if is_wanted and await generations.queue(
         servers.store, event, "", generation + 1, stored.entries, opening
     ):

@@ -104,6 +104,12 @@ def test_the_concurrent_handler():
     assert outputs == ["refunded", "not approved within an hour"]
 
 
+async def test_the_case(tmp_path):
+    await run_cli("init", cwd=tmp_path)
+    (tmp_path / "own.jsonl").write_text(*blocks("docs/evaluating.md", "json"))
+    assert (await run_cli("eval", "app.yaml", "own.jsonl", cwd=tmp_path))[0] == 0
+
+
 def test_the_import(yaml_of, world, tmp_path):
     desk(world, tmp_path)
     app = yaml_of("docs/openapi.md", DESK_TOKEN="a-token-of-the-desk")

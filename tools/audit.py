@@ -65,7 +65,7 @@ def _describe(entry: Entry) -> tuple[Any, str] | None:
     """The action and its result."""
     match entry:
         case CallResult():
-            return "call", "cached" if entry.cached else "ok"
+            return "call", "already_done" if entry.done_by else "cached" if entry.cached else "ok"
         case CallFailure() | Check():
             return "refusal" if entry.cause in _REFUSALS else "call", entry.cause or "ok"
         case Intent(tool=str()):

@@ -153,10 +153,8 @@ class Gateway:
         try:
             if tool and not (write and write.recall()):
                 await self._admit(call, tool, same_calls)
-            if tool and self.shadow:
-                entry = self.shadow.answer(call, tool, proposed)
-            else:
-                entry = await self._perform(call, tool, write)
+            recorded = self.shadow.answer(call, tool, proposed) if tool and self.shadow else None
+            entry = recorded or await self._perform(call, tool, write)
         except _FAULTS as error:
             entry = _failure(call, tool, error)
         if isinstance(entry, entries.Result):

@@ -24,6 +24,13 @@ def calls_in(entries: Sequence[Entry]) -> list[CallResult | CallFailure]:
     return [e for e in entries if isinstance(e, CallResult | CallFailure) and e.key]
 
 
+def in_order(calls: Sequence[CallResult | CallFailure]) -> list[dict[str, Any]]:
+    """By round, since parallel calls end in any order. A call that was retried counts once."""
+    ended = {call.path: call for call in calls}.values()
+    ordered = sorted(ended, key=lambda c: (c.round, exact_json.digest(c.tool, c.arguments)))
+    return [{"tool": call.tool, "arguments": call.arguments} for call in ordered]
+
+
 def earlier_write(call: Call) -> Result | None:
     """The result that this very write had before the task was run again."""
     for entry in reversed(calls_in(call.run.journal.before_replay)):
@@ -44,11 +51,12 @@ def reason_to_ask(call: Call) -> str | None:
         return None
     if not journal.replay.history_known:
         return "This is a replay, and what the task wrote before is no longer known."
-    done = [
-        exact_json.dumps(entry.arguments).decode()
-        for entry in calls_in(journal.before_replay)
+    # A rerun that found a write done has a result for it too, under the same key.
+    done = {
+        entry.key: exact_json.dumps(entry.edited_to or entry.arguments).decode()
+        for entry in reversed(calls_in(journal.before_replay))
         if isinstance(entry, CallResult) and entry.tool == call.name
-    ]
+    }.values()
     before = f"It has called {call.name} before, with {', '.join(done)}" if done else "This is new"
     return secrets.brief(f"The task is being replayed. {before}.")
 
@@ -61,7 +69,8 @@ class Recording:
         self._steps = {e.path: e for e in entries if isinstance(e, StepResult | Failure)}
         self.unrecorded: list[dict[str, Any]] = []
 
-    def answer(self, call: Call, tool: ReadyTool, proposed: Any) -> Result | CallFailure:
+    def answer(self, call: Call, tool: ReadyTool, proposed: Any) -> Result | CallFailure | None:
+        """None lets the call go on to its tool."""
         own = [entry for entry in self._calls if entry.tool == call.name]
         same = [e for e in own if e.key == call.idempotency_key[:KEY_CHARS]]
         content = exact_json.digest(proposed)

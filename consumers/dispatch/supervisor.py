@@ -154,6 +154,7 @@ class Supervisor:
             "running": len(self._executor.runs),
             "held_up": [self.paused] if self.paused else [*reasons, *self.waits_in_slots],
             "member": self.member_id,
+            "version": self._program.version,
             "clock_skew_seconds": clock.skew_seconds() if clock.skew_warning() else 0,
         }
         reported, at = self._reported

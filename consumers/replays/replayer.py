@@ -1,6 +1,7 @@
 """Feeds an agent's replays to its workers, a batch at a time. One worker does this at a time."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,17 +16,19 @@ from stepline.schemas.support import clock, exact_json, log, stack
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import codec
 from stepline.state.journal.entries import Replayed
+from stepline.state.redis.connection import FAULTS
 from stepline.state.redis.leases import while_holding
 from stepline.state.store import UNFINISHED
 
 from . import generations, shadow
 
 Json = dict[str, Any]
-# What to add to the replay's counts, and the change that a shadow run found.
+# What to add to the replay's counts, and the task that ran or the change that a shadow run found.
 Result = tuple[Counter[str], Json | None]
 _LARGEST_BATCH = 100
 _IDLE_SECONDS = 0.5
 _POLL_SECONDS = 0.05
+_ANNOUNCE_EVERY_SECONDS = 3
 
 
 class _NotRun(Exception):
@@ -42,6 +45,8 @@ class Replayer:
         only_shadow: bool = False,
     ) -> None:
         self._lines = [program.version] if only_shadow else ["", program.version]
+        self._only_shadow = only_shadow
+        self._prices = {model.name: model.price_facts for model in program.agent.models}
         self._program = program
         self._worker, self._store, self._reader = process.name, process.store, process.reader
         self._is_paused = is_paused
@@ -50,7 +55,16 @@ class Replayer:
         self._pulse = process.pulse
 
     async def run(self) -> None:
-        await asyncio.gather(*map(self._serve, self._lines))
+        await asyncio.gather(*map(self._serve, self._lines), self._announce())
+
+    async def _announce(self) -> None:
+        """Lets a console offer this version. Other workers do that in their status."""
+        program = self._program
+        status = {"version": program.version, "models": self._prices}
+        while self._only_shadow:
+            with contextlib.suppress(SteplineError, *FAULTS):
+                await self._control.report_status(self._worker, status, "shadows")
+            await asyncio.sleep(_ANNOUNCE_EVERY_SECONDS)
 
     async def _serve(self, line: str) -> None:
         lease = f"replay:{self._program.id}:{line}"
@@ -67,6 +81,7 @@ class Replayer:
             await bell.rest(_IDLE_SECONDS, _IDLE_SECONDS if has_work else UNASKED_SECONDS)
 
     async def _work(self, line: str) -> None:
+        await self._store.add_prices(self._program.id, self._prices)
         while not self._is_paused() and (replay := await self._control.next_replay(line)):
             size = int(
                 min(max(replay["rate"], 1), _LARGEST_BATCH, self._program.agent.max_in_flight)
@@ -162,7 +177,7 @@ class Replayer:
             if not (state := await self._control.replay(replay["id"])) or state["cancelled_by"]:
                 return Counter(unfinished=1), None
             await asyncio.sleep(pause := min(2 * pause, 1))
-        return Counter([status]), None
+        return Counter([status]), {"task_id": event.task_id, "event_id": event.id}
 
     async def _status(self, task_id: str) -> str:
         """A task behind one that waits counts as waiting."""

@@ -16,7 +16,7 @@ from stepline.state.journal.entries import AboutModel, Ended, Entry, Replayed
 from stepline.state.memory_store import MemoryStore
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import Snapshot, StoredTask
-from stepline.tools.recording import Recording, calls_in
+from stepline.tools.recording import Recording, calls_in, in_order
 
 from . import generations
 
@@ -55,6 +55,7 @@ async def compare(
         if exact_json.digest(views["before"][name]) != exact_json.digest(views["after"][name])
     ]
     counts = Counter(["changed" if differs or recording.unrecorded else "unchanged"])
+    counts[f"version tasks {past[-1].published.get('agent_version')}"] = 1
     for side, own in sides.items():
         for entry in _model_calls(own):
             counts.update({f"{side} {n} {entry.model}": v for n, v in (entry.usage or {}).items()})
@@ -85,10 +86,7 @@ def _model_calls(entries: list[Entry]) -> list[AboutModel]:
 
 def _view(entries: list[Entry]) -> Json:
     outcome = entries[-1].published if isinstance(entries[-1], Ended) else {}
-    # By round, since parallel calls end in any order. A call that was retried counts once.
-    ended = {call.path: call for call in calls_in(entries)}.values()
-    ordered = sorted(ended, key=lambda c: (c.round, exact_json.digest(c.tool, c.arguments)))
-    calls = [{"tool": call.tool, "arguments": call.arguments} for call in ordered]
+    calls = in_order(calls_in(entries))
     return {
         name: outcome.get(name) for name in ("status", "output", "reason", "verdicts", "usage")
     } | {"calls": calls}

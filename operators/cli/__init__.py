@@ -13,6 +13,7 @@ from . import (
     checking,
     dead_letters,
     decisions,
+    evaluating,
     publishing,
     replaying,
     serving,
@@ -44,10 +45,16 @@ def stepline(log_level: str) -> None:
 for command in (
     *(*authoring.COMMANDS, *serving.COMMANDS, *checking.COMMANDS, publishing.publish),
     *(tasks.tasks, agents.agents, agents.costs, decisions.approvals),
-    *(dead_letters.dead_letters, replaying.replay, replaying.replays, tools.tools),
+    *(
+        dead_letters.dead_letters,
+        replaying.replay,
+        replaying.replays,
+        tools.tools,
+        evaluating.evaluate,
+    ),
 ):
     stepline.add_command(command)
-for command in (*decisions.TASK_COMMANDS, checking.diagnose):
+for command in (*decisions.TASK_COMMANDS, checking.diagnose, evaluating.export):
     tasks.tasks.add_command(command)
 
 

@@ -56,3 +56,17 @@ def redrive(ids: tuple[str, ...], everything: bool, as_json: bool, **options: An
     print_table([[name.replace("_", " "), str(count)] for name, count in done.items()])
     for replay_id in replays:
         click.echo(f"See how they end with: stepline replays show {replay_id} --follow")
+
+
+@dead_letters.command()
+@click.argument("ids", nargs=-1)
+@agent_option
+@cause_option
+@by_option
+@json_option
+def dismiss(ids: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Take dead letters off the list without running them. One can still be redriven by its ID."""
+    if bool(ids) == bool(options["cause"] or options["agent"]):
+        raise click.UsageError("Give IDs, or else --cause or --agent.")
+    done = unless_json(with_client(lambda client: client.dismiss(ids, **options)), as_json)
+    click.echo(f"Dismissed {done['dismissed']}.")

@@ -59,6 +59,8 @@ class _Ticker:
 )
 @click.option("--send-writes", is_flag=True, help="Send new writes without the replay's approval.")
 @click.option("--rebuild", is_flag=True, help="Rebuild Redis even if no loss has been noticed.")
+@click.option("--version", help="For a shadow run: the agent's version, if not that of APP.")
+@click.option("--fail-on-change", is_flag=True, help="Exit with 1 if a shadow run finds a change.")
 @click.option("--plan", "only_plan", is_flag=True, help="Print the plan, and do nothing.")
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @click.option("--detach", is_flag=True, help="Do not wait for the end.")
@@ -77,7 +79,12 @@ def replay(
     from stepline.operators.replays.selection import Selection
     from stepline.operators.trials.simulation import agent_name
 
+    must_match = options.pop("fail_on_change")
     chosen = Selection.model_validate(options)
+    if (must_match or chosen.version) and chosen.mode != "shadow":
+        raise click.UsageError("--fail-on-change and --version go with --mode shadow.")
+    if must_match and (detach or only_plan):
+        raise click.UsageError("--fail-on-change needs the result, so no --detach or --plan.")
     names = [agent_name(app, chosen.agent)] if chosen.agent else list(app.agents)
 
     def agrees(plan: Report) -> bool:
@@ -97,7 +104,12 @@ def replay(
     reports = output.with_servers(work)
     if as_json:
         click.echo(output.to_json(reports))
-    sys.exit(any(r["replay"] and r["replay"]["state"] == "cancelled" for r in reports))
+    replays = [report["replay"] for report in reports if report["replay"]]
+    counts = sum((Counter(found["counts"]) for found in replays), Counter[str]())
+    if must_match and not (counts["changed"] or counts["unchanged"]):
+        raise click.ClickException("No task was compared, so nothing is known to be unchanged.")
+    is_cancelled = any(found["state"] == "cancelled" for found in replays)
+    sys.exit(is_cancelled or bool(must_match and counts["changed"]))
 
 
 async def _start(
@@ -133,6 +145,7 @@ def _counted(counts: Report) -> str:
 
 def _print_plan(plan: Report, to_stderr: bool) -> None:
     lines = [f"Plan for {plan['agent']}, mode {plan['mode']}:"]
+    lines += [f"  Version {plan['version']} is compared."] * bool(plan["version"])
     if plan["rebuilds_redis"]:
         lines.append("  Redis has lost data, and is first rebuilt from the agent's topics.")
         lines += [
@@ -171,8 +184,7 @@ async def _follow(servers: "Servers", replay_id: str, as_json: bool) -> Report:
         elif time.monotonic() - moved_at > _SAY_EVERY_SECONDS:
             agents = await overview.of_agents(servers)
             why = " ".join(r for a in agents if a["agent"] == found["agent"] for r in a["held_up"])
-            if not done and (version := found.get("for_version")):
-                why += f" It needs a worker of version {version}; see `run --only-shadow`."
+            why = " ".join(found["held_up"]) or why
         ticker.say(f"  {done} of {found['total']} done. {why}".rstrip())
         await asyncio.sleep(0.25)
     return await _show(servers, replay_id, as_json)

@@ -1,5 +1,6 @@
-"""The console's operations. Each is one that the command line has too."""
+"""The console's operations."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from stepline.operators import task_lists
 from stepline.operators.client import Client
 from stepline.operators.replays import launching, planning
 from stepline.operators.replays.selection import Selection
@@ -15,8 +17,10 @@ from stepline.schemas.definitions import App
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import exact_json
 
-from . import shown
+from . import events, shown
 from .access import User
+from .inbox import Inbox
+from .letters import Letters
 
 Limit = Annotated[int, Field(ge=1, le=1000)]
 Work = Callable[..., Awaitable[Any]]
@@ -27,6 +31,8 @@ class Asker:
     app: App
     client: Client
     user: User
+    inbox: Inbox
+    letters: Letters
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ def operation(request_line: str, role: str | None = None) -> Callable[[Work], Wo
 
 @operation("GET /me")
 async def me(asker: Asker) -> Any:
-    return asker.user
+    return vars(asker.user) | {"currency": asker.app.console.currency}
 
 
 @operation("GET /agents")
@@ -82,19 +88,37 @@ async def resume(asker: Asker, agent: str) -> None:
     await asker.client.resume(agent, by=asker.user.name)
 
 
+@operation("GET /agent-names")
+async def agent_names(asker: Asker) -> Any:
+    return [facts["name"] for facts in (await asker.client._servers.agents()).values()]
+
+
 @operation("GET /tasks")
 async def tasks(
-    asker: Asker, search: str = "", agent: str = "", status: str = "", limit: Limit = 50
+    asker: Asker,
+    search: str = "",
+    agent: str = "",
+    status: str = "",
+    after: str = "",
+    limit: Limit = 50,
 ) -> Any:
-    if not search:
-        return await asker.client.tasks(agent=agent or None, status=status or None, limit=limit)
-    found = await asker.client.search(search, limit=1000)
-    return [t for t in found if status in ("", t["status"]) and agent in ("", t["agent"])][:limit]
+    servers, of, standing = asker.client._servers, agent or None, status or None
+    if search.strip():
+        return await task_lists.search(
+            servers, search, limit, agent=of, status=standing, after=after
+        )
+    return await task_lists.list_tasks(servers, of, standing, limit, after)
+
+
+@operation("GET /events")
+async def events_without_task(asker: Asker, search: Annotated[str, Field(pattern=r"\S")]) -> Any:
+    return await events.find(asker.client._servers, asker.letters, asker.app, search.strip())
 
 
 @operation("GET /tasks/{task_id}")
 async def task(asker: Asker, task_id: str) -> Any:
-    return shown.annotated(asker.app, await asker.client.task(task_id))
+    found = shown.annotated(asker.app, await asker.client.task(task_id))
+    return found | {"requests": await asker.inbox.with_their_kin(found["requests"])}
 
 
 @operation("GET /tasks/{task_id}/diagnosis")
@@ -122,6 +146,27 @@ async def requests(asker: Asker, limit: Limit = 50) -> Any:
     # A browser would round large numbers, and an approver must see the exact ones.
     found = await asker.client.requests(limit=limit)
     return [r | {"arguments_json": exact_json.dumps(r["arguments"]).decode()} for r in found]
+
+
+@operation("GET /inbox")
+async def inbox(
+    asker: Asker,
+    search: str = "",
+    agent: str = "",
+    tool: str = "",
+    kind: str = "",
+    group: str = "",
+    after: str = "",
+    limit: Limit = 20,
+) -> Any:
+    labels = {"agent": agent, "tool": tool, "kind": kind, "group": group}
+    return await asker.inbox.page(search, {k: v for k, v in labels.items() if v}, after, limit)
+
+
+@operation("GET /inbox/standing")
+async def standing(asker: Asker, tasks: Annotated[str, Field(max_length=8000)]) -> Any:
+    ids = tasks.split(",")
+    return dict(zip(ids, await asyncio.gather(*map(asker.inbox.standing, ids)), strict=True))
 
 
 async def _decider(asker: Asker, task_id: str, request: str) -> dict[str, Any]:
@@ -166,6 +211,19 @@ async def dead_letters(
     return await asker.client.dead_letters(agent=agent, cause=cause, limit=limit)
 
 
+@operation("GET /letters")
+async def letters(
+    asker: Asker,
+    search: str = "",
+    agent: str = "",
+    cause: str = "",
+    after: str = "",
+    limit: Limit = 50,
+) -> Any:
+    labels = {name: text for name, text in {"agent": agent, "cause": cause}.items() if text}
+    return await asker.letters.page(search, labels, after, limit)
+
+
 @operation("GET /dead-letters/{letter_id}")
 async def dead_letter(asker: Asker, letter_id: str) -> Any:
     return await asker.client.dead_letter(letter_id)
@@ -180,6 +238,15 @@ async def redrive(
     return await asker.client.redrive(ids, by=asker.user.name, agent=agent, cause=cause)
 
 
+@operation("POST /dead-letters/dismiss", "operator")
+async def dismiss(
+    asker: Asker, ids: tuple[str, ...] = (), agent: str | None = None, cause: str | None = None
+) -> Any:
+    if bool(ids) == bool(agent or cause):
+        raise SteplineError("Give ids, or else an agent or a cause.")
+    return await asker.client.dismiss(ids, by=asker.user.name, agent=agent, cause=cause)
+
+
 @operation("GET /replays")
 async def replays(asker: Asker) -> Any:
     return await launching.latest(asker.client._servers)
@@ -191,7 +258,10 @@ async def replay(
 ) -> Any:
     servers = asker.client._servers
     found = await launching.one(servers, replay_id)
-    return found | {"changes": await launching.changes(servers, replay_id, start, limit)}
+    return found | {
+        "changes": await launching.changes(servers, replay_id, start, limit),
+        "tasks": await launching.tasks(servers, replay_id, start, limit),
+    }
 
 
 @operation("POST /replays", "operator")
@@ -200,7 +270,14 @@ async def start_replay(asker: Asker, selection: Selection, only_plan: bool = Fal
     async with planning.planned(asker.client._servers, asker.app, name, selection) as plan:
         report = plan.report()
         rebuilt, replay_id = (None, None) if only_plan else await plan.carry_out(asker.user.name)
-    return {"plan": report, "rebuilt": rebuilt, "id": replay_id}
+        plan_id = await plan.draft() if only_plan and not plan.needs_rebuild else None
+    return {"plan": report, "rebuilt": rebuilt, "id": replay_id, "plan_id": plan_id}
+
+
+@operation("POST /replays/{replay_id}/start", "operator")
+async def start_plan(asker: Asker, replay_id: str) -> Any:
+    await launching.start(asker.client._servers, replay_id, asker.user.name)
+    return {"id": replay_id}
 
 
 @operation("POST /replays/{replay_id}/cancel", "operator")

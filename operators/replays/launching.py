@@ -1,23 +1,32 @@
 """Hands a replay to the workers, and reports on it."""
 
+import asyncio
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from stepline.operators import prices
+from stepline.operators import overview, prices, reports
 from stepline.operators.servers import Servers
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support import clock
 
 Report = dict[str, Any]
 
 
-async def launch(servers: Servers, agent_id: str, terms: Report, items: Iterable[bytes]) -> str:
+async def draft(servers: Servers, agent_id: str, terms: Report, items: Iterable[bytes]) -> str:
+    """Keeps a plan for an hour, so that what is started is exactly what was shown."""
     replay_id = f"{agent_id}.{os.urandom(4).hex()}"
-    terms = terms | {"started_at": clock.to_text(clock.now_ms())}
-    await servers.store.control(agent_id).start_replay(replay_id, terms, items)
+    await servers.store.control(agent_id).draft_replay(replay_id, terms, items)
     return replay_id
+
+
+async def start(servers: Servers, replay_id: str, by: str) -> None:
+    control = servers.store.control(replay_id.partition(".")[0])
+    if (replay := await control.replay(replay_id)) is None:
+        raise SteplineError("This plan is over an hour old. Make a new one.")
+    if "started_at" not in replay:
+        await control.start_replay(replay, by)
+        await control.set_flags(replay.get("covers", {}))
 
 
 def _described(replay: Report, facts: Report) -> Report:
@@ -26,6 +35,8 @@ def _described(replay: Report, facts: Report) -> Report:
     for name in replay["counts"].keys() - counts.keys():
         side, measure, model = name.split(" ", 2)
         usage[side, model][measure] = replay["counts"][name]
+    replay["versions_before"] = {v: n["tasks"] for (s, v), n in usage.items() if s == "version"}
+    usage = defaultdict(Counter, {name: n for name, n in usage.items() if name[0] != "version"})
     models = facts["models"] | replay.get("models", {})
     spent = {}
     for side in ("before", "after"):
@@ -49,9 +60,40 @@ async def latest(servers: Servers, limit: int = 50) -> list[Report]:
 
 async def one(servers: Servers, replay_id: str) -> Report:
     agent_id, known = replay_id.partition(".")[0], await servers.agents()
-    if agent_id in known and (replay := await servers.store.control(agent_id).replay(replay_id)):
-        return _described(replay, known[agent_id])
+    replay = await servers.store.control(agent_id).replay(replay_id) if agent_id in known else None
+    if replay and "started_at" in replay:
+        replay = _described(replay, known[agent_id])
+        is_running = replay["state"] == "running"
+        return replay | {
+            "held_up": await _holds(servers, replay, known[agent_id]) if is_running else []
+        }
     raise SteplineError(f"There is no replay {replay_id!r}. `stepline replays` lists them.")
+
+
+async def _holds(servers: Servers, replay: Report, facts: Report) -> list[str]:
+    agent_id, version = replay["id"].partition(".")[0], replay.get("for_version")
+    await servers.store.bells.read()  # The clock says which workers are alive.
+    running = {found["version"] for found in await overview.versions(servers, agent_id, facts)}
+    if version and version not in running:
+        return [no_worker_for(version, running)]
+    shadows = await servers.store.control(agent_id).workers("shadows")
+    is_apart = any(status["version"] == version for status in shadows.values())
+    return [] if is_apart else await overview.holds(servers, agent_id)
+
+
+def no_worker_for(version: str, running: Collection[str]) -> str:
+    return (
+        f"No worker runs version {version}, so this waits for one. Workers run: "
+        f"{', '.join(sorted(running)) or 'none'}. `stepline run APP --only-shadow` starts one."
+    )
+
+
+async def tasks(servers: Servers, replay_id: str, start: int, count: int) -> list[Report]:
+    """Those that it has run, as they stand now."""
+    control = servers.store.control(replay_id.partition(".")[0])
+    found = await control.replay_list("tasks", replay_id, start, count)
+    now = await asyncio.gather(*(reports.summary(servers, task["task_id"]) for task in found))
+    return [(own or {"status": "forgotten"}) | task for task, own in zip(found, now, strict=True)]
 
 
 async def changes(servers: Servers, replay_id: str, start: int, count: int) -> list[Report]:

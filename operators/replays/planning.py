@@ -14,7 +14,7 @@ from stepline.consumers import preflight
 from stepline.consumers.group import rewinds
 from stepline.consumers.recovery import history, rebuilding
 from stepline.consumers.recovery.history import History, PastEnding, Progress
-from stepline.operators import prices
+from stepline.operators import overview, prices
 from stepline.operators.servers import Servers
 from stepline.producers.kafka import Reader, topics
 from stepline.producers.kafka.reader import Ranges
@@ -89,6 +89,10 @@ class Plan:
         self._warnings: list[str] = []
         self.needs_rebuild = False
         self._to_restore: dict[str, int] | None = None
+        self._times: list[int] = []
+        is_shadow = self._chosen.mode == "shadow"
+        self._version = (self._chosen.version or app.agent_version(name)) if is_shadow else None
+        self._prices = preflight.facts(app, name)["models"]
 
     async def make(self) -> None:
         reader, store = self._reader, self._servers.store
@@ -119,6 +123,17 @@ class Plan:
         async for batch in reader.scan(self._ranges, skip_damaged=True):
             await self._take(list(filter(None, map(self._read, batch))))
             self._progress("events", len(batch))
+        if self._version and self.to_run:
+            await self._look_for_workers(self._version)
+
+    async def _look_for_workers(self, version: str) -> None:
+        facts = (await self._servers.agents()).get(self._id, {"version": None})
+        await self._servers.store.bells.read()  # The clock says which workers are alive.
+        running = {v["version"]: v for v in await overview.versions(self._servers, self._id, facts)}
+        if version not in running:
+            self._warnings.append(launching.no_worker_for(version, running))
+        elif version != self._app.agent_version(self._name):
+            self._prices = running[version]["models"] or facts["models"]
 
     async def _time_at(self, tp: TopicPartition, offset: int) -> int:
         with contextlib.suppress(Damaged):
@@ -157,6 +172,8 @@ class Plan:
             if ended and ended.status != "skipped":
                 self._usage.update(orjson.loads(ended.usage), tasks=1)
             if kind in _RUN:
+                times = (*self._times, event.record.timestamp)
+                self._times = [min(times), max(times)]
                 item = {
                     "at": list(event.record.position.values()),
                     "task_id": event.task_id,
@@ -188,12 +205,14 @@ class Plan:
         return sum(self._counts[kind] for kind in _RUN)
 
     def report(self) -> dict[str, Any]:
-        model, tasks = next(iter(self._agent.preferred_models), None), self._usage["tasks"]
+        model, tasks = next(iter(self._prices), None), self._usage["tasks"]
         usage = {n: v * self.to_run // tasks for n, v in self._usage.items()} if tasks else None
-        cost = prices.of(model.name, model.price_facts, usage) if model and usage else None
+        cost = prices.of(model, self._prices[model], usage) if model and usage else None
         return {
             "agent": self._name,
             "mode": self._chosen.mode,
+            "version": self._version,
+            "event_times": list(map(clock.to_text, self._times)),
             "rebuilds_redis": self.needs_rebuild,
             "to_restore": self._to_restore,
             "ranges": [
@@ -235,28 +254,29 @@ class Plan:
             return rebuilt, await plan._launch(by)
 
     async def _launch(self, by: str) -> str | None:
-        chosen, store, replay_id = self._chosen, self._servers.store, None
+        if replay_id := await self.draft():
+            await launching.start(self._servers, replay_id, by)
+        else:
+            await self._servers.store.control(self._id).set_flags(self._covers())
+        return replay_id
+
+    async def draft(self) -> str | None:
+        """The ID under which this very plan can be started, if anything is to run."""
+        chosen, store = self._chosen, self._servers.store
         if self._id not in await store.agents():
             await store.register_agent(self._id, preflight.facts(self._app, self._name))
-        if self.to_run:
-            terms = chosen.model_dump(include={"mode", "rate", "send_writes"}) | {
-                "by": by,
-                "plan": self.report(),
-            }
-            if chosen.mode == "shadow":
-                terms["for_version"] = self._app.agent_version(self._name)
-                terms["models"] = preflight.facts(self._app, self._name)["models"]
-            rows = self._database.execute(
-                "SELECT item FROM events WHERE item NOT NULL ORDER BY rowid"
-            )
-            replay_id = await launching.launch(
-                self._servers, self._id, terms, (item for (item,) in rows)
-            )
-        if chosen.mode == "recover" and not (chosen.key or chosen.status):
-            covered = {
-                rewinds.flag("covered", *tp): [at.start, at.stop]
-                for tp, at in self._ranges.items()
-                if at
-            }
-            await store.control(self._id).set_flags(covered)
-        return replay_id
+        if not self.to_run:
+            return None
+        terms = chosen.model_dump(include={"mode", "rate", "send_writes"})
+        terms |= {"plan": self.report(), "covers": self._covers()}
+        if self._version:
+            terms |= {"for_version": self._version, "models": self._prices}
+        rows = self._database.execute("SELECT item FROM events WHERE item NOT NULL ORDER BY rowid")
+        return await launching.draft(self._servers, self._id, terms, (item for (item,) in rows))
+
+    def _covers(self) -> dict[str, list[int]]:
+        chosen = self._chosen
+        if chosen.mode != "recover" or chosen.key or chosen.status:
+            return {}
+        ranges = self._ranges.items()
+        return {rewinds.flag("covered", *tp): [at.start, at.stop] for tp, at in ranges if at}

@@ -27,6 +27,8 @@ class Selection(BaseModel):
     rate: float = Field(default=50, ge=0.01)
     send_writes: bool = False
     rebuild: bool = False
+    # For a shadow run. By default, that of the app at hand.
+    version: str | None = None
 
 
 def _time(text: str) -> int:

@@ -21,7 +21,7 @@ from stepline.tools.recording import calls_in
 
 from . import derivation, stand_ins
 from .derivation import Case, Derivation
-from .simulation import Result, Simulation, agent_name, identity_headers
+from .simulation import Result, Simulation, agent_name, identity_headers, is_in_outage
 from .trial_model import TrialModel
 
 _FAILURE_PATHS = {"stop": "failed", "ask": "waiting"}
@@ -156,7 +156,7 @@ class _Stage:
         )
         headers = identity_headers(rehearsal.user, rehearsal.tenant)
         result = await simulation.run(rehearsal.event, rehearsal.key, headers)
-        if (result.reason or "").startswith("a worker would pause"):
+        if is_in_outage(result):
             raise SteplineError(
                 f"The rehearsal cannot go on, because {result.reason}. Try --offline."
             )

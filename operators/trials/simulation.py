@@ -25,8 +25,10 @@ from stepline.state.store import Append, Claim, Snapshot, StoredTask
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.questions import full_request
+from stepline.tools.recording import Recording
 
 _MOST_WAKES = 10_000
+_IN_AN_OUTAGE = "a worker would pause here"
 
 
 @dataclass
@@ -45,6 +47,10 @@ class Result:
     memory: dict[str, Any] | None = None
     #: Give this to `simulate` as its `journal`, to go on from where the task stands.
     journal: Any = field(default=None, repr=False, compare=False)
+
+
+def is_in_outage(result: Result) -> bool:
+    return result.status == "waiting" and (result.reason or "").startswith(_IN_AN_OUTAGE)
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,8 @@ class Simulation:
     stop_at_wait: bool = False
     # Whether it ends before the first step that is not in its journal.
     only_replays: bool = False
+    # If given, it answers calls and steps, as in a shadow run.
+    recording: Recording | None = None
 
     def __post_init__(self) -> None:
         self._skipped_ms = 0 if self.starts_at is None else self.starts_at - clock.now_ms()
@@ -121,6 +129,7 @@ class Simulation:
             checkpoint.memory,
         )
         self._skipped_ms = checkpoint.skipped_ms
+        self._result.steps.clear()
         for entry in map(codec.decode, store.task.entries):
             self._note_result(entry)
         return await self._go_on(None)
@@ -149,7 +158,7 @@ class Simulation:
     async def _to_the_end(self, program: Program, event: Event, *, has_waited: bool) -> None:
         store, result = self._store, self._result
         driver = _Driver(program, store, "simulation", SILENT)
-        driver.only_replays = self.only_replays
+        driver.only_replays, driver.recording = self.only_replays, self.recording
         for _ in range(_MOST_WAKES):
             before = len(result.steps)
             left = await driver.drive(event.task_id)
@@ -244,7 +253,7 @@ class _Waiting(Waiting):
 
     async def _park(self, waits: Sequence[Wait], seconds: float | None) -> None:
         for wait in (wait for wait in waits if wait.is_outage):
-            wait.reason, wait.until = f"a worker would pause here: {wait.reason}", wait.gives_up_at
+            wait.reason, wait.until = f"{_IN_AN_OUTAGE}: {wait.reason}", wait.gives_up_at
             wait.once_parked = None
         await super()._park(waits, seconds)
 

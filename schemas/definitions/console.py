@@ -24,6 +24,7 @@ class Console(Definition):
     users: dict[Annotated[str, Field(min_length=1)], ConsoleUser] = {}
     proxy: Proxy | None = None
     hosts: list[str] = []
+    currency: str = Field(default="USD", pattern=r"^[A-Z]{3}$")
 
     @model_validator(mode="after")
     def _tells_users_apart(self) -> Self:

@@ -13,6 +13,7 @@ from .bells import Bells
 Json = dict[str, Any]
 _ALIVE_MS = 10_000
 _REPLAY_KEPT_MS = 30 * 86_400_000
+_DRAFT_KEPT_MS = 3_600_000
 _ITEMS_AT_ONCE = 1000
 
 
@@ -56,16 +57,17 @@ class Control:
     async def remove_orders(self, orders: list[bytes]) -> None:
         await self._do("SREM", "orders", *orders)
 
-    async def report_status(self, worker: str, status: Json | None) -> None:
+    async def report_status(self, worker: str, status: Json | None, kind: str = "workers") -> None:
+        """`kind` is `shadows` for a worker that serves only shadow runs."""
         if status is None:
-            await self._do("HDEL", "workers", worker)
+            await self._do("HDEL", kind, worker)
         else:
-            await self._set("workers", {worker: status | {"at": clock.now_ms()}})
+            await self._set(kind, {worker: status | {"at": clock.now_ms()}})
 
-    async def workers(self) -> Json:
-        found = await self._hash("workers")
+    async def workers(self, kind: str = "workers") -> Json:
+        found = await self._hash(kind)
         if gone := [name for name, s in found.items() if s["at"] < clock.now_ms() - _ALIVE_MS]:
-            await self._do("HDEL", "workers", *gone[:_ITEMS_AT_ONCE])
+            await self._do("HDEL", kind, *gone[:_ITEMS_AT_ONCE])
         return {name: status for name, status in found.items() if name not in gone}
 
     async def note_redriven(self, letter_id: str) -> None:
@@ -75,17 +77,31 @@ class Control:
     async def was_redriven(self, letter_id: str) -> bool:
         return await self._do("ZSCORE", "redriven", letter_id) is not None
 
-    async def start_replay(self, replay_id: str, terms: Json, items: Iterable[bytes]) -> None:
-        """Workers see it only once all of its items are there."""
+    async def note_dismissed(self, letter_id: str, by: str) -> None:
+        await self._do("SET", f"dismissed:{letter_id}", by, "PX", _REPLAY_KEPT_MS)
+
+    async def dismissed_by(self, letter_id: str) -> str | None:
+        by = await self._do("GET", f"dismissed:{letter_id}")
+        return None if by is None else str(by.decode())
+
+    async def draft_replay(self, replay_id: str, terms: Json, items: Iterable[bytes]) -> None:
+        """Workers do not see it until it is started."""
         rest, total = iter(items), 0
         while batch := list(islice(rest, _ITEMS_AT_ONCE)):
             total = await self._do("RPUSH", f"items:{replay_id}", *batch)
-            await self._do("PEXPIRE", f"items:{replay_id}", _REPLAY_KEPT_MS)
+            await self._do("PEXPIRE", f"items:{replay_id}", 2 * _DRAFT_KEPT_MS)
         state = {"id": replay_id, "total": total, "done": 0, "counts": {}, "cancelled_by": None}
         await self._set(f"replay:{replay_id}", terms | state)
-        await self._do("PEXPIRE", f"replay:{replay_id}", _REPLAY_KEPT_MS)
-        await self._do("ZADD", "replays", clock.now_ms(), replay_id)
-        await self._do("RPUSH", f"pending:{terms.get('for_version', '')}", replay_id)
+        await self._do("PEXPIRE", f"replay:{replay_id}", _DRAFT_KEPT_MS)
+
+    async def start_replay(self, draft: Json, by: str) -> None:
+        """Safe to repeat."""
+        replay_id, now = draft["id"], clock.now_ms()
+        for key in (f"replay:{replay_id}", f"items:{replay_id}"):
+            await self._do("PEXPIRE", key, _REPLAY_KEPT_MS)
+        await self._set(f"replay:{replay_id}", {"by": by, "started_at": clock.to_text(now)})
+        await self._do("ZADD", "replays", "NX", now, replay_id)
+        await self._do("RPUSH", f"pending:{draft.get('for_version', '')}", replay_id)
         await self.ring()
 
     async def replay(self, replay_id: str) -> Json | None:
@@ -110,14 +126,15 @@ class Control:
         await self._set(f"replay:{replay_id}", {"cancelled_by": by})
 
     async def replay_list(self, name: str, replay_id: str, start: int, count: int) -> list[Json]:
-        """Part of its `items`, or of the `changes` that a shadow run found."""
+        """Part of its `items`, the `tasks` that it ran, or the `changes` of a shadow run."""
         found = await self._do("LRANGE", f"{name}:{replay_id}", start, start + count - 1)
         return list(map(exact_json.load_stored, found))
 
     async def advance_replay(
         self, replay: Json, taken: int, counts: Json, changes: Iterable[Json]
     ) -> None:
-        keys = [f"{self._prefix}{name}:{replay['id']}" for name in ("replay", "changes", "items")]
+        found = "changes" if replay["mode"] == "shadow" else "tasks"
+        keys = [f"{self._prefix}{name}:{replay['id']}" for name in ("replay", found, "items")]
         arguments = [replay["done"], replay["done"] + taken, exact_json.dumps(counts)]
         arguments += [_REPLAY_KEPT_MS, *map(exact_json.dumps, changes)]
         await self._batcher.run(Script.of("advance_replay"), keys, arguments)

@@ -62,6 +62,9 @@ class Drift:
         """Oldest first, so that retrying them keeps the order of each key."""
         return [task.decode() for task in await self._client.zrange(self._keys(tool)[2], 0, -1)]
 
+    async def forget_task(self, tool: str, task_id: str) -> None:
+        await self._client.zrem(self._keys(tool)[2], task_id)
+
     async def acknowledge(self, tool: str) -> None:
         """Forget the violations, and make every field seen so far part of the baseline."""
         fields, findings, tasks = self._keys(tool)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 
 from stepline.schemas.support import exact_json
 from stepline.schemas.wire import task_ids
@@ -50,6 +51,14 @@ class Indexes:
         """A slice of each bucket's index, newest first, as times and task IDs."""
         return await self._by_time("ZREVRANGE", index, start, start + count - 1)
 
+    async def up_to(self, index: str, at: int, count: int) -> list[tuple[int, str]]:
+        """From each bucket, all with this time, and the newest that are older."""
+        ask = partial(self._buckets.command_all, "ZREVRANGEBYSCORE", self._agent_id, index)
+        same, older = await asyncio.gather(
+            ask(at, at, "WITHSCORES"), ask(f"({at}", 0, "WITHSCORES", "LIMIT", 0, count)
+        )
+        return self._timed(same) + self._timed(older)
+
     async def oldest(self, index: str, count: int) -> list[tuple[int, str]]:
         """With a count of 0, all."""
         return await self._by_time("ZRANGE", index, 0, count - 1)
@@ -58,6 +67,9 @@ class Indexes:
         replies = await self._buckets.command_all(
             name, self._agent_id, index, first, last, "WITHSCORES"
         )
+        return self._timed(replies)
+
+    def _timed(self, replies: dict[str, list[bytes]]) -> list[tuple[int, str]]:
         return [
             (int(at), f"{self._agent_id}-{bucket}-{member}")
             for bucket, flat in replies.items()

@@ -338,6 +338,12 @@ class RedisStore:
         facts = facts | {"models": models}
         await self._batcher.command("HSET", self._agents_key, agent_id, exact_json.dumps(facts))
 
+    async def add_prices(self, agent_id: str, models: dict[str, Any]) -> None:
+        """Those of models that the deployed definition does not have."""
+        facts = (await self.agents()).get(agent_id)
+        if facts and models.keys() - facts["models"].keys():
+            await self.register_agent(agent_id, facts | {"models": models | facts["models"]})
+
     async def agents(self) -> dict[str, dict[str, Any]]:
         found = pairs(await self._batcher.command("HGETALL", self._agents_key))
         return {agent_id: exact_json.loads(found[agent_id]) for agent_id in sorted(found)}

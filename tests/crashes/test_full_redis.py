@@ -118,7 +118,7 @@ async def test_an_evicted_key_goes_back_to_the_write_in_doubt_that_held_it(manag
     await stage.replay(definition, "--mode", "recover")
 
     async def waits_for_the_first():
-        return "holds the business key" in str((await stage.task("second"))["reason"])
+        return "holds the business key" in str((await stage.task("second"))["why"])
 
     await until(waits_for_the_first, 60)
     assert len(world.received) == 1

@@ -14,6 +14,13 @@ from stepline.tools.calls import Call, ReadyTool
 _HOUR_MS = 3_600_000
 
 
+def is_decided(call: Call) -> bool:
+    journal = call.run.journal
+    path = f"{call.path}/approval{journal.generation}"
+    answered = journal.find(f"{path}/answer", Answered)
+    return bool(answered.decision) if answered else path in journal.signals
+
+
 async def approved_arguments(call: Call, tool: ReadyTool) -> Any:
     """The arguments that may be sent. Parks the task while a person decides.
 
@@ -56,12 +63,12 @@ async def _ask(call: Call, tool: ReadyTool, path: str, reason: str) -> None:
         for name in tool.definition.bind
     }
     schema = schema | {"properties": schema.get("properties", {}) | bound}
-    await call.ask(
-        Asked(
-            path=path, kind="approval", reason=reason, group=approval.group, answer_schema=schema
-        ),
-        call.run.journal.now_ms() + int(approval.expires_seconds * 1000),
+    question = Asked(
+        path=path, kind="approval", reason=reason, group=approval.group, answer_schema=schema
     )
+    if tool.definition.business_key:  # It shows which requests are for one and the same write.
+        question.idempotency_key = call.idempotency_key
+    await call.ask(question, call.run.journal.now_ms() + int(approval.expires_seconds * 1000))
 
 
 def _outside_the_rule(call: Call, approval: Approval | None) -> str | None:

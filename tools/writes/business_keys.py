@@ -39,6 +39,12 @@ def key_of(call: Call, rule: Expression) -> str:
         raise StepFailed(problem, cause="no_business_key") from None
 
 
+async def user_of(store: RedisStore, key: str) -> str | None:
+    """The task that has made the write with this key, or is making it."""
+    state: KeyHolder = exact_json.load_stored(await store.get(f"write:{key}") or b"{}")
+    return state.get("task_id")
+
+
 def _one_spelling(value: Any) -> Any:
     """Order 7, order 7.0 and order "7" are the same order."""
     if isinstance(value, list):

@@ -37,15 +37,17 @@ class Write:
         self._refuse_if_abandoned()
         if not self._intents.count:
             self._tool.check(call.arguments)
-            # Nobody is asked to approve what has already been done.
-            if (key := self._derive_key()) and (earlier := await key.earlier_result()):
+            # Nobody is asked to approve what has been done, but a decision that was made counts.
+            key = self._derive_key()
+            if key and not approvals.is_decided(call) and (earlier := await key.earlier_result()):
                 return earlier
             call.arguments = await approvals.approved_arguments(call, self._tool)
             self._tool.check(call.arguments)
             self._business_key = self._derive_key()
 
         result = await self._until_known()
-        if (sent := self._tool.without_bound(call.arguments)) != self._proposed:
+        sent = self._tool.without_bound(call.arguments)
+        if sent != self._proposed and not result.done_by:
             result.edited_to = sent
         return result
 

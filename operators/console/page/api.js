@@ -1,37 +1,42 @@
 // The token is sent in a header and kept for this tab only, so no cookie can be ridden.
 
-import { h } from "./dom.js";
+import { h, number, plain } from "./dom.js";
+import { useState } from "./preact/hooks.js";
 
 export const session = { user: null };
 export const may = (role) => session.user.roles.includes(role);
 
-// In what events and tools said, a number keeps its digits, where the browser can do that.
-const MEASURES = /^(cost|cost_of_priced|estimated_cost|rate)$/;
-const parse = (text) =>
-  JSON.parse(text, (name, value, raw) =>
-    typeof value === "number" && raw && raw.source !== String(value) && !MEASURES.test(name)
-      ? JSON.rawJSON(raw.source)
-      : value);
+export function money(sum) {
+  if (sum == null) return "unknown";
+  const digits = number(sum) < 1 ? 4 : 2;
+  return number(sum).toLocaleString("en", { style: "currency", currency: session.user.currency, minimumFractionDigits: digits, maximumFractionDigits: digits });
+}
 
-async function send(path, options = {}) {
+// A number that JavaScript would write otherwise keeps its digits, on the page and on its way back.
+export const parse = (text) =>
+  JSON.parse(text, (_, value, raw) => (typeof value === "number" && raw.source !== String(value) ? JSON.rawJSON(raw.source) : value));
+
+const UNREACHABLE = {
+  GET: "The console's server cannot be reached. The page tries again by itself.",
+  POST: "The console's server gave no answer, so this may or may not have been done. Look before you try again.",
+};
+
+async function send(method, path, body) {
   const headers = { "Content-Type": "application/json" };
   if (sessionStorage.token) headers.Authorization = `Bearer ${sessionStorage.token}`;
-  const response = await fetch(`api${path}`, { ...options, headers });
-  const text = await response.text();
-  if (response.ok) return parse(text);
-  const message = text.startsWith("{") ? JSON.parse(text).error : response.statusText;
-  throw Object.assign(new Error(message), { status: response.status });
+  let response, answer;
+  try {
+    response = await fetch(`api${path}`, { method, headers, body: JSON.stringify(body) });
+    answer = parse(await response.text());
+  } catch {
+    throw new Error(response?.status === 500 ? "Something went wrong in the console's server. Its log has the details." : UNREACHABLE[method]);
+  }
+  if (response.ok) return answer;
+  throw Object.assign(new Error(plain(answer.error)), { status: response.status });
 }
 
-export const get = (path, query = {}) => send(`${path}?${new URLSearchParams(query)}`);
-
-// `typed` holds JSON as a person typed it, which goes to the server digit for digit.
-export function post(path, body = {}, typed = {}) {
-  const fields = Object.entries(body).map(([name, value]) => [name, JSON.stringify(value)]);
-  Object.values(typed).forEach((text) => JSON.parse(text));
-  const text = [...fields, ...Object.entries(typed)].map(([name, value]) => `"${name}":${value}`);
-  return send(path, { method: "POST", body: `{${text}}` });
-}
+export const get = (path, query = {}) => send("GET", `${path}?${new URLSearchParams(query)}`);
+export const post = (path, body = {}) => send("POST", path, body);
 
 let clearing;
 
@@ -43,10 +48,13 @@ export function say(text, isError) {
   clearing = setTimeout(() => (toast.textContent = ""), isError ? 15_000 : 5000);
 }
 
-// `act` returns what to tell the user. The page is then drawn again.
-export function button(selector, text, role, act) {
-  async function onclick({ currentTarget }) {
-    currentTarget.disabled = true;
+// `act` returns what to tell the user. The page then shows what has changed.
+function Button({ selector, text, role, act, disabled }) {
+  const [isBusy, setBusy] = useState(false);
+  async function onClick(event) {
+    // The second click of a double click may land on something that the first one brought there.
+    if (isBusy || event.detail > 1) return;
+    setBusy(true);
     try {
       const result = await act();
       if (result) {
@@ -56,8 +64,10 @@ export function button(selector, text, role, act) {
     } catch (error) {
       say(error.message, true);
     }
-    currentTarget.disabled = false;
+    setBusy(false);
   }
-  const allowed = may(role) ? {} : { disabled: true, title: `This needs the role ${role}.` };
-  return h(selector, { type: "button", onclick }, allowed, text);
+  const allowed = may(role) ? { disabled } : { disabled: true, title: `This needs the role ${role}.` };
+  return h(selector, { type: "button", onClick, "aria-busy": isBusy }, allowed, text);
 }
+
+export const button = (selector, text, role, act, disabled) => h(Button, { key: text, selector, text, role, act, disabled });

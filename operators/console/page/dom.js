@@ -1,14 +1,15 @@
-// Everything on a page is built here from text nodes. No string is ever parsed as markup.
+// What pages are made of. Preact keeps the elements across redraws, and parses no text as markup.
 
-export function h(selector, ...parts) {
-  const [tag, ...classes] = selector.split(".");
-  const node = document.createElement(tag || "div");
-  node.classList.add(...classes.filter(Boolean));
-  for (const part of parts.flat(Infinity)) {
-    if (part?.constructor === Object) Object.assign(node, part);
-    else if (part || part === 0) node.append(part);
-  }
-  return node;
+import { createElement } from "./preact/preact.js";
+
+// `kind` is a component, or a tag with classes. Plain objects among the parts are its properties.
+export function h(kind, ...parts) {
+  const isProperties = (part) => part?.constructor === Object;
+  const properties = Object.assign({}, ...parts.filter(isProperties));
+  const children = parts.filter((part) => !isProperties(part));
+  if (typeof kind !== "string") return createElement(kind, properties, ...children);
+  const [tag, ...classes] = kind.split(".");
+  return createElement(tag || "div", { class: classes.join(" ") || null, ...properties }, ...children);
 }
 
 const TONES = {
@@ -22,15 +23,27 @@ export const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].in
 export const words = (name) => name.replaceAll("_", " ");
 export const badge = (word, text) => h(`span.badge.${toneOf(word)}`, text ?? words(word));
 export const notice = (tone, ...parts) => h(`p.notice.${tone}`, parts);
-export const card = (...parts) => h("section.card", parts);
+export const card = (...parts) => h("section.card", ...parts);
 export const heading = (tag, title, ...parts) => h(".row", h(`${tag}.grow`, title), parts);
 export const empty = (title, hint) => h("section.card.empty", h("h2", title), h("p.soft", hint));
 export const labelled = (title, ...parts) => h(".labelled", h("span", title), parts);
-export const field = (title, control) => h("label.labelled", h("span", title), control);
+export const field = (title, control, kind = "") => h(`label.labelled.${kind}`, h("span", title), control);
+export const address = (path, query) => `${path}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value))}`;
 export const link = (path, text) => h("a", { href: `#${path}` }, text);
 export const taskLink = (id, text) => link(`/tasks/${id}`, text ?? id);
-export const count = (number) => (number == null ? "–" : Number(number).toLocaleString("en"));
-export const money = (sum) => (sum == null ? "unknown" : sum.toFixed(sum < 1 ? 4 : 2));
+
+export const number = (value) => Number(JSON.isRawJSON(value) ? value.rawJSON : value);
+export const count = (value) => (value == null ? "–" : number(value).toLocaleString("en"));
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+// Workers word their reasons for the command line, whose commands and options are no help here.
+export const plain = (text) =>
+  text
+    ?.replace(/ Expected: \{.*/s, "")
+    .replace(/(; |(?<=\. ))[^.;]*`stepline [^`]*`[^.;(]*?(\.|$|(?= \())/g, "")
+    .replace(/ \(give it with --data\)/, "")
+    .replace(/\d{4}-\d\d-\d\dT[\d:.]+Z/g, localTime)
+    .trim();
 
 // Characters that hide text or reverse it are spelt out, so that what is read is what is sent.
 export const spelt = (text) =>
@@ -46,19 +59,17 @@ export function duration(ms) {
   return `${+(ms / size).toFixed(unit === "s" ? 1 : 0)} ${unit}`;
 }
 
-export function when(time) {
-  const style = { dateStyle: "medium", timeStyle: "medium" };
-  return time && h("time", { title: time }, new Date(time).toLocaleString(undefined, style));
-}
+const localTime = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+export const when = (time) => time && h("time", { title: time }, localTime(time));
 
 export function figure(label, value, path) {
-  return h(path ? "a.figure" : ".figure", path && { href: `#${path}` }, h("b", value), h("span", label));
+  return h(path ? "a.figure" : ".figure", { href: path && `#${path}` }, h("b", value), h("span", label));
 }
 
-export function table(titles, rows) {
-  const head = h("thead", h("tr", titles.map((title) => h("th", { scope: "col" }, title))));
-  const body = h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell)))));
-  return h(".scroll", h("table", head, body));
+// On a phone each row is a block, in which a cell shows its column's title.
+export function table(titles, rows, keys = []) {
+  const row = (cells, n) => h("tr", { key: keys[n] }, cells.map((cell, at) => h("td", { "data-title": titles[at] }, h("", cell))));
+  return h(".scroll", h("table", h("thead", h("tr", titles.map((title) => h("th", { scope: "col" }, title)))), h("tbody", rows.map(row))));
 }
 
 export function facts(named) {
@@ -66,15 +77,36 @@ export function facts(named) {
   return h("dl", known.map(([name, value]) => [h("dt", name), h("dd", value)]));
 }
 
-export function choice(name, options, chosen, any) {
-  const option = (value, text) => h("option", { value, selected: value === chosen }, text);
-  return h("select", { name }, any && option("", any), options.map((value) => option(value, words(value))));
+export function choice(name, options, chosen, any, text = words) {
+  const values = [...new Set([...options, chosen].filter(Boolean))];
+  const option = (value, shown) => h("option", { value, defaultSelected: value === chosen }, shown);
+  return h("select", { name }, any && option("", any), values.map((value) => option(value, text(value))));
 }
 
 export function form(selector, submit, ...parts) {
-  const onsubmit = (event) => {
+  const onSubmit = (event) => {
     event.preventDefault();
     submit(Object.fromEntries([...new FormData(event.target)].filter(([, value]) => value)));
   };
-  return h(selector, { onsubmit }, parts);
+  return h(selector, { onSubmit }, ...parts);
+}
+
+export const reload = () => dispatchEvent(new Event("reload"));
+
+export function searchForm(path, query, title, ...choices) {
+  const submit = (fields) => {
+    const wanted = `#${address(path, fields)}`;
+    if (location.hash === wanted) reload();
+    else location.hash = wanted;
+  };
+  const onChange = ({ target }) => target.matches("select") && target.form.requestSubmit();
+  const input = h("input", { type: "search", name: "search", defaultValue: query.search ?? "" });
+  return form("form.row", submit, { onChange, role: "search" }, field(title, input, "grow"), choices, h("button.primary", "Search"));
+}
+
+// `next` is the cursor after which the next page begins.
+export function pager(path, query, summary, next) {
+  return h(".row", h("span.soft.grow", summary),
+    query.after && link(address(path, { ...query, after: "" }), "First page"),
+    next && link(address(path, { ...query, after: next }), "Next page"));
 }

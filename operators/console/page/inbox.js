@@ -1,66 +1,38 @@
-import { button, get, may, post } from "./api.js";
-import { badge, card, empty, facts, field, h, json, jsonText, labelled, notice, spelt, taskLink, when } from "./dom.js";
+import { get, may } from "./api.js";
+import { choice, count, empty, field, h, notice, pager, reload, searchForm, words } from "./dom.js";
+import { follow, nameOf, requestCard } from "./request.js";
 
-// Drawn again only while it is empty, so that no request slides under a pointer that is deciding.
-export async function inbox({ live }) {
-  const requests = await get("/requests");
-  if (!requests.length) live();
-  return [
-    h(".row", h("h1.grow", "Inbox"), h("button", { onclick: () => dispatchEvent(new Event("changed")) }, "Refresh")),
-    !may("approver") && notice("", "You can read these, but deciding needs the role approver."),
-    requests.length ? requests.map(request) : empty("Nothing waits for a person", "Writes to approve, and writes whose result is unknown, appear here."),
-    requests.length >= 50 && h("p.soft", "These are the oldest 50."),
-  ];
-}
+const PAGE = 20;
+const FILTERS = { agent: "Agent", tool: "Tool", kind: "Kind", group: "Group" };
 
-function request(asked) {
-  const exact = JSON.rawJSON ? json(asked.arguments) : h("pre", spelt(asked.arguments_json));
-  return card(
-    h(".row", h("h2", asked.tool ?? "Budget"), badge(asked.kind), h("span.soft.grow", asked.agent), taskLink(asked.task_id, asked.event_id)),
-    h("p", asked.reason),
-    asked.queued_count > 0 && notice("warn", `${asked.queued_count} newer event(s) of this key wait behind it. Read them first.`),
-    h(".columns",
-      asked.tool && labelled("Exact arguments", exact),
-      asked.data != null && labelled("The reply in doubt", json(asked.data)),
-      labelled("Event", json(asked.event)),
-      asked.queued_events.length > 0 && labelled("Newer events", json(asked.queued_events))),
-    facts({ Asked: when(asked.asked_at), Expires: when(asked.expires_at), Group: asked.group, "Idempotency key": asked.idempotency_key, "Could arrive until": when(asked.settles_at) }),
-    asked.kind === "unknown_write" ? resolving(asked) : deciding(asked));
-}
-
-const answer = (asked, verb, body, typed) => post(`/tasks/${asked.task_id}/${verb}`, { request: asked.id, ...body }, typed);
-
-function blank({ answer_schema: schema }) {
-  return jsonText(Object.fromEntries((schema.required ?? []).map((name) => [name, null])));
-}
-
-function deciding(asked) {
-  const name = { approval: "arguments", confirmation: "data" }[asked.kind];
-  const original = name === "arguments" ? asked.arguments_json : name && (asked.data == null ? blank(asked) : jsonText(asked.data));
-  const edited = h("textarea", { value: original ?? "", spellcheck: false });
-  const reason = h("input.grow", { placeholder: "Reason for rejecting", ariaLabel: "Reason for rejecting" });
-  const change = name && h("details", { open: name === "data" && asked.data == null }, h("summary", `Change the ${name}`), field("JSON", edited));
-  function edits() {
-    if (!name || edited.value === original) return {};
-    const removed = name === "arguments" && Object.keys(asked.arguments).find((key) => !(key in JSON.parse(edited.value)));
-    if (removed) throw new Error(`“${removed}” can be changed, but not removed. Reject the call instead.`);
-    return { [name]: edited.value };
+// A card keeps its place until the list is cleared, also once it is decided. New ones go last.
+export async function inbox({ query, kept, live }) {
+  live();
+  const found = await get("/inbox", { ...query, limit: PAGE });
+  const items = (kept.items ??= new Map());
+  const open = new Map(found.requests.map((request) => [nameOf(request), request]));
+  for (const [name, request] of open) {
+    if (items.has(name)) items.get(name).now = request;
+    else if (items.size < PAGE) items.set(name, { asked: request });
   }
-  return [
-    change,
-    h(".row",
-      button("button.primary", "Approve", "approver", () => answer(asked, "approve", {}, edits()).then(() => "Approved.")),
-      reason,
-      button("button", "Reject", "approver", () => answer(asked, "reject", { reason: reason.value }).then(() => "Rejected."))),
-  ];
-}
+  await follow([...items].filter(([name]) => !open.has(name)).map(([, item]) => item));
 
-function resolving(asked) {
-  const result = h("textarea", { value: blank(asked), spellcheck: false });
+  kept.choices ??= found.choices;
+  const filters = Object.entries(FILTERS).filter(([name]) => kept.choices[name].length > 1 || query[name]);
+  const isFiltered = Object.keys(query).length > 0;
+  const shown = [...items.values()];
+  const remaining = shown.filter((item) => !item.ending).length;
+  const hasMore = found.matching > found.earlier + remaining;
+  const summary = `${count(found.matching)} ${found.matching === found.total ? "open" : `of ${count(found.total)} open match`}, oldest first`;
   return [
-    field("Look in the other system. If it happened, fill in its result", result),
-    h(".row",
-      button("button.primary", "It happened", "approver", () => answer(asked, "resolve", { happened: true }, { result: result.value }).then(() => "Recorded as done.")),
-      button("button", "It did not happen: send it again", "approver", () => answer(asked, "resolve", { happened: false }).then(() => "It will be sent again."))),
+    h(".row", h("h1.grow", "Inbox"), h("button", { onClick: reload, disabled: remaining === shown.length }, "Clear decided")),
+    !may("approver") && notice("", "You can read these, but deciding needs the role approver."),
+    searchForm("/inbox", query, "Any words of the event, the arguments, the key or an ID",
+      filters.map(([name, title]) => field(title, choice(name, kept.choices[name], query[name], "any", name === "kind" ? words : String)))),
+    h(".steady", pager("/inbox", query, summary, hasMore && shown.length > 0 && shown.map(({ asked }) => asked.cursor).sort().at(-1))),
+    h("p.soft.keys", "Keys: j and k go to the next and previous request, e edits, a goes to Approve, r to the reason, and Enter confirms. Esc leaves a field, and / searches."),
+    shown.map(requestCard),
+    !shown.length && (isFiltered ? empty("No request matches", "It may have been decided. Its task says by whom.")
+      : empty("Nothing waits for a person", "Writes to approve, and writes whose result is unknown, appear here.")),
   ];
 }

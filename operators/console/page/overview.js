@@ -1,5 +1,5 @@
 import { button, get, post } from "./api.js";
-import { badge, card, count, duration, empty, figure, h, notice } from "./dom.js";
+import { badge, card, count, duration, empty, figure, h, notice, number, plain } from "./dom.js";
 
 export async function overview({ live }) {
   live();
@@ -12,11 +12,11 @@ function agentCard(agent) {
   const { agent: name, workers } = agent;
   const tasks = (status) => `/tasks?${new URLSearchParams({ agent: name, status })}`;
   const state = agent.paused_by ? "paused" : agent.held_up.length ? "held_up" : "working";
-  return card(
+  return card({ key: name },
     h(".row", h("h2", name), badge(state), h("span.soft.grow", `reads ${agent.topics.join(", ")}`), toggle(agent)),
-    agent.held_up.map((reason) => notice("warn", reason)),
+    agent.held_up.map((reason) => notice("warn", plain(reason))),
     workers.filter((w) => w.clock_skew_seconds).map((w) =>
-      notice("warn", `The clock of ${w.name} is ${Math.round(w.clock_skew_seconds)} s off Redis's. Run NTP on both.`)),
+      notice("warn", `The clock of ${w.name} is ${Math.round(number(w.clock_skew_seconds))} s off Redis's. Run NTP on both.`)),
     h(".figures",
       figure("lag", count(agent.lag)),
       figure("done in last minute", count(agent.last_minute), tasks("completed")),

@@ -1,55 +1,18 @@
-import { button, get, may, post, say } from "./api.js";
-import { badge, card, choice, count, empty, field, figure, form, h, json, labelled, link, money, notice, table, taskLink, when, words } from "./dom.js";
+import { button, get, may, money, post } from "./api.js";
+import { badge, card, count, empty, facts, figure, h, json, labelled, link, notice, plain, table, taskLink, when, words } from "./dom.js";
+import { planned, Planner } from "./planner.js";
+import { taskTable } from "./tasks.js";
 
 const PAGE = 25;
 const tokens = (used) => count((used.input_tokens ?? 0) + (used.output_tokens ?? 0));
 
 export async function replays() {
   const [found, agents] = await Promise.all([get("/replays"), may("operator") ? get("/agents") : []]);
-  const rows = found.map((r) => [link(`/replays/${r.id}`, r.id), r.mode, badge(r.state), `${count(r.done)} of ${count(r.total)}`, r.by, when(r.started_at)]);
+  const rows = found.map((r) => [link(`/replays/${r.id}`, r.id), r.mode, r.for_version, badge(r.state), `${count(r.done)} of ${count(r.total)}`, r.by, when(r.started_at)]);
   return [
     h("h1", "Replays"),
-    may("operator") && planner(agents.map(({ agent }) => agent)),
-    rows.length ? card(table(["Replay", "Mode", "State", "Progress", "By", "Started"], rows)) : empty("No replays yet", "A shadow run tries today's prompt or model on past events, and calls no tool."),
-  ];
-}
-
-function planner(agents) {
-  const result = h(".stack");
-  async function submit(selection) {
-    result.replaceChildren(h("p.soft", "Reading the range…"));
-    try {
-      const { plan } = await post("/replays", { selection, only_plan: true });
-      const start = button("button.primary", "Start", "operator", async () => {
-        const { id } = await post("/replays", { selection });
-        if (id) location.hash = `/replays/${id}`;
-        return id ? "The workers are running it." : "Done.";
-      });
-      result.replaceChildren(h(".stack", planned(plan), (plan.to_run > 0 || plan.rebuilds_redis) && h(".row", start)));
-    } catch (error) {
-      result.replaceChildren();
-      say(error.message, true);
-    }
-  }
-  const text = (name, value, placeholder) => h("input", { name, value, placeholder, size: 10 });
-  return card(h("h2", "Plan a replay"),
-    form("form.row", submit, { oninput: () => result.replaceChildren() },
-      field("Agent", choice("agent", agents)),
-      field("Mode", choice("mode", ["shadow", "recover", "rerun"])),
-      field("From", text("from", "1d", "earliest")),
-      field("To", text("to", "", "latest")),
-      field("Key", text("key", "", "any")),
-      field("Status", choice("status", ["completed", "insufficient_information", "failed", "cancelled"], "", "any")),
-      h("button", "Show plan")),
-    result);
-}
-
-function planned(plan) {
-  return [
-    plan.rebuilds_redis && notice("bad", "Redis has lost data, and is first rebuilt from the agent's topics."),
-    plan.warnings.map((warning) => notice("warn", warning)),
-    plan.events.length > 0 && table(["Events", "Kind", "What happens"], plan.events.map((e) => [count(e.count), words(e.kind), e.fate])),
-    h("p", plan.to_run ? `${count(plan.to_run)} tasks, about ${count(plan.estimated_tokens)} tokens, cost ${money(plan.estimated_cost)}. ${plan.writes}` : "No event needs to run."),
+    may("operator") && h(Planner, { agents }),
+    rows.length ? card(table(["Replay", "Mode", "Version", "State", "Progress", "By", "Started"], rows)) : empty("No replays yet", "A shadow run tries today's prompt or model on past events, and calls no tool."),
   ];
 }
 
@@ -58,19 +21,27 @@ export async function replay({ id, query, live }) {
   const found = await get(`/replays/${id}`, { start, limit: PAGE });
   const { state, counts, usage } = found;
   if (state === "running") live();
+  const before = Object.keys(found.versions_before);
+  const isWithItself = before.length === 1 && before[0] === found.for_version;
+  const listed = found.mode === "shadow" ? counts.changed : found.tasks.length === PAGE && found.done;
   const cancel = button("button", "Cancel replay", "operator", () => post(`/replays/${id}/cancel`).then(() => "Cancelled."));
   return [
     h(".row", h("h1", `${found.agent}: ${found.mode}`), badge(state), h("span.soft.grow", `by ${found.by}, `, when(found.started_at)), state === "running" && cancel),
+    found.held_up.map((reason) => notice("warn", plain(reason))),
+    found.cancelled_by && notice("warn", `Cancelled by ${found.cancelled_by}.`),
+    isWithItself && notice("warn", "These tasks first ran on this same version, so it was compared with itself."),
     card(
-      h("progress", { value: found.done, max: found.total, ariaLabel: "Progress" }),
+      h("progress", { value: found.done, max: found.total, "aria-label": "Progress" }),
+      facts({ "Version before": before.join(", "), "Version after": found.for_version }),
       h(".figures",
         figure("done", `${count(found.done)} / ${count(found.total)}`),
         Object.entries(counts).map(([name, number]) => figure(words(name), count(number))),
         Object.entries(usage ?? {}).map(([side, used]) => [figure(`tokens ${side}`, tokens(used)), figure(`cost ${side}`, money(used.cost))])),
       found.plan && h("details", h("summary", "The plan"), h(".stack", planned(found.plan)))),
     found.changes.map(change),
-    found.mode === "shadow" && state === "done" && !counts.changed && empty("Nothing changed", "Every task that was compared ended as it had, with the same calls."),
-    h(".row", start > 0 && link(`/replays/${found.id}?start=${start - PAGE}`, "Previous"), start + PAGE < counts.changed && link(`/replays/${found.id}?start=${start + PAGE}`, "Next")),
+    found.tasks.length > 0 && card(h("h2", "Its tasks"), taskTable(found.tasks)),
+    found.mode === "shadow" && state === "done" && !counts.changed && counts.unchanged > 0 && empty("Nothing changed", "Every task that was compared ended as it had, with the same calls."),
+    h(".row", start > 0 && link(`/replays/${found.id}?start=${start - PAGE}`, "Previous"), start + PAGE < listed && link(`/replays/${found.id}?start=${start + PAGE}`, "Next")),
   ];
 }
 

@@ -1,28 +1,31 @@
 import { button, get, post } from "./api.js";
-import { badge, card, count, duration, facts, h, json, jsonText, labelled, link, notice, table, toneOf, when, words } from "./dom.js";
+import { address, badge, card, count, counted, facts, h, json, labelled, link, notice, plain, table, toneOf, when } from "./dom.js";
+import { decided, follow, nameOf, requestCard } from "./request.js";
+import { timeline, title } from "./timeline.js";
 
 const RETRIABLE = ["failed", "cancelled", "insufficient_information"];
 const UNFINISHED = ["queued", "ready", "running", "stalled", "waiting"];
 const HIDDEN = ["elapsed", "published", "note"];
-const MOST_STEPS = 500;
 
-export async function task({ id, live }) {
+export async function task({ id, kept, live }) {
   const found = await get(`/tasks/${id}`);
   const { status, usage, outcome } = found;
   const hasLists = found.journal.some(({ kind, value }) => kind === "fit" || (kind === "failure" && value.incident));
   const diagnosis = hasLists && (await get(`/tasks/${id}/diagnosis`));
   if (UNFINISHED.includes(status)) live();
+  const items = (kept.items ??= new Map());
+  for (const asked of found.requests) if (!items.has(nameOf(asked))) items.set(nameOf(asked), { asked });
+  await follow([...items.values()]);
   const steps = found.journal.filter((entry) => !HIDDEN.includes(entry.kind));
-  const began = Date.parse(steps[0]?.at);
-  const trouble = steps.findLast((entry) => entry.kind === "failure");
   return [
-    h(".row", h("h1", found.event_id || "Task"), badge(status), h("span.grow"), actions(id, status)),
-    found.why && notice(toneOf(status), found.why, found.requests.length > 0 && [" ", link("/inbox", "Decide in the inbox")]),
-    trouble && trouble.value.reason !== found.why && notice("warn", `${title(trouble)}: ${trouble.value.reason}`),
+    h(".row", h("h1", found.event_id || "Task"), badge(status), h("span.grow"), actions(found)),
+    // These come before the banners, which come and go.
+    [...items.values()].map(requestCard),
+    banners(found, steps),
     h(".columns",
       card(facts({
         Agent: found.agent,
-        Key: found.key && link(`/tasks?${new URLSearchParams({ search: found.key })}`, found.key),
+        Key: found.key && link(address("/tasks", { search: found.key }), found.key),
         Task: h("code", found.task_id),
         Trace: found.trace_id && h("code", found.trace_id),
         Began: when(found.created_at),
@@ -33,65 +36,37 @@ export async function task({ id, live }) {
       })),
       outcome?.output != null && card(labelled("Output", typeof outcome.output === "string" ? h("p", outcome.output) : json(outcome.output)))),
     diagnosis && records(diagnosis),
-    card(h("h2", "Timeline"),
-      steps.length > MOST_STEPS && h("p.soft", `The last ${MOST_STEPS} of ${count(steps.length)} entries.`),
-      steps.length ? h("ol.timeline", steps.slice(-MOST_STEPS).map((entry) => step(entry, began))) : h("p.soft", "It has no journal: it was skipped, or retention has deleted it.")),
+    card(h("h2", "Timeline"), steps.length ? timeline(steps, id) : h("p.soft", "It has no journal: it was skipped, or retention has deleted it.")),
   ];
 }
 
-function actions(id, status) {
+function banners({ status, why, held_up: holds, cancellation, decisions, requests, outcome }, steps) {
+  const sinceItBegan = steps.slice(steps.findLastIndex(({ kind }) => kind === "retry" || kind === "replay") + 1);
+  const trouble = sinceItBegan.findLast((entry) => entry.kind === "failure");
+  const doubts = outcome?.unknown_writes ?? [];
+  const isExplained = requests.length > 0 || cancellation || (status === "ready" && holds.length > 0);
+  return [
+    doubts.length > 0 && notice("bad", `${counted(doubts.length, "write")} of this task may or may not have happened: ${doubts.join(", ")}. Look in the other system. Retry brings the question back.`),
+    holds.map((reason) => notice("warn", reason)),
+    cancellation && notice("warn", `${cancellation.by} has asked to cancel it${cancellation.reason ? `: ${cancellation.reason}.` : "."} A worker has yet to do that.`),
+    decisions.map((decision) => notice("busy", `${decided(decision)} A worker has yet to act on it.`)),
+    why && !isExplained && notice(toneOf(status), plain(why)),
+    trouble && trouble.value.reason !== why && notice("warn", `${title(trouble)}: ${plain(trouble.value.reason)}`),
+  ];
+}
+
+function actions({ task_id: id, status, requests, cancellation }) {
   if (RETRIABLE.includes(status)) return button("button.primary", "Retry", "operator", () => post(`/tasks/${id}/retry`).then(() => "It goes on from the step that ended it."));
+  const doubt = requests.some(({ kind }) => kind === "unknown_write") ? "One of its writes may or may not have happened, and that will stay unknown. " : "";
   return UNFINISHED.includes(status) && button("button", "Cancel task", "operator", async () => {
-    const reason = prompt("Cancel this task? Say why:");
+    const reason = prompt(`${doubt}Cancel this task? Say why:`);
     return reason !== null && post(`/tasks/${id}/cancel`, { reason }).then(() => "A worker will cancel it.");
-  });
+  }, Boolean(cancellation));
 }
 
 function records({ lists, lost }) {
   const rows = lists.map((list) => [list.source, list.at_source, list.after_contract, list.in_requests, list.in_answer, list.choices.join(", then ")]);
   return card(h("h2", "Records at each hop"),
-    lost && notice("bad", `Lost at the hop “${lost.hop}”. ${lost.advice}`),
+    lost && notice("bad", `Lost at the hop “${lost.hop}”. ${plain(lost.advice)}`),
     rows.length > 0 && table(["List", "At the source", "After the contract", "In requests", "In the answer", "Shown as"], rows));
-}
-
-function title({ path, kind, value }) {
-  const own = kind === "step" ? {} : value ?? {};
-  const round = path.match(/^turn(\d+)/)?.[1] ?? own.round;
-  const name = own.model ? "model" : ["tool", "failure"].includes(kind) ? own.tool : kind === "step" ? path : words(kind);
-  return round ? `Round ${round}, ${name ?? path}` : name ?? path;
-}
-
-// By kind: the tone, and what happened.
-const TOLD = {
-  event: (v) => ["busy", v.record.value],
-  model: (v) => (v.cause ? ["warn", v.reason] : ["busy", v.calls.length ? `Calls ${v.calls.map((call) => call.name).join(", ")}` : v.text]),
-  tool: (v) => ["good", `${v.cached ? "Cached" : v.confirmed_by ? `Confirmed by ${v.confirmed_by}` : "Reply accepted"}: ${jsonText(v.data)}`],
-  failure: (v) => ["bad", v.reason],
-  attempt: (v) => ["warn", v.reason],
-  doubt: (v) => ["warn", `The result is unknown: ${v.reason}`],
-  takeover: (v) => ["warn", `Its worker had stopped. ${v} goes on.`],
-  intent: (v) => ["", `About to send ${jsonText(v.arguments)}`],
-  request: (v) => ["warn", `Asks a person. ${v.reason}`],
-  answer: (v) => ["good", v ? `${v.by}: ${"happened" in v ? (v.happened ? "it happened" : "it did not happen") : v.approved ? "approved" : "rejected"}` : "Nobody answered in time."],
-  timer: (v) => ["", `Until ${new Date(v.until).toLocaleString()}`],
-  page: (v) => ["", v.ids ? `${v.ids.length} records` : jsonText(v.data)],
-  fit: (v) => ["", `${v.count} of ${v.list} go as ${v.as}`],
-  retry: (v) => ["busy", `Retried by ${v.by}`],
-  replay: (v) => ["busy", `Replay ${v.id}`],
-  outcome: (v) => [toneOf(v.status), words(v.status)],
-};
-
-function step(entry, began) {
-  const { usage, value } = entry;
-  const [tone, told] = TOLD[entry.kind]?.(value) ?? ["", value?.reason ?? jsonText(value)];
-  const text = typeof told === "string" ? told : jsonText(told);
-  const tokens = usage?.model_calls && `${count(usage.input_tokens ?? 0)} → ${count(usage.output_tokens ?? 0)} tokens`;
-  const measures = [tokens, usage?.lost_calls && "an earlier call was lost", entry.duration_ms && duration(entry.duration_ms)];
-  return h(`li.${tone}`, h("details",
-    h("summary",
-      h("span.soft", { title: entry.at }, `+${duration(Math.max(Date.parse(entry.at) - began, 0))}`),
-      h("b", title(entry)),
-      h("span.what", text.length > 180 ? `${text.slice(0, 180)}…` : text),
-      h("span.soft", measures.filter(Boolean).join(" · "))),
-    h(".columns", labelled(`Journal: ${entry.path}`, json(value)), entry.shown && labelled("What the model was shown", json(entry.shown)))));
 }

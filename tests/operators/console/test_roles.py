@@ -1,86 +1,13 @@
 """The console in real Chromium, and its guards."""
 
-import os
-import shutil
 import signal
-from pathlib import Path
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from stepline.operators.console.api import OPERATIONS
-from tests.support.apps import model_app, read_tool, write_tool
+from tests.operators.console.browsing import MARKUP, TOKENS, USERS, desk, go, sees
 from tests.support.waiting import until
-from tests.support.world import calls, says, status
-
-TOKENS = {role: f"{role}-token-0123456789" for role in ("viewer", "approver", "operator")}
-USERS = {f"the-{role}": {"token": token, "roles": [role]} for role, token in TOKENS.items()}
-MARKUP = "<img src=x onerror=\"document.title='run'\"><b>Charged twice</b>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-def desk(world, **agent):
-    def answer(request):
-        is_kind = "kind" in request.json["messages"][0]["content"]
-        return says(
-            "Sorry about that!" if is_kind else "Done.", prompt_tokens=180, completion_tokens=9
-        )
-
-    def second_turn(request):
-        refund = calls(("refund", '{"order": 18446744073709551617, "amount": 20.50}'))
-        return refund if request.event.get("refund") else answer(request)
-
-    world.routes |= {"crm": {"plan": "gold"}, "refund": {"id": "r"}}
-    world.script(
-        lambda request: calls(("crm", {"ticket": request.event["id"]})), second_turn, answer
-    )
-    tools = {
-        "crm": read_tool(
-            world, "crm", contract={"fields": {"plan": "/plan"}}, timeout_seconds=2, max_retries=0
-        ),
-        "refund": write_tool(world, "refund", approval="always"),
-    }
-    return model_app(world, tools, event_id="/id", **agent) | {"console": {"users": USERS}}
-
-
-@pytest.fixture
-async def visit(stage):
-    """Opens the console as a role. Each page is saved in STEPLINE_TEST_SCREENSHOTS, if set."""
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if chromium is None:
-        pytest.skip("chromium is not on PATH")
-    faults = []
-    async with async_playwright() as driver:
-        browser = await driver.chromium.launch(
-            executable_path=chromium, args=QUIET, chromium_sandbox=os.getuid() != 0
-        )
-
-        async def as_role(url, role):
-            page = await browser.new_page(viewport={"width": 1200, "height": 720})
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("request", lambda r: r.url.startswith(url) or faults.append(r.url))
-            await page.goto(url)
-            await page.get_by_label("Token").fill(TOKENS[role])
-            await page.keyboard.press("Enter")
-            await expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-            return page
-
-        expect.set_options(timeout=30_000)
-        yield as_role
-        await browser.close()
-    assert faults == []
-
-
-async def sees(page, text, picture=None):
-    await expect(page.get_by_text(text).filter(visible=True).first).to_be_visible()
-    if picture and (folder := os.environ.get("STEPLINE_TEST_SCREENSHOTS")):
-        for scheme in ("dark", "light"):
-            await page.emulate_media(color_scheme=scheme)
-            await page.screenshot(path=Path(folder, f"{picture}-{scheme}.png"), full_page=True)
-
-
-async def go(page, name):
-    await page.get_by_role("link", name=name, exact=True).first.click()
+from tests.support.world import status
 
 
 async def test_from_a_tickets_key_to_its_crash_and_its_timeout(stage, world, visit):
@@ -128,11 +55,13 @@ async def test_an_approver_edits_and_approves_and_a_viewer_is_refused(stage, wor
     await go(page, "Inbox")
     await sees(page, '"order": 18446744073709551617', "inbox")
     await page.get_by_text("Change the arguments").click()
-    await page.get_by_label("JSON").fill('{"amount": 19.90}')
+    await page.get_by_label("order").fill("")
     await page.get_by_role("button", name="Approve").press("Enter")
     await sees(page, "can be changed, but not removed")
-    await page.get_by_label("JSON").fill('{"order": 18446744073709551617, "amount": 19.90}')
+    await page.get_by_label("order").fill("18446744073709551617")
+    await page.get_by_label("amount").fill("19.90")
     await page.get_by_role("button", name="Approve").press("Enter")
+    await page.get_by_role("button", name="Clear decided").click()
     await sees(page, "Nothing waits for a person", "empty")
     await stage.outcome()
     assert world.at("refund")[0].body == b'{"order":18446744073709551617,"amount":19.90}'
@@ -156,7 +85,7 @@ async def test_an_operator_redrives_a_dead_letter_and_reads_a_shadow_diff(stage,
     await sees(page, "/tier", "contracts")
     await go(page, "Dead letters")
     await sees(page, "invalid event", "dead-letters")
-    await page.get_by_role("button", name="Redrive").click()
+    await page.get_by_role("button", name="Redrive", exact=True).click()
     await sees(page, "1 / 1")
     assert (await stage.outcomes(3))["bare"]["status"] == "completed"
 
