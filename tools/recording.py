@@ -24,11 +24,17 @@ def calls_in(entries: Sequence[Entry]) -> list[CallResult | CallFailure]:
     return [e for e in entries if isinstance(e, CallResult | CallFailure) and e.key]
 
 
-def in_order(calls: Sequence[CallResult | CallFailure]) -> list[dict[str, Any]]:
+def in_order(
+    calls: Sequence[CallResult | CallFailure], *, with_ok: bool = False
+) -> list[dict[str, Any]]:
     """By round, since parallel calls end in any order. A call that was retried counts once."""
     ended = {call.path: call for call in calls}.values()
     ordered = sorted(ended, key=lambda c: (c.round, exact_json.digest(c.tool, c.arguments)))
-    return [{"tool": call.tool, "arguments": call.arguments} for call in ordered]
+    return [
+        {"tool": call.tool, "arguments": call.arguments}
+        | ({"ok": isinstance(call, CallResult)} if with_ok else {})
+        for call in ordered
+    ]
 
 
 def earlier_write(call: Call) -> Result | None:

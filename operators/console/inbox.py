@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _SEARCHED_CHARS = 2000
 _READ_AT_ONCE = 500
 # A task can ask again, or be answered, with no change to Redis's index. So some are read anew.
 _READ_AGAIN = 200
+_BEGINS_OVER = re.compile(rb'{"v":\d+,"path":"/generation\d+","kind":"replay"').match
 
 
 class _Listed(NamedTuple):
@@ -128,7 +130,9 @@ class Inbox:
         """A task's open requests, and what became of the others."""
         if (stored := await self._servers.store.read(task_ids.check(task_id))) is None:
             return {"status": "forgotten", "requests": [], "decisions": {}}
-        answers = (codec.decode(raw, 1) for raw in stored.entries if b'"answer"' in raw)
+        # A rerun starts over, and may ask under the same IDs.
+        current = itertools.takewhile(lambda raw: not _BEGINS_OVER(raw), reversed(stored.entries))
+        answers = (codec.decode(raw, 1) for raw in current if b'"answer"' in raw)
         decisions: dict[str, Any] = {e.parent: e.value for e in answers if isinstance(e, Answered)}
         decisions |= {name: exact_json.loads(raw) for name, raw in stored.signals.items()}
         return {

@@ -96,7 +96,7 @@ def of_task(agent: str, event: Event, journal: Journal) -> dict[str, Any]:
     calls = {call.path: call for call in calls_in(entries)}.values()
     expected = [f'status == "{ended.status}"']
     expected += (
-        f"calls.exists(call, call.tool == {exact_json.dumps(tool).decode()})"
+        f"calls.exists(call, call.tool == {exact_json.dumps(tool).decode()} && call.ok)"
         for tool in dict.fromkeys(call.tool for call in calls if isinstance(call, CallResult))
     )
     headers = envelopes.text_headers(event.record) | {

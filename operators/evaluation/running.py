@@ -148,11 +148,19 @@ class Evaluation:
         except BadEvent as error:
             return Trial(name, line, "bad_event", str(error))
         self._is_model_down = is_in_outage(result)
-        trial = Trial(name, line, result.status, None, result.output, in_order(calls_in(entries)))
+        trial = Trial(
+            name,
+            line,
+            result.status,
+            None,
+            result.output,
+            in_order(calls_in(entries), with_ok=True),
+        )
         trial.unanswered, trial.seconds = script.unrecorded, round(time.monotonic() - began, 3)
         self._add_usage(trial, agent, entries)
         # No rule may pass because the model never answered.
-        trial.miss = result.reason if is_in_outage(result) else _miss(case, trial, result.reason)
+        is_unanswered = is_in_outage(result) or result.cause == "model_failed"
+        trial.miss = result.reason if is_unanswered else _miss(case, trial, result.reason)
         return trial
 
     def _add_usage(self, trial: Trial, agent: str, entries: list[Entry]) -> None:

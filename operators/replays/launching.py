@@ -22,11 +22,10 @@ async def draft(servers: Servers, agent_id: str, terms: Report, items: Iterable[
 
 async def start(servers: Servers, replay_id: str, by: str) -> None:
     control = servers.store.control(replay_id.partition(".")[0])
-    if (replay := await control.replay(replay_id)) is None:
+    replay = await control.replay(replay_id)
+    if replay is None or not await control.start_replay(replay, by):
         raise SteplineError("This plan is over an hour old. Make a new one.")
-    if "started_at" not in replay:
-        await control.start_replay(replay, by)
-        await control.set_flags(replay.get("covers", {}))
+    await control.set_flags(replay.get("covers", {}))
 
 
 def _described(replay: Report, facts: Report) -> Report:

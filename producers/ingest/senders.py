@@ -23,7 +23,7 @@ class Habits:
     id_header: str = "webhook-id"
     id_field: str | None = None
 
-    def json_of(self, headers: Headers, body: bytes) -> bytes:
+    def json_of(self, body: bytes) -> bytes:
         return body
 
     def event_id(self, headers: Headers, event: Any) -> Any:
@@ -36,8 +36,9 @@ class Habits:
 
 
 class _Slack(Habits):
-    def json_of(self, headers: Headers, body: bytes) -> bytes:
-        if headers.get("content-type", "").startswith("application/x-www-form-urlencoded"):
+    def json_of(self, body: bytes) -> bytes:
+        # The content type is not signed, so the body itself must say which it is.
+        if not body.lstrip().startswith(b"{"):
             # Commands come as forms, and interactions as a form with one field of JSON.
             form = dict(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
             event = exact_json.loads(form["payload"]) if "payload" in form else form

@@ -46,8 +46,12 @@ async def _deliver(terms: Route, request: web.Request, sender: Sender) -> tuple[
         body = await request.clone(client_max_size=terms.max_bytes).read()
         if not signatures.is_authentic(terms.verify, request.headers, body):
             return 401, "The signature or token is missing, wrong or too old."
-        body = habits.json_of(headers, body)
-        events = cloud_events.in_delivery(headers, body, trusts_headers=bool(terms.verify.bearer))
+        body = habits.json_of(body)
+        # No signature covers `ce-id`, so it must not replace an ID that is read from the body.
+        has_own_id = terms.id is not None or habits != senders.Habits()
+        events = cloud_events.in_delivery(
+            {} if has_own_id else headers, body, trusts_headers=bool(terms.verify.bearer)
+        )
         if (answer := habits.challenge(exact_json.loads(body or b"null"))) is not None:
             return 200, answer
         records = [_record(terms, habits, headers, *event) for event in events]

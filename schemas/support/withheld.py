@@ -22,7 +22,7 @@ _STEP = re.compile(
 )
 _CARRIER = re.compile(rf"(?<![\w.])({'|'.join(CARRIERS)})\b((?:{_STEP.pattern})*)")
 _ONLY_WHETHER_THERE = re.compile(r"has\(\s*\0\s*\)|\0\s*[!=]=\s*null")
-_MEMBERSHIP = re.compile(r"""["']([^"']*)["']\s+in\s+\0""")
+_MEMBERSHIP = re.compile(r"""["']([^"']*)["']\s+in\s+\0(?!\s*[.\[])""")
 
 
 def is_in(value: Any) -> bool:

@@ -94,15 +94,18 @@ class Control:
         await self._set(f"replay:{replay_id}", terms | state)
         await self._do("PEXPIRE", f"replay:{replay_id}", _DRAFT_KEPT_MS)
 
-    async def start_replay(self, draft: Json, by: str) -> None:
-        """Safe to repeat."""
-        replay_id, now = draft["id"], clock.now_ms()
-        for key in (f"replay:{replay_id}", f"items:{replay_id}"):
-            await self._do("PEXPIRE", key, _REPLAY_KEPT_MS)
-        await self._set(f"replay:{replay_id}", {"by": by, "started_at": clock.to_text(now)})
-        await self._do("ZADD", "replays", "NX", now, replay_id)
-        await self._do("RPUSH", f"pending:{draft.get('for_version', '')}", replay_id)
+    async def start_replay(self, draft: Json, by: str) -> bool:
+        """False if the draft has expired."""
+        replay_id, now, line = draft["id"], clock.now_ms(), draft.get("for_version", "")
+        names = (f"replay:{replay_id}", f"items:{replay_id}", "replays", f"pending:{line}")
+        about = (exact_json.dumps(by), exact_json.dumps(clock.to_text(now)))
+        is_started = await self._batcher.run(
+            Script.of("start_replay"),
+            [self._prefix + name for name in names],
+            (replay_id, *about, now, _REPLAY_KEPT_MS),
+        )
         await self.ring()
+        return bool(is_started)
 
     async def replay(self, replay_id: str) -> Json | None:
         return await self._hash(f"replay:{replay_id}") or None

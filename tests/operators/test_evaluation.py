@@ -85,7 +85,11 @@ async def test_no_rule_passes_because_the_model_is_down(world, tmp_path, monkeyp
     monkeypatch.setattr(running, "_PAUSES", (0,))
     definition = App.model_validate(desk(world))
     cases = {"a": (1, Case(event={}, expect="size(calls) == 0"))}
-    for replies, passes in (([status(503)], False), ([status(503), says("Back.")], True)):
+    for replies, passes in (
+        ([status(503)], False),
+        ([status(400)], False),
+        ([status(503), says("Back.")], True),
+    ):
         world.routes["model"] = in_turn(*replies)
         (trial,) = await running.Evaluation(definition, None).run(cases, 1, 1, lambda _: None)
         assert (trial.miss is None) == passes, trial

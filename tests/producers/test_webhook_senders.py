@@ -62,11 +62,14 @@ async def test_each_sender_is_verified_and_its_retry_is_one_task(stage):
     first, retry = (json.dumps(event | {"attempt": n}, ensure_ascii=False).encode() for n in (1, 2))
     for name, sign in SENDERS.items():
         attempts = [(first, sign(first, now)), (retry, sign(retry, now + 1))]
+        unsigned = {f"ce-{part}": "1.0" for part in ("specversion", "source", "type", "id")}
+        unsigned["content-type"] = "application/x-www-form-urlencoded"
+        attempts += [(first, sign(first, now) | unsigned)]
         attempts += [(first, sign(retry, now)), (first, {})]
         attempts += [(first, dict.fromkeys(sign(first, now), "t=1e999,v1=x"))]
         attempts += [(first, sign(first, now - 600))] * (name != "shopify")
         statuses = [(await post(name, *attempt)).status_code for attempt in attempts]
-        assert statuses == [200, 200] + [401] * (len(attempts) - 2), name
+        assert statuses == [200] * 3 + [401] * (len(attempts) - 3), name
     await stage.run(ECHO)
     await stage.lag_is_zero()
     assert set(await stage.outcomes(4)) == {"evt_1", "Ev1", "8350205582", "orders/paid:e-1"}

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from stepline.schemas.definitions.openapi.document import Node
-from stepline.schemas.definitions.openapi.schemas import SUBTYPES, UNUSABLE, Schemas
+from stepline.schemas.definitions.openapi.schemas import SUBTYPES, UNUSABLE, WRITE_ONLY, Schemas
 from stepline.schemas.errors import ShapeError
 from stepline.schemas.support import Shape, exact_json
 from stepline.schemas.support.shapes import json_type
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     place: Place
     expected: str
     actual: str
-    kind: Literal["wrong", "missing", "unlisted"] = "wrong"
+    kind: Literal["wrong", "missing", "unlisted", "write_only"] = "wrong"
 
     def under(self, step: str | int) -> "Finding":
         return self._replace(place=(step, *self.place))
@@ -41,6 +41,10 @@ class Reviewed:
     shown: Any
     findings: list[Finding] = field(default_factory=list)
     lists_fields: bool = False
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [found for found in self.findings if found.kind != "write_only"]
 
 
 @lru_cache(maxsize=4096)
@@ -86,7 +90,7 @@ class Reviewer:
         return self._verdicts[key]
 
     def _fits(self, value: Any, schema: Any) -> bool:
-        return schema is True or (schema is not False and not self._alone(value, schema).findings)
+        return schema is True or (schema is not False and not self._alone(value, schema).faults)
 
     def _parts(self, value: Any, schemas: list[Any], findings: list[Finding]) -> list[Node]:
         """All schemas that hold for this value, with each union decided."""
@@ -121,10 +125,10 @@ class Reviewer:
     def _alternatives(self, value: Any, alternatives: list[Node]) -> list[Node]:
         """Those that fit. Else the only one that the value can be meant as, to save the rest."""
         verdicts = [(schema, self._alone(value, schema)) for schema in alternatives]
-        if fitting := [schema for schema, verdict in verdicts if not verdict.findings]:
-            return fitting
+        if fitting := [schema for schema, verdict in verdicts if not verdict.faults]:
+            return fitting + self._also_meant(value, fitting, verdicts)
         possible = [(schema, v) for schema, v in verdicts if v.whole is not WITHHELD]
-        if fitting := [s for s, v in possible if all(f.kind == "unlisted" for f in v.findings)]:
+        if fitting := [s for s, v in possible if all(f.kind == "unlisted" for f in v.faults)]:
             return fitting
         for speaks_against in (_has_another_tag, _lacks_a_field):
             if len(possible) > 1:
@@ -132,10 +136,27 @@ class Reviewer:
         if len(possible) == 1:
             return [possible[0][0]]
         # A list with a wrong item is withheld whole, but the finding says where it is wrong.
-        return [s for s, v in verdicts if v.whole is WITHHELD and v.findings[0].place][:1]
+        return [s for s, v in verdicts if v.whole is WITHHELD and v.faults[0].place][:1]
+
+    def _also_meant(
+        self, value: Any, fitting: list[Node], verdicts: list[tuple[Node, Reviewed]]
+    ) -> list[Node]:
+        """A form that says nothing of a field must not hide that another form finds it wrong."""
+        if not isinstance(value, dict):
+            return []
+        listed = {name for schema in fitting for name in self.fields_of(schema)}
+        return [
+            schema
+            for schema, verdict in verdicts
+            if verdict.faults
+            and all(
+                f.kind == "wrong" and f.place and f.place[0] not in listed for f in verdict.faults
+            )
+            and not any(map(_has_another_tag, verdict.faults))
+        ]
 
     def _none_fits(self, value: Any, alternatives: list[Node]) -> Finding:
-        faults = [found for s in alternatives for found in self._alone(value, s).findings[:1]]
+        faults = [found for s in alternatives for found in self._alone(value, s).faults[:1]]
         expected = dict.fromkeys(f.expected for f in faults if not f.place)
         if any(found.place for found in faults):
             expected = {"one of its documented forms": None}
@@ -166,18 +187,20 @@ class Reviewer:
                 for part in parts
             ]
             inner = self._review(item, schemas)
-            findings = [found.under(position) for found in inner.findings]
-            if inner.whole is WITHHELD:  # A list with a gap would pass for the whole list.
-                return Reviewed(WITHHELD, WITHHELD, findings)
-            reviewed.findings += findings
+            reviewed.findings += (found.under(position) for found in inner.findings)
             reviewed.whole.append(inner.whole)
             reviewed.shown.append(inner.shown)
-        return reviewed
+        # A list with a gap would pass for the whole list.
+        has_gap = any(item is WITHHELD for item in reviewed.whole)
+        return Reviewed(WITHHELD, WITHHELD, reviewed.findings) if has_gap else reviewed
 
     def _object(self, value: dict[str, Any], parts: list[Node]) -> Reviewed:
         reviewed = Reviewed({}, {}, lists_fields=any("properties" in part for part in parts))
         withheld = []
         for name, item in value.items():
+            if any(name in part.get(WRITE_ONLY, ()) for part in parts):
+                reviewed.findings.append(Finding((name,), "no such field", "one", "write_only"))
+                continue
             schemas = _schemas_of(name, parts)
             inner = self._review(item, schemas) if schemas else Reviewed(item, item)
             reviewed.findings += (found.under(name) for found in inner.findings)

@@ -1,13 +1,15 @@
 """The contract of a generated tool covers what is used. Other wrong fields are withheld."""
 
+from functools import reduce
 from itertools import dropwhile
+from operator import getitem
 from typing import Any
 
 from stepline.schemas.definitions import Contract, ContractField
 from stepline.schemas.definitions.openapi.document import Node
 from stepline.schemas.definitions.openapi.operations import Described, is_json
 from stepline.schemas.errors import BrokenContract, ExpressionError, ReadsWithheld, Violation
-from stepline.schemas.support import expressions
+from stepline.schemas.support import exact_json, expressions
 from stepline.schemas.support.shapes import json_type
 from stepline.schemas.support.withheld import MARK
 from stepline.schemas.wire import files
@@ -39,7 +41,7 @@ class GeneratedCheck(ContractCheck):
         return dict.fromkeys(self._reviewer.fields_of(schema, "required"), "not sent")
 
     def is_as_documented(self, reply: RawReply) -> bool:
-        return not self._review(reply, is_for_listed_fields=False).findings
+        return not self._review(reply, is_for_listed_fields=False).faults
 
     def open(
         self, reply: RawReply, variables: Variables, *, is_page: bool = False
@@ -50,9 +52,10 @@ class GeneratedCheck(ContractCheck):
             return edition, reply.body
         reviewed = self._review(reply, is_for_listed_fields=edition.fields is not None)
         self._refuse_errors(edition, reply, reviewed, variables, is_page)
-        findings = [f for f in reviewed.findings if self._strict or f.kind != "unlisted"]
+        findings = [f for f in reviewed.faults if self._strict or f.kind != "unlisted"]
         if edition.fields is None and self._strict and findings:
             raise BrokenContract(*map(_violation, findings))
+        body = _without([f.place for f in reviewed.findings if f.kind == "write_only"], reply.body)
         if reviewed.whole is WITHHELD:
             if edition.fields is None and not self._is_write:
                 raise BrokenContract(*map(_violation, findings))
@@ -60,13 +63,11 @@ class GeneratedCheck(ContractCheck):
             reviewed = Reviewed({MARK: names}, {MARK: names}, lists_fields=True)
         if edition.fields is None:
             reply.withheld = list(map(_violation, findings))
-        return _ForOneReply(edition, reply.body, reviewed, findings), reviewed.whole
+        return _ForOneReply(edition, body, reviewed, findings), reviewed.whole
 
     def _schema_for(self, reply: RawReply) -> Node | None:
         """None if the document describes no body."""
-        replies = self._described.replies
-        usual = next((content for content in replies.values() if content), {})
-        content = replies.get(str(reply.status), replies.get("2XX", usual))
+        content = self._described.content_of(reply.status)
         kind = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not content:
             return None
@@ -135,6 +136,13 @@ class _ForOneReply(Edition):
             data = {"value": data}
         self._check_rules(value, variables)
         return data
+
+
+def _without(places: list[Place], body: Any) -> Any:
+    body = exact_json.copy(body) if places else body
+    for *way, name in places:
+        del reduce(getitem, way, body)[name]
+    return body
 
 
 def _is_listed(fields: Fields, place: Place, found: Finding) -> bool:

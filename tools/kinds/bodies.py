@@ -1,5 +1,6 @@
 """Writes the argument `body` of a generated tool in the media type that its document asks for."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote_plus
@@ -33,8 +34,11 @@ def encode(body: Body, value: Any) -> tuple[str, bytes]:
     if not isinstance(value, dict):
         raise ValueError("at /body: a form takes names and values")
     if body.media_type == FORM:
-        fields = (pair for name, item in value.items() for pair in _in_form(body, name, item))
-        return FORM, "&".join(map("=".join, fields)).encode()
+        fields = [_in_form(body, name, item) for name, item in value.items()]
+        for name, count in Counter(name for own in fields for name in dict(own)).items():
+            if count > 1:
+                raise ValueError(f"at /body: two fields would both be sent as '{name}'")
+        return FORM, "&".join("=".join(pair) for own in fields for pair in own).encode()
     parts = [part for name, item in value.items() for part in _parts(body, name, item)]
     # A server may compare a repeat with the first attempt byte by byte.
     boundary = exact_json.digest(value)[:32]

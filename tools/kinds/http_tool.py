@@ -32,12 +32,13 @@ class HttpTool(Invoker):
         self._method, self._url = tool.request_line
         self._origin = hosts.origin(self._url)
         self._form = RequestForm(tool)
-        self._replies = tool.described.replies if tool.described else {}
+        self._described = tool.described
+        replies = tool.described.replies if tool.described else {}
         # A generated tool reads each reply as its document says, unless the tool names one way.
         self._reads_as = (
             None if tool.described and "reply" not in tool.model_fields_set else tool.reply
         )
-        kinds = [kind for content in self._replies.values() for kind in content]
+        kinds = [kind for content in replies.values() for kind in content]
         accepted = [kind for kind in kinds if is_json(kind)] or kinds or ["application/json"]
         self._accept = "*/*" if tool.reply == "file" else ", ".join(dict.fromkeys(accepted))
         self._key_headers = {"idempotency-key", (tool.idempotency_header or "").lower()}
@@ -101,8 +102,7 @@ class HttpTool(Invoker):
             raise BrokenContract(Violation("", "JSON, unless `reply: text`", "not JSON")) from None
 
     def _documented_kind(self, reply: Reply) -> str:
-        usual = next((content for content in self._replies.values() if content), {})
-        content = self._replies.get(str(reply.status), self._replies.get("2XX", usual))
+        content = self._described.content_of(reply.status) if self._described else {}
         sent = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
         if reply.status >= 300:
             return "json"

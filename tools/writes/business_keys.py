@@ -40,9 +40,9 @@ def key_of(call: Call, rule: Expression) -> str:
 
 
 async def user_of(store: RedisStore, key: str) -> str | None:
-    """The task that has made the write with this key, or is making it."""
+    """The task that has made the write with this key."""
     state: KeyHolder = exact_json.load_stored(await store.get(f"write:{key}") or b"{}")
-    return state.get("task_id")
+    return state.get("task_id") if "data" in state else None
 
 
 def _one_spelling(value: Any) -> Any:

@@ -87,7 +87,8 @@ function RequestCard({ item }) {
   const live = [
     isForeign && `Only the group ${asked.group} may decide this. `,
     changed.length > 0 && value !== undefined && `Changed: ${changed.map((own) => `${own.name} to ${jsonText(draft.edits[own.id]).slice(1, -1).slice(0, 60)}`).join(", ")}. `,
-    warnings(item.now ?? asked),
+    // An edit may change the business key, and with it which write this is.
+    warnings({ ...(item.now ?? asked), ...(changed.length ? { same_write_by: null, same_write_requests: 0 } : {}) }),
     (item.now?.queued_count ?? 0) > asked.queued_count && taskLink(asked.task_id, "Open the task to see what is new."),
   ];
 

@@ -13,6 +13,7 @@ from .schemas import UNUSABLE, Place, Schemas
 
 FORM, MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 IN_PATH = re.compile(r"\{([^{}]+)\}")
+_KEY_HEADER = re.compile(r"idempoten(t|ce|cy)[-_]?(request[-_]?)?(key|token|id)?$", re.IGNORECASE)
 _STYLES = {
     "path": ("simple", "label", "matrix"),
     "query": ("form", "spaceDelimited", "pipeDelimited", "deepObject"),
@@ -56,6 +57,10 @@ class Described:
     replies: dict[str, dict[str, Node | None]] = field(default_factory=dict)
     #: What is wrong with the document, and costs only a part of the tool.
     notes: list[str] = field(default_factory=list)
+
+    def content_of(self, status: int) -> dict[str, Node | None]:
+        usual = next((content for content in self.replies.values() if content), {})
+        return self.replies.get(str(status), self.replies.get("2XX", usual))
 
 
 def describe(
@@ -164,7 +169,7 @@ class _Request:
         self._properties[argument] = self._schemas.convert(schema) | about
         in_url = name.replace(" ", "%20") if location == "path" else name
         self._described.parameters[argument] = Parameter(in_url, location, style, explode)
-        if location == "header" and "idempoten" in name.lower():
+        if location == "header" and _KEY_HEADER.search(name) and not self._described.key_header:
             self._described.key_header = name
         elif parameter.get("required") or location == "path":
             self._required.add(argument)

@@ -10,8 +10,9 @@ from stepline.schemas.support import json_schemas, shapes
 
 from .document import Dangling, Document, Node
 
-# In a reply's schema: why nothing can be confirmed here, and the subtype that a tag names.
-UNUSABLE, SUBTYPES = "x-unusable", "x-subtypes"
+# In a reply's schema: why nothing can be confirmed here, the subtype that a tag names, and the
+# properties that no reply should have.
+UNUSABLE, SUBTYPES, WRITE_ONLY = "x-unusable", "x-subtypes", "x-write-only"
 Place = tuple[str, ...]
 
 _FILE_OR_TEXT = {
@@ -101,6 +102,8 @@ class Schemas:
             node = {UNUSABLE: str(error)}
         if required := [n for n in node.pop("required", ()) if (n,) not in left_out]:
             node["required"] = list(dict.fromkeys(map(str, required)))
+        if left_out and not self._of_requests:
+            node[WRITE_ONLY] = sorted(name for name, *_ in left_out)
         is_nullable = True in (schema.get("nullable"), schema.get("x-nullable"))
         return _or_null(node) if is_nullable else node
 
@@ -170,7 +173,7 @@ class Schemas:
             else:
                 node["$ref"] = self._link(reference)
         if not self._of_requests and isinstance(schema.get("discriminator"), dict):
-            node[SUBTYPES] = self._subtypes(schema["discriminator"])
+            node[SUBTYPES] = self._subtypes(schema)
         return node | ({"allOf": every} if every else {})
 
     def _mentions(self, schema: Any, places: frozenset[Place]) -> bool:
@@ -181,10 +184,18 @@ class Schemas:
             for keyword in ("required", "properties")
         )
 
-    def _subtypes(self, discriminator: Node) -> tuple[str, dict[str, str]]:
+    def _subtypes(self, parent: Node) -> tuple[str, dict[str, str]]:
+        """Without a mapping, a tag names a member of the union, or a schema that extends it."""
+        discriminator = parent["discriminator"]
         known = (self._document.content.get("components") or {}).get("schemas") or {}
+        members = set(map(id, self.parts(parent, of_unions=True)))
+        implied = {
+            name: name
+            for name, schema in known.items()
+            if id(schema) in members or any(part is parent for part in self.parts(schema))
+        }
         links = {}
-        for tag, to in ({name: name for name in known} | discriminator.get("mapping", {})).items():
+        for tag, to in (implied | discriminator.get("mapping", {})).items():
             reference = f"#/components/schemas/{to}" if to in known else to
             with contextlib.suppress(Dangling):
                 self._document.target(reference)

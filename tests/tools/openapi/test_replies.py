@@ -68,6 +68,17 @@ def nested(depth):
     [
         (PET, {"kind": "dog", "name": "a", "lives": 1}, {"kind": "dog", "name": "a"}),
         (PET, {"kind": "cat", "lives": "9"}, {"kind": "cat", MARK: ["lives"]}),
+        (
+            {"oneOf": [record(amount=NUMBER, blocked={"type": "boolean"}), record(iban=TEXT)]},
+            {"amount": "lots", "blocked": True},
+            {"blocked": True, MARK: ["amount"]},
+        ),
+        (
+            record(a=PET | {"discriminator": {"propertyName": "kind"}}),
+            {"a": {"kind": "Tree", "lives": "nine"}},
+            {MARK: ["a"]},
+        ),
+        (record(pin=TEXT | {"writeOnly": True}) | {"additionalProperties": TEXT}, {"pin": "1"}, {}),
         (record(a=PET), {"a": {"kind": "cow"}}, {MARK: ["a"]}),
         (ref("Pet"), {"kind": "Fish", "fins": 2, "x": 1}, {"kind": "Fish", "fins": 2}),
         (ref("Tree"), nested(30), nested(30)),
@@ -88,6 +99,14 @@ async def test_what_is_documented_is_shown_and_what_is_wrong_is_withheld(
     replying, schema, reply, shown
 ):
     assert (await call(replying(schema, reply))).output == shown
+
+
+async def test_a_listed_field_has_no_write_only_part_and_is_checked_past_a_wrong_item(replying):
+    schema = record(card=record(pin=TEXT | {"writeOnly": True}, id=TEXT), items={"items": ORDER})
+    reply = {"card": {"pin": "1234", "id": "c"}, "items": [None, {"id": "1", "total": "lots"}]}
+    for path, expected in (("/card", {"x": {"id": "c"}}), ("/items/1/total", REFUSED)):
+        result = await call(replying(schema, reply, contract={"fields": {"x": path}}))
+        assert (result.output if result.status == "completed" else result.status) == expected
 
 
 async def test_the_model_is_told_what_was_withheld_and_never_its_value(world, replying):
@@ -160,6 +179,7 @@ async def test_a_contract_covers_what_is_used(replying, keys, reply, expected):
         ("has(results.op.blocked) ? 1 : 0", False),
         ("results['op'].lines.exists(line, has(line.price))", False),
         ("results.op.lines[0]", False),
+        ("'x' in results.op.lines.filter(i, has(i.price)).map(i, i.price)", False),
         (lambda results: "blocked" in results["op"], False),
     ],
 )

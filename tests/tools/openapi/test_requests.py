@@ -141,3 +141,17 @@ async def test_the_model_is_not_asked_for_an_idempotency_key(world, tmp_path):
     key = request.headers["X-Idempotency-Key"]
     assert (request.json, request.headers["Idempotency-Token"]) == ({"sum": 5, "key": key}, key)
     assert "key" not in str(world.received[0].json["tools"]).lower()
+
+
+async def test_only_the_header_for_an_idempotency_key_gets_it(sent):
+    names = ("Idempotency-Key", "Idempotency-Expiration")
+    given = document({"parameters": [{"name": n, "in": "header"} for n in names]}, method="post")
+    headers = (await sent(given, {"effect": "write"})).headers
+    assert [headers.get(name) for name in names] == [headers["X-Idempotency-Key"], None]
+
+
+async def test_two_fields_of_a_form_cannot_share_a_name(sent):
+    form = {"schema": {"type": "object"}, "encoding": {"extra": {"explode": True}}}
+    body = {"requestBody": {"content": {"application/x-www-form-urlencoded": form}}}
+    clash = {"amount": 5, "extra": {"amount": 500}}
+    assert "both be sent as 'amount'" in await sent(document(body, method="post"), body=clash)
