@@ -30,7 +30,8 @@ async def _decide(context: Context, has_newer: HasNewer) -> Entry:
     # A task that began before a deploy added these settings is seen through.
     may_skip = not any(entry.root for entry in run.journal)
     earlier = [e.before for e in run.journal.before_replay if isinstance(e, Remembered)]
-    is_first_run = may_skip and run.journal.generation == 1
+    is_child = context.event.delegation is not None
+    is_first_run = may_skip and run.journal.generation == 1 and not is_child
     skip = await _why_outdated(context, has_newer) if is_first_run else None
     if not (memory and terms):
         return await run.record(Remembered(path=PATH, skip=skip))
@@ -38,6 +39,8 @@ async def _decide(context: Context, has_newer: HasNewer) -> Entry:
     # A replay sees the memory that the event first met.
     met = next((data for data in earlier if data is not None), stored.get("data", {}))
     before: dict[str, Any] = terms.initial | met
+    if is_child:  # It reads the memory. Only the key's own events are filtered and counted.
+        return await run.record(Remembered(path=PATH, before=before, data=before))
     try:
         if terms.filter and may_skip and not skip:
             wanted = memory.evaluate({"filter": terms.filter}, before)["filter"]

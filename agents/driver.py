@@ -21,11 +21,23 @@ from stepline.state.journal import Journal
 from stepline.state.journal.entries import EVENT, OUTCOME, Ended, TakenOver
 from stepline.state.runs import Run, Slots
 from stepline.state.runs.waiting import Waiting
-from stepline.state.store import Claim, Denied, Ending, Snapshot, Store, StoredTask, Trouble, Wake
+from stepline.state.store import (
+    CANCEL,
+    Claim,
+    Denied,
+    Ending,
+    Snapshot,
+    Store,
+    StoredTask,
+    Trouble,
+    Wake,
+)
 from stepline.tools.recording import Recording
 
 from . import spending, stored_tasks
 from .program import Context, Program
+from .relatives import arrivals, children
+from .relatives.peers import Peers
 from .runner import Runner
 
 _STRIKES = 2
@@ -58,6 +70,7 @@ class Output:
 class Driver:
     waiting = Waiting
     recording: Recording | None = None
+    peers = Peers()
 
     def __init__(self, program: Program, store: Store, worker: str, log: Logger) -> None:
         self.program = program
@@ -79,12 +92,12 @@ class Driver:
         """With an event, the task is created if it is unknown."""
         version, max_queue = self.program.version, self.max_key_queue
         new = stored_tasks.new_task(event, version, max_queue) if event else None
-        claim = Claim(task_id, self._worker, f"{self._worker}/{next(self._tokens)}", self.lease_ms)
+        claim = self.new_claim(task_id)
         self.runs[claim.token] = None
         try:
             claimed = await self._store.claim(claim, self._stalls_after_ms, new)
             if claimed not in (Denied.FULL, Denied.LOST):
-                placed(claimed is Denied.PARKED)
+                placed(claimed in (Denied.PARKED, Denied.AWAITED))
             if claimed is Denied.NEWER:
                 self.log.warning("left to a newer release", task_id=task_id)
             if isinstance(claimed, Denied):
@@ -101,6 +114,9 @@ class Driver:
         finally:
             self.runs_ended += 1
             del self.runs[claim.token]
+
+    def new_claim(self, task_id: str) -> Claim:
+        return Claim(task_id, self._worker, f"{self._worker}/{next(self._tokens)}", self.lease_ms)
 
     async def _run(self, journal: Journal, stored: StoredTask, event: Event | None) -> Left:
         claim = journal.claim
@@ -121,9 +137,11 @@ class Driver:
                     run.as_format_1 = True
                     ended = await self._to_outcome(run, event, replace(stored.snapshot, crashes=0))
             except errors.Suspended:
+                await self._settle_relatives(run, run.waiting.given_up)
                 await output.parked(run)
                 left = await self._park(run, has_moved=len(journal.history) > first_new)
             else:
+                await self._settle_relatives(run, None)
                 left = await self._finish(run, event, ended, await output.finished(ended))
             self.observe(journal, event, first_new)
             return left
@@ -143,15 +161,19 @@ class Driver:
         return run
 
     async def _to_outcome(self, run: Run, event: Event, snapshot: Snapshot) -> Ended:
-        runner = Runner(
-            Context(self.program, run, event, self.recording), lambda: self.has_newer(event)
-        )
+        event.joined = []
+        context = Context(self.program, run, event, self.peers, self.recording)
+        runner = Runner(context, lambda: self.has_newer(event))
         if snapshot.crashes:
             run.waiting.follows_crash = True
             self.counts["takeovers"] += 1
             run.log.info("taking over", after_step=snapshot.step or None)
         if ended := run.journal.find(OUTCOME, Ended):
             return ended
+        # Redis may have lost its parent's request to cancel it.
+        if event.delegation and snapshot.generation == 1 and await self.peers.is_orphan(event):
+            await run.journal.answer(CANCEL, {"by": "its parent", "reason": "That has ended."})
+            run.journal.cancel_requested = True
         if snapshot.strikes >= _STRIKES:
             reason = f"Its worker died {snapshot.strikes} times when this task alone had begun."
             return await runner.fail(errors.StepFailed(reason, cause="kills_worker"))
@@ -160,6 +182,17 @@ class Driver:
             await run.journal.append(TakenOver(path=path, value=self._worker))
         async with self.running(run, snapshot):
             return await runner.to_outcome()
+
+    async def _settle_relatives(self, run: Run, given_up: list[str] | None) -> None:
+        """End the tasks whose events have joined, and cancel children: those given up, or all."""
+        if not run.journal.has_relatives:
+            return
+        if joined := arrivals.unsettled(run.journal, self.program.name):
+            await run.back_up()  # Or a loss of Redis could leave them joined to nothing.
+            await self.peers.end_joined(joined)
+            self.counts["joined"] += len(joined)
+        if given_up != []:
+            await children.cancel_open(run.journal, self.peers, given_up)
 
     async def _park(self, run: Run, *, has_moved: bool) -> Left:
         waits, journal = run.waiting.parked, run.journal
@@ -171,7 +204,11 @@ class Driver:
         reason = "; ".join(dict.fromkeys(wait.reason for wait in waits))
         trouble = Trouble.BACK_OFF if any(wait.is_back_off for wait in waits) else Trouble.NONE
         trouble = Trouble.OUTAGE if any(wait.is_outage for wait in waits) else trouble
-        await self._release(journal, after_ms, reason, trouble)
+        # A fault of a service must not let a key's events change places.
+        hold_key = self.program.agent.hold_key_while_waiting or bool(trouble) or run.waiting.listens
+        wake = Wake(after_ms, reason, len(journal.signals), hold_key, trouble, run.waiting.listens)
+        wake.children = sum(wait.is_for_child for wait in waits)
+        await self._let_go(journal, wake)
         if trouble:
             self.note_parked_for_service()
         for wait in waits:
@@ -182,12 +219,12 @@ class Driver:
             run.log.info("waiting", reason=reason)
         return Left.PARKED
 
-    async def _release(
-        self, journal: Journal, after_ms: int | None, reason: str, trouble: Trouble = Trouble.NONE
-    ) -> None:
-        # A fault of a service must not let a key's events change places.
-        hold_key = self.program.agent.hold_key_while_waiting or bool(trouble)
-        wake = Wake(after_ms, reason, len(journal.signals), hold_key, trouble)
+    async def _release(self, journal: Journal, after_ms: int, reason: str) -> None:
+        # An event that it has taken must not get its own turn.
+        hold_key = self.program.agent.hold_key_while_waiting or journal.has_relatives
+        await self._let_go(journal, Wake(after_ms, reason, len(journal.signals), hold_key))
+
+    async def _let_go(self, journal: Journal, wake: Wake) -> None:
         if successor := await self._store.release(journal.claim, wake):
             self.wake(successor)
 
@@ -199,6 +236,9 @@ class Driver:
         if status != "skipped":
             ending.keep_journal_ms = min(int(agent.keep_journal_seconds * 1000), window_ms)
             ending.costs = spending.rows(event, run.journal.this_generation)
+        if event.delegation:
+            name = children.report_name(event.task_id, run.journal.generation)
+            await self.peers.signal(event.delegation["parent"], name, ended.message.encode())
         if successor := await self._store.close(run.journal.claim, ending):
             self.wake(successor)
         self.counts[status] += 1

@@ -1,6 +1,7 @@
 """A key's memory. Only the task at the head of the key's queue reads and writes it."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepline.schemas.definitions.memory import Memory
@@ -32,6 +33,7 @@ class TaskMemory:
         self._key = event.record.key or b""
         self.data: Data = {}
         self._latest = -1
+        self._changing = asyncio.Lock()
 
     async def stored(self) -> Data:
         agent_id = task_ids.split(self._event.task_id)[0]
@@ -53,12 +55,35 @@ class TaskMemory:
         return found
 
     async def remember(self, path: str, changes: Data) -> Data:
-        async def record() -> Entry:
-            return await self.record(
-                Remembered(path=path), await self.stored(), self.data | changes
-            )
+        return await self._change(path, lambda: self.data | changes)
 
-        entry = await self._run.step(path, Remembered, record)
+    async def count_in(self, path: str, events: list[Event]) -> None:
+        """Apply `each_event` for events that have joined the task."""
+
+        def changed() -> Data:
+            data = self.data
+            for event in events:
+                data = data | self.evaluate(self._terms.each_event, data, **event.variables)
+            return data
+
+        await self._change(path, changed)
+
+    async def _change(self, path: str, changed: Callable[[], Data]) -> Data:
+        async def record() -> Entry:
+            async with self._changing:
+                try:
+                    data = changed()
+                except StepFailed as error:
+                    return await self._run.fail(path, error.cause, str(error))
+                entry = await self.record(Remembered(path=path), await self.stored(), data)
+                self._note(entry)
+                return entry
+
+        return self._note(await self._run.step(path, Remembered, record))
+
+    def _note(self, entry: Entry) -> Data:
+        if not isinstance(entry, Remembered):
+            return {}
         if entry.index > self._latest:
             self.data, self._latest = entry.data or {}, entry.index
         return entry.data or {}
@@ -78,7 +103,7 @@ class TaskMemory:
         is_stale = out_of_turn and stored.get("task_id") != event.task_id and place <= newest
         is_news = data != stored.get("data")
         entry.data = data
-        if is_stale or not (is_news or place > newest):
+        if is_stale or event.delegation or not (is_news or place > newest):
             return await self._run.record(entry)
         stored = {
             "version": FORMAT_VERSION,

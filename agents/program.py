@@ -26,6 +26,11 @@ from .models.exchange import ReadyModel
 from .models.routes import StandIn
 from .models.steps import ModelSteps
 from .prompting.attachments import Attachments
+from .relatives.arrivals import Arrivals
+from .relatives.children import Children
+from .relatives.for_tools import RelativesOfTask
+from .relatives.peers import Peers
+from .relatives.signals import Signals
 
 _DETAILS_PARAMETERS: dict[str, object] = {
     "type": "object",
@@ -49,6 +54,8 @@ class Program:
         self.id = app.agent_id(name)
         self.version = app.agent_version(name)
         self.intake = Intake(self.id, agent)
+        # Also of the agents that its tasks have delegated to.
+        self.intakes = {name: self.intake}
         self.output_shape = Shape(agent.output_schema) if agent.output_schema else None
         self.verdict_shape = Shape(agent.verdict_schema) if agent.verdict_schema else None
         self.max_tool_calls = (
@@ -74,6 +81,10 @@ class Program:
     @cached_property
     def names(self) -> KafkaNames:
         return self.app.kafka_names(self.name)
+
+    @cached_property
+    def sources(self) -> list[str]:
+        return self.app.sources(self.name)
 
     def _offers(self) -> dict[str, tool_schemas.Offered]:
         offers = {}
@@ -118,11 +129,14 @@ class Program:
 class Context:
     """One task's run, with its ways to tools and to the model."""
 
-    def __init__(self, program: Program, run: Run, event: Event, shadow: Recording | None) -> None:
+    def __init__(
+        self, program: Program, run: Run, event: Event, peers: Peers, shadow: Recording | None
+    ) -> None:
         self.program = program
         self.agent = program.agent
         self.run = run
         self.event = event
+        self.peers = peers
         first = run.journal.replay or run.journal.find(EVENT, Created)
         # Of the agent as it was when the task, or its replay, began.
         self.version = (first and first.version) or program.version
@@ -132,7 +146,20 @@ class Context:
 
     @cached_property
     def gateway(self) -> Gateway:
-        return Gateway(self.program.catalogue, self.agent, self.run, self.event, self.shadow)
+        about = (self.agent, self.run, self.event, RelativesOfTask(self.arrivals, self.children))
+        return Gateway(self.program.catalogue, *about, self.shadow)
+
+    @cached_property
+    def arrivals(self) -> Arrivals:
+        return Arrivals(self.agent, self.run, self.event, self.peers, self.memory)
+
+    @cached_property
+    def children(self) -> Children:
+        return Children(self.program.app, self.program.intakes, self.run, self.event, self.peers)
+
+    @cached_property
+    def signals(self) -> Signals:
+        return Signals(self.run, self.peers)
 
     @cached_property
     def attachments(self) -> Attachments:

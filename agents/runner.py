@@ -33,6 +33,7 @@ from .handler.task import Task
 from .loop.turns import converse
 from .program import Context
 from .records import ledger
+from .relatives import arrivals
 
 _DEFAULTS = "/defaults"
 _NOT_CONFIRMED = "The information that is needed could not be confirmed."
@@ -95,6 +96,8 @@ class Runner:
         """Whatever the model or the handler makes of an unconfirmed reply, it ends the task."""
         context = self._context
         await admission.admit(context, self._has_newer)
+        if context.agent.debounce_seconds or self._journal.has_relatives:
+            await context.arrivals.gather_burst()
         try:
             output = await (self._handle(context) if context.agent.handler else converse(context))
         except (OwnershipLost, UnusableJournal):
@@ -104,8 +107,9 @@ class Runner:
             raise
         await self._end_if_unconfirmed(context)
         memory, terms = context.memory, context.agent.memory
-        if memory and terms and terms.after_task:
-            changes = memory.evaluate(terms.after_task, memory.data, output=output)
+        if memory and terms and terms.after_task and not self._event.delegation:
+            events = self._event.all_data
+            changes = memory.evaluate(terms.after_task, memory.data, output=output, events=events)
             await memory.remember("/remembered", changes)
         return output
 
@@ -139,6 +143,8 @@ class Runner:
                 self._journal.get(_DEFAULTS) or not any(entry.root for entry in self._journal)
             ):
                 await defaults.fix(self._run, _DEFAULTS, task.event)
+                for number, later in enumerate(task.events[1:], 2):
+                    await defaults.fix(self._run, f"{_DEFAULTS}{number}", later)
             result = await handler(task)
         except SystemExit as error:
             raise RuntimeError("the handler called sys.exit") from error
@@ -194,6 +200,8 @@ class Runner:
             "user": event.identity.user,
             "tenant": event.identity.tenant,
             "task_type": event.task_type,
+            "parent_task_id": event.delegation["parent"] if event.delegation else None,
+            "joined_event_ids": arrivals.ids_in(journal) if journal.has_relatives else [],
             "status": status,
             "records": [] if self._program.agent.handler else ledger.counts(journal),
             "usage": journal.usage,

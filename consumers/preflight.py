@@ -9,7 +9,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 
 from stepline.producers.kafka import client_options, topics
 from stepline.schemas import settings
-from stepline.schemas.definitions import DAY, App
+from stepline.schemas.definitions import DAY, Agent, App
 from stepline.schemas.errors import SteplineError
 
 from .group import positions
@@ -28,18 +28,29 @@ async def prepare_topics(admin: AIOKafkaAdminClient, app: App, names: Collection
                 f"The agent '{name}' cannot read. {topics.no_such_topic(topic, counts)}"
             )
     for name in names:
-        partitions = max(counts.get(topic, 1) for topic in app.agents[name].topics)
-        await topics.create_missing(admin, own_topics(app, name), partitions)
+        own, ticks = own_topics(app, name), app.kafka_names(name).ticks
+        if ticks in own:
+            await topics.create_missing(admin, {ticks: own.pop(ticks)}, 1)
+        partitions = max(counts.get(topic, 1) for topic in app.sources(name))
+        await topics.create_missing(admin, own, partitions)
+
+
+def kept_for_recovery(agent: Agent) -> dict[str, str]:
+    return {"retention.ms": str(int(max(agent.deduplicate_seconds, KEPT_SECONDS) * 1000))}
 
 
 def own_topics(app: App, name: str) -> dict[str, dict[str, str]]:
     """The topics that an agent writes, with the settings that recovery relies on."""
     agent, names = app.agents[name], app.kafka_names(name)
-    kept = {"retention.ms": str(int(max(agent.deduplicate_seconds, KEPT_SECONDS) * 1000))}
+    kept = kept_for_recovery(agent)
     own = dict.fromkeys([names.outcomes, names.dead_letters, names.parked, names.journals], kept)
     own |= {names.approvals: {}, names.audit: kept}
-    if agent.latest_only or agent.max_age_seconds or agent.memory:
+    joins = agent.debounce_seconds or agent.stop_stale_writes
+    joins = joins or any(app.tools[tool].next_event for tool in agent.tools)
+    if agent.latest_only or agent.max_age_seconds or agent.memory or joins:
         own[names.skipped] = kept
+    if names.ticks in app.sources(name) and names.ticks not in agent.topics:
+        own[names.ticks] = kept
     if agent.memory:
         retention = str(int(agent.memory.keep_seconds * 1000))
         own[names.memory] = {"cleanup.policy": "compact,delete", "retention.ms": retention}
@@ -53,7 +64,7 @@ def facts(app: App, name: str) -> dict[str, Any]:
         "name": name,
         "app": settings.app_reference(),
         "version": app.agent_version(name),
-        "topics": agent.topics,
+        "topics": app.sources(name),
         "kafka": dataclasses.asdict(app.kafka_names(name)),
         "models": {model.name: model.price_facts for model in agent.models},
     }
@@ -70,7 +81,7 @@ async def refuse_unplanned_backlog(
     async with AIOKafkaConsumer(
         **client_options(servers), group_id=group, enable_auto_commit=False
     ) as consumer:
-        for topic in agent.topics:
+        for topic in filter(counts.get, app.sources(name)):
             partitions = [TopicPartition(topic, number) for number in range(counts[topic])]
             first = await consumer.beginning_offsets(partitions)
             ends = await consumer.end_offsets(partitions)

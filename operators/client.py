@@ -5,18 +5,25 @@ import os
 from collections.abc import Collection
 from typing import Any, Self
 
-from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.recovery import orders
 from stepline.schemas import settings
-from stepline.schemas.errors import JsonError, ShapeError, SteplineError, UnusableJournal
+from stepline.schemas.errors import JsonError, ShapeError, SteplineError
 from stepline.schemas.support import Shape, clock, exact_json
-from stepline.schemas.wire import task_ids
-from stepline.state.journal import codec
 from stepline.state.redis.store import RedisStore
-from stepline.state.store import CANCEL, UNFINISHED
+from stepline.state.store import UNFINISHED
 from stepline.tools import audit
 
-from . import costs, dead_letters, diagnosis, overview, reports, retrying, skipping, task_lists
+from . import (
+    costs,
+    dead_letters,
+    diagnosis,
+    overview,
+    reports,
+    retrying,
+    signalling,
+    skipping,
+    task_lists,
+)
 from .reports import Report
 from .servers import Servers
 
@@ -230,21 +237,11 @@ class Client:
 
     async def cancel(self, task_id: str, *, by: str, reason: str = "") -> None:
         """End a task as `cancelled`, once its calls in flight have been journaled."""
-        request, stored = (
-            {"by": by, "reason": reason},
-            await self._store.read(task_ids.check(task_id), last_entry=0),
-        )
-        if await self._store.signal(task_id, CANCEL, exact_json.dumps(request)) is None:
-            raise SteplineError(f"The task is already {(await self.task(task_id))['status']}.")
-        with contextlib.suppress(UnusableJournal):  # A rebuild could not restore it either.
-            if stored and stored.entries:
-                record = stored_event(task_id, codec.decode(stored.entries[0], 0)).record
-                agent_id, generation = task_ids.split(task_id)[0], stored.snapshot.generation
-                control = self._store.control(agent_id)
-                await orders.note_cancellation(
-                    control, task_id, generation, record.position, request
-                )
-                await self._servers.copy_orders(agent_id)
+        await signalling.cancel(self._servers, task_id, by, reason)
+
+    async def signal(self, task_id: str, name: str, data: Any = None, *, by: str = "") -> None:
+        """Send what `task.wait_for_signal(name)` returns, now or later. Without data, True."""
+        await signalling.send(self._servers, task_id, name, data, by)
 
     async def retry(self, task_id: str, *, by: str) -> int:
         """Go on from the step that ended a task, as a new generation. Returns its number."""

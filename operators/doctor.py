@@ -131,7 +131,8 @@ class _Doctor:
         existing, names = await topics.partition_counts(reader.admin), self._app.kafka_names(name)
         if missing := {topic: config for topic, config in own.items() if topic not in existing}:
             await topics.create_missing(reader.admin, missing, 1, only_check=True)
-        read, written = [t for t in agent.topics if t in existing], own.keys() & existing.keys()
+        read = [topic for topic in self._app.sources(name) if topic in existing]
+        written = own.keys() & existing.keys()
         for problem in await unsupported.missing_rights(reader.admin, names.group, read, written):
             yield "error", problem
         window_ms = agent.deduplicate_seconds * 1000

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 from typing import Any
 
 from stepline.agents.stored_tasks import stored_event
@@ -17,8 +18,11 @@ from stepline.state.journal.entries import (
     EVENT,
     Answered,
     Asked,
+    Created,
+    Delegated,
     Ended,
     Entry,
+    Returned,
     TakenOver,
     Unreadable,
 )
@@ -30,6 +34,7 @@ from . import overview
 from .servers import Servers
 
 _QUEUED_EVENTS_SHOWN = 20
+_JOINED = re.compile(r"It joined the task (\S+)\.")
 
 Report = dict[str, Any]
 
@@ -139,6 +144,7 @@ async def details(servers: Servers, task_id: str) -> Report:
         "cancellation": signals.get(CANCEL),
         "decisions": [{"request": name} | signals[name] for name in asked & signals.keys()],
         "trace_id": trace_id,
+        **await _relatives(servers, stored, entries),
         "outcome": _outcome(entries),
         "requests": await open_requests(servers.store, stored, location),
         "journal": [
@@ -146,6 +152,25 @@ async def details(servers: Servers, task_id: str) -> Report:
             | {"duration_ms": e.duration_ms, "usage": e.usage, "at": clock.to_text(e.at)}
             for e in entries
         ],
+    }
+
+
+async def _relatives(servers: Servers, stored: StoredTask, entries: list[Entry]) -> Report:
+    first = entries[0] if entries and isinstance(entries[0], Created) else None
+    asked = {entry.task_id: entry for entry in entries if isinstance(entry, Delegated)}
+    ended = {entry.parent: entry.status for entry in entries if isinstance(entry, Returned)}
+
+    async def child(entry: Delegated) -> Report:
+        status = ended.get(entry.path)
+        own = None if status else await summary(servers, entry.task_id)
+        standing = {"status": own["status"], "why": own["why"]} if own else {"status": status}
+        return {"task_id": entry.task_id, "agent": entry.agent, "why": None} | standing
+
+    joined = _JOINED.fullmatch(stored.snapshot.reason) if not entries else None
+    return {
+        "parent_task_id": first.delegation["parent"] if first and first.delegation else None,
+        "joined_task_id": joined and joined[1],
+        "children": await asyncio.gather(*map(child, asked.values())),
     }
 
 

@@ -89,6 +89,7 @@ class KafkaNames:
     journals: str
     skipped: str
     memory: str
+    ticks: str
 
     @classmethod
     def of(cls, namespace: str, agent_name: str, agent_id: str) -> "KafkaNames":

@@ -8,9 +8,13 @@ from typing import Any, Protocol
 from .redis.drift import Drift
 from .redis.meters import Meters
 
+# That of tasks and of most entries, so that the releases before can still run them.
 FORMAT_VERSION = 2
+NEWEST_FORMAT = 3
 # The name of the signal that asks a task to end.
 CANCEL = "cancel"
+# How the names of children's reports begin. state/lua/signal.lua knows this too.
+FROM_CHILD = "child:"
 UNFINISHED = ("queued", "ready", "running", "waiting")
 
 
@@ -18,7 +22,8 @@ class Denied(StrEnum):
     """Why a claim did not succeed."""
 
     PARKED = "parked"  # It is queued behind its key, or waiting. Any worker will wake it.
-    BUSY = "busy"  # It has an owner.
+    AWAITED = "awaited"  # It is queued behind a task that waits for it, and can now go on.
+    BUSY = "busy"  # It has an owner, or is joining another task.
     FINISHED = "finished"
     CONFLICT = "conflict"  # The same ID was seen with other content.
     FULL = "full"  # There is no room for it, so the event was not stored.
@@ -122,6 +127,9 @@ class Wake:
     signals_seen: int
     hold_key: bool = True
     trouble: Trouble = Trouble.NONE
+    # Whether a new event of its key wakes it, and for how many children it waits.
+    listens: bool = False
+    children: int = 0
 
 
 @dataclass(slots=True)

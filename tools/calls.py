@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Protocol
 
 from stepline.schemas.definitions import Agent, Tool, ToolExecution
 from stepline.schemas.definitions.signatures import CallContext
@@ -23,6 +23,7 @@ from .policy.screening import Screen
 
 FALLBACK_PATH = "/fallback"
 _ANY_KEY = "0" * 32
+_EVENTS_SHOWN = 20
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class ReadyTool:
     def description(self) -> str:
         meanings = self.contract.null_meanings.items()
         notes = "".join(f"\nIn the result, null in {name} means: {text}" for name, text in meanings)
-        return (self.definition.description or self.invoker.description) + notes
+        return ((self.definition.description or self.invoker.description) + notes).strip()
 
     @property
     def hidden_parameters(self) -> set[str | None]:
@@ -75,11 +76,21 @@ def _with_value(within: Any, place: tuple[str, ...], value: str) -> Any:
     return within | {place[0]: _with_value(within.get(place[0]), place[1:], value)}
 
 
+class Relatives(Protocol):
+    """What calls need of the key's later events and of children."""
+
+    async def has_newer_event(self) -> bool: ...
+
+    async def perform(self, call: "Call", tool: Tool) -> Any:
+        """The result of a tool that the task serves itself."""
+
+
 @dataclass(slots=True)
 class Call:
     run: Run
     event: Event
     agent: Agent
+    relatives: Relatives
     screen: Screen
     resources: Any
     # The latest result of each tool in this task.
@@ -100,6 +111,8 @@ class Call:
 
     async def ask(self, question: Asked, expires_at: int | None) -> None:
         question.tool, question.round, question.arguments = self.name, self.round, self.arguments
+        if self.event.joined:
+            question.joined_events = [later.data for later in self.event.joined[-_EVENTS_SHOWN:]]
         await questions.ask(self.run, question, expires_at)
 
     def context(self, tool: Tool) -> CallContext:
@@ -119,6 +132,7 @@ class Call:
 def task_variables(run: Run, event: Event, results: dict[str, Any]) -> dict[str, Any]:
     return {
         "event": event.data,
+        "events": event.all_data,
         "key": event.record.key_text,
         "identity": event.identity.for_rules,
         "results": results,

@@ -21,6 +21,7 @@ from .downstream.transport import Transport
 from .kinds.http_tool import HttpTool
 from .kinds.invoker import Invoker
 from .kinds.python_tool import PythonTool
+from .kinds.task_tool import TaskTool
 from .policy.screening import Screen
 from .reads.downloads import Downloads
 
@@ -85,6 +86,8 @@ class Catalogue:
     def _invoker(self, name: str, tool: Tool, execution: ToolExecution) -> Invoker:
         if callable(tool.python):
             return PythonTool(name, tool, execution.timeout_seconds)
+        if tool.delegate or tool.next_event:
+            return TaskTool(tool)
         if tool.smtp:
             from .kinds.smtp_tool import SmtpTool
 

@@ -26,8 +26,9 @@ from stepline.state.journal.entries import Json
 from stepline.state.runs import Run
 
 from . import jobs, recording
-from .calls import FALLBACK_PATH, Call, ReadyTool
+from .calls import FALLBACK_PATH, Call, ReadyTool, Relatives
 from .catalogue import Catalogue
+from .kinds.task_tool import TaskTool
 from .policy import gates
 from .policy.budgets import Spending
 from .policy.schedule import Schedule
@@ -48,6 +49,7 @@ class Gateway:
     _agent: Agent
     _run: Run
     _event: Event
+    _relatives: Relatives
     shadow: Recording | None
 
     def __post_init__(self) -> None:
@@ -86,6 +88,7 @@ class Gateway:
             run=run,
             event=self._event,
             agent=self._agent,
+            relatives=self._relatives,
             screen=catalogue.screen,
             resources=catalogue.resources,
             results=self.results,
@@ -174,10 +177,13 @@ class Gateway:
         writes, is_fallback = tool.definition.effect == "write", call.path == FALLBACK_PATH
         if not is_fallback:
             if writes:
-                gates.refuse_write_on_unconfirmed_data(call)
+                gates.refuse_write_on_unconfirmed_data(call.run.journal)
             window = self._catalogue.app.agent_session.repeat_window_seconds
             gates.refuse_repeat(call, tool, same_calls, window)
             gates.require_prerequisites(call, tool)
+        if call.event.delegation:
+            helpers = (self._catalogue.app.tools[name] for name in tool.definition.helpers)
+            gates.require_scope(call, [tool.definition, *helpers])
         call.arguments = gates.with_bound_arguments(call, tool)
         if not is_fallback:
             await self.spending.allow_call(writes=writes)
@@ -187,6 +193,9 @@ class Gateway:
     ) -> entries.Result:
         if write and (earlier := recording.earlier_write(call)):
             return earlier
+        if tool and isinstance(tool.invoker, TaskTool):
+            tool.check(call.arguments)
+            return entries.Result(data=await self._relatives.perform(call, tool.definition))
         job_path = f"{call.path}/job"
         job = tool.definition.job if tool else None
         created = self._run.journal.find(job_path, entries.JobCreated)

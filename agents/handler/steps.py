@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from datetime import timedelta
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
@@ -18,6 +19,7 @@ from stepline.agents.models.prompts import UserMessage
 from stepline.agents.program import Context
 from stepline.agents.prompting import answers, attachments, documents
 from stepline.agents.prompting.attachments import Source
+from stepline.agents.relatives import signals
 from stepline.schemas.definitions import ToolExecution
 from stepline.schemas.definitions.parts import MAX_SECONDS
 from stepline.schemas.definitions.signatures import built_arguments
@@ -31,8 +33,8 @@ from stepline.schemas.errors import (
 )
 from stepline.schemas.support import Shape, brief, exact_json, secrets
 from stepline.schemas.support.python_values import holds_models
-from stepline.schemas.wire import files
-from stepline.state.journal.entries import CallResult, Entry, Json, StepResult
+from stepline.schemas.wire import Event, files
+from stepline.state.journal.entries import CallResult, Entry, Joined, Json, StepResult
 from stepline.tools.kinds.functions import call_function
 
 from . import defaults
@@ -59,6 +61,13 @@ class Options:
         return cls(service, checked.model_dump(exclude_unset=True))
 
 
+def _seconds(duration: Any, what: str) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not (isinstance(seconds, int | float | Decimal) and seconds <= MAX_SECONDS):
+        raise DefinitionError(f"{what} takes seconds or a timedelta, up to ten years.")
+    return cast(float, seconds)
+
+
 def _escaped(name: str) -> str:
     return name.replace("%", "%25").replace("/", "%2F").replace("@", "%40")
 
@@ -69,7 +78,6 @@ class HandlerSteps:
         self._run = context.run
         self._names: set[str] = set()
         self._rounds = itertools.count(1)
-        self._remembering = asyncio.Lock()
 
     def _refuse_inside_step(self) -> None:
         if self._run.is_inside_step:
@@ -214,18 +222,10 @@ class HandlerSteps:
             fields = exact_json.round_trip(fields)[1]
         path = await self._numbered("remember@")
 
-        async def work() -> Json:
-            # A journaled one must not wait behind new work, which waits for the replay's end.
-            async with (
-                contextlib.nullcontext() if self._run.journal.get(path) else self._remembering
-            ):
-                return await memory.remember(path, fields)
+        return await self._run.operate(path, partial(memory.remember, path, fields))
 
-        return await self._run.operate(path, work)
-
-    async def sleep(self, seconds: float) -> None:
-        if not (isinstance(seconds, int | float | Decimal) and seconds <= MAX_SECONDS):
-            raise DefinitionError("task.sleep takes seconds or a timedelta, up to ten years.")
+    async def sleep(self, duration: float | timedelta) -> None:
+        seconds = _seconds(duration, "task.sleep")
         run, waiting = self._run, self._run.waiting
         is_main = asyncio.current_task() is run.activity.main
         path = await self._numbered("sleep@" if is_main else f"sleep@{seconds:g}s.")
@@ -238,3 +238,70 @@ class HandlerSteps:
             return await run.record(StepResult(path=path))
 
         await run.operate(path, partial(run.step, path, StepResult, record))
+
+    async def next_event(self, timeout: float | timedelta | None) -> Event | None:
+        seconds = None if timeout is None else _seconds(timeout, "A timeout")
+        run, arrivals = self._run, self.context.arrivals
+        path = await self._numbered("next_event@")
+
+        async def record() -> Entry:
+            try:
+                return await arrivals.next_event(path, seconds)
+            except StepFailed as error:
+                return await run.fail(path, error.cause, str(error))
+
+        async def work() -> list[Event]:
+            await run.step(path, Joined, record)
+            return await arrivals.take_in(path)
+
+        return next(iter(await run.operate(path, work, is_root=True)), None)
+
+    async def wait_for_signal(self, name: str, timeout: float | timedelta | None) -> Any:
+        if not (isinstance(name, str) and signals.NAME.fullmatch(name)):
+            raise DefinitionError(signals.BAD_NAME)
+        seconds = None if timeout is None else _seconds(timeout, "A timeout")
+        run, shadow = self._run, self.context.shadow
+        path = await self._numbered(f"{signals.PATH}{name}.")
+
+        async def record() -> Entry:
+            if not shadow:
+                return await self.context.signals.receive(path, name, seconds)
+            entry = StepResult(path=path)
+            with contextlib.suppress(Refused):
+                entry.value = shadow.step(path)
+            return await run.record(entry)
+
+        signal = (await run.operate(path, partial(run.step, path, StepResult, record))).value
+        return exact_json.copy(signal["data"]) if signal else None
+
+    async def delegate(self, agent: str, data: Any) -> Any:
+        self._refuse_inside_step()
+        if not isinstance(agent, str):
+            raise DefinitionError("task.delegate takes the name of one of the app's agents.")
+        run, shadow, data = self._run, self.context.shadow, exact_json.plain(data)
+        content = exact_json.digest("/delegate", agent, data)
+
+        def path_of(number: int) -> str:
+            return f"delegate@{_escaped(agent)}.{self.context.gateway.key_of(content, number)[:12]}"
+
+        path = path_of(await run.number(content, path_of))
+
+        async def record() -> Entry:
+            try:
+                if shadow:
+                    output = shadow.step(path)
+                else:
+                    output = await self.context.children.output_of(path, agent, data, path[-12:])
+            except Refused as error:
+                return await run.fail(path, "step_failed", f"'{agent}' failed: {error}")
+            except StepFailed as error:
+                return await run.fail(path, error.cause, str(error))
+            return await run.record(StepResult(path=path, value=output))
+
+        try:
+            result = await run.operate(path, partial(run.step, path, StepResult, record))
+        except asyncio.CancelledError:
+            if not run.activity.closed:
+                run.waiting.given_up.append(path)
+            raise
+        return exact_json.copy(result.value)

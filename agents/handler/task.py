@@ -11,6 +11,7 @@ from stepline.agents.prompting.attachments import Source
 from stepline.schemas.definitions.signatures import CallContext, Resources
 from stepline.schemas.definitions.tool import FunctionTool
 from stepline.schemas.support import exact_json
+from stepline.schemas.wire import Event
 
 from . import typed
 from .steps import HandlerSteps, Options
@@ -98,7 +99,9 @@ class Task(Steps, Generic[EventType, Resources]):
         program, event = context.program, context.event
         self.id = event.task_id
         # All of these are the handler's own copies, which it may change.
-        self.event: EventType = program.intake.typed(exact_json.copy(event.data))
+        self.event: EventType = self._typed(event)
+        # The whole burst, if the agent has `debounce_seconds`. It begins with `event`.
+        self.events: list[EventType] = [self.event, *map(self._typed, event.joined)]
         self.attributes: dict[str, Any] = exact_json.copy(event.attributes)
         self.memory: dict[str, Any] = exact_json.copy(event.memory)
         self.event_id = event.id
@@ -106,6 +109,9 @@ class Task(Steps, Generic[EventType, Resources]):
         self.user, self.tenant = event.identity.user, event.identity.tenant
         self.version: str = context.version
         self.resources: Resources = program.catalogue.resources
+
+    def _typed(self, event: Event) -> Any:
+        return self._steps.context.program.intake.typed(exact_json.copy(event.data))
 
     def options(
         self,
@@ -153,5 +159,23 @@ class Task(Steps, Generic[EventType, Resources]):
 
     async def sleep(self, duration: float | timedelta) -> None:
         """Wait for some seconds, or weeks. The task is parked and holds nothing meanwhile."""
-        seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-        await self._steps.sleep(seconds)
+        await self._steps.sleep(duration)
+
+    async def next_event(self, timeout: float | timedelta | None = None) -> EventType | None:
+        """Take the key's next event into this task, and wait for it if it has not come yet.
+
+        Returns None after the timeout, and at once if the next event is another user's.
+        """
+        event = await self._steps.next_event(timeout)
+        return self._typed(event) if event else None
+
+    async def wait_for_signal(self, name: str, timeout: float | timedelta | None = None) -> Any:
+        """The data of the next signal with this name, or None after the timeout."""
+        return await self._steps.wait_for_signal(name, timeout)
+
+    async def delegate(self, agent: str, data: Any) -> Any:
+        """Run one of the app's agents on this data, as a child task, and return its output.
+
+        Raises StepFailed if the child does not complete.
+        """
+        return await self._steps.delegate(agent, data)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from stepline.agents.models import integrity, prompts, tokens
@@ -13,9 +14,10 @@ from stepline.agents.prompting.documents import Document
 from stepline.agents.records import ledger, lists
 from stepline.agents.records.fitting import Fitting
 from stepline.agents.records.lists import Listing
+from stepline.agents.relatives.for_tools import arrival_path
 from stepline.schemas import errors
 from stepline.schemas.support import brief
-from stepline.schemas.wire import File
+from stepline.schemas.wire import Event, File
 from stepline.state.journal import entries
 
 # A list leaves some of the window to the turns that follow it.
@@ -64,12 +66,29 @@ class Conversation:
             listing.take(ids, items, context.screen)
             self._listings.append((EVENT_LIST, listing))
             self._names[EVENT_LIST] += 1
-        shown = attachments.Shown(data)
-        if rule := context.agent.attachments:
-            shown = await context.attachments.show(data, attachments.named_by(rule, context.event))
-        document = documents.of_event(context.screen, context.event, shown)
+        event = context.event
+        shown = await self._with_files(
+            event.all_data if event.joined else data, event, *event.joined
+        )
+        describe = documents.of_burst if event.joined else documents.of_event
+        document = describe(context.screen, event, shown)
         self._background = attachments.Shown(document, files=shown.files)
         return Observation(None, document, listing=listing, files=shown.files)
+
+    async def _with_files(self, data: Any, *events: Event) -> attachments.Shown:
+        if not (rule := self._context.agent.attachments):
+            return attachments.Shown(data)
+        sources = [source for event in events for source in attachments.named_by(rule, event)]
+        return await self._context.attachments.show(data, sources)
+
+    async def add_newer_events(self, turn: str, stopped: Observation) -> None:
+        """Take the events that have stopped a write, and show them in place of its result."""
+        context, path = self._context, f"{turn}/newer"
+        await context.run.step(path, entries.Joined, partial(context.arrivals.newer_events, path))
+        events = await context.arrivals.take_in(path)
+        shown = await self._with_files([event.data for event in events], *events)
+        stopped.document = documents.of_newer_events(context.screen, stopped.document, shown)
+        stopped.files = shown.files
 
     async def _refuse_event(self, error: errors.BrokenContract) -> NoReturn:
         reason = f"The event's records could not be confirmed: {brief(str(error))}"
@@ -89,7 +108,10 @@ class Conversation:
             is_error = not isinstance(result, errors.BusinessError)
             return Observation(call, documents.of_error(screen, result, tool), is_error)
         if result.source is None:
-            shown = await self._context.attachments.show(result.data)
+            if events := await self._context.arrivals.take_in(arrival_path(path)):
+                shown = await self._with_files(result.data, *events)
+            else:
+                shown = await self._context.attachments.show(result.data)
             return Observation(call, documents.of_result(screen, result, shown), files=shown.files)
 
         self._names[name] += 1

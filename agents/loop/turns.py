@@ -11,7 +11,7 @@ from stepline.agents.prompting import answers
 from stepline.schemas.errors import JsonError, StepFailed, WrongAnswer
 from stepline.schemas.support import exact_json
 from stepline.schemas.wire import files
-from stepline.state.journal.entries import VIOLATION
+from stepline.state.journal.entries import STALE, VIOLATION
 
 from .conversation import Conversation, Observation
 
@@ -40,7 +40,10 @@ async def converse(context: Context) -> Any:
         if calls_left < 0 and not any(e.path.startswith(f"{path}/call") for e in run.journal):
             reason = f"The model asked for more than max_tool_calls ({program.max_tool_calls})."
             raise StepFailed(reason, cause="too_many_tool_calls", step=path)
+        joined = len(context.event.joined)
         news = await _act(context, conversation, path, round, turn.calls)
+        if len(context.event.joined) > joined:  # As a task of its own, it would have had as many.
+            calls_left = program.max_tool_calls * run.journal.tries
 
 
 async def _act(
@@ -67,4 +70,9 @@ async def _act(
         is_for_the_model = isinstance(result, StepFailed) and result.cause not in _END_THE_TASK
         if isinstance(result, BaseException) and not is_for_the_model:
             raise result
-    return [await conversation.observe(*each) for each in zip(paths, calls, results, strict=True)]
+    news = [await conversation.observe(*each) for each in zip(paths, calls, results, strict=True)]
+    for result, observation in zip(results, news, strict=True):
+        if isinstance(result, StepFailed) and result.cause == STALE:
+            await conversation.add_newer_events(turn, observation)
+            break
+    return news

@@ -7,7 +7,7 @@ from stepline.schemas.definitions import Tool
 from stepline.schemas.errors import BusinessError, StepFailed
 from stepline.schemas.support import exact_json, withheld
 from stepline.schemas.wire import Event
-from stepline.state.journal.entries import UNCONFIRMED, Result
+from stepline.state.journal.entries import STALE, UNCONFIRMED, Result
 from stepline.tools.policy.screening import WARNING, Screen
 
 from .attachments import Shown
@@ -31,6 +31,7 @@ _ABOUT_WITHHELD = (
     f'The fields named under "{withheld.MARK}" could not be confirmed. Do not guess them, and do '
     "not take them for empty."
 )
+_ABOUT_BURST = "The data lists several events, oldest first. Deal with them together."
 _GO_ON = "Go on without it, or say in your answer what could not be done."
 # By cause: whether another try can help, and what to do.
 _ADVICE = {
@@ -41,6 +42,7 @@ _ADVICE = {
     "refused": (False, "Check the arguments, or use another tool."),
     "tool_failed": (False, f"Retries have been used up. {_GO_ON}"),
     "rejected": (False, f"Do not propose it again. {_GO_ON}"),
+    STALE: (True, "Read the newer events, and then decide again what to do."),
     UNCONFIRMED: (False, "Do not guess the value. Say that it could not be confirmed."),
 }
 
@@ -70,6 +72,15 @@ def of_event(screen: Screen, event: Event, shown: Shown) -> Document:
     attributes = {"attributes": event.attributes} if event.attributes else {}
     memory = {"memory": event.memory} if event.memory else {}
     return of_data(screen, {"source": "event"}, shown, **attributes, **memory)
+
+
+def of_burst(screen: Screen, event: Event, shown: Shown) -> Document:
+    memory = {"memory": event.memory} if event.memory else {}
+    return of_data(screen, {"source": "events", "note": _ABOUT_BURST}, shown, **memory)
+
+
+def of_newer_events(screen: Screen, error: Document, shown: Shown) -> Document:
+    return of_data(screen, error | {"note": "The data lists the newer events."}, shown)
 
 
 def of_result(screen: Screen, result: Result, shown: Shown) -> Document:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
+from stepline.agents import stored_tasks
 from stepline.agents.driver import Driver, Left, Output, Placed
 from stepline.agents.program import Program
 from stepline.consumers.group.rewinds import Rewinds
@@ -16,10 +17,11 @@ from stepline.schemas.support import log
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import Journal
 from stepline.state.runs import Run
-from stepline.state.store import Denied, Snapshot
+from stepline.state.store import UNFINISHED, Denied, Snapshot
 
 from . import conflation
 from .intake_gate import IntakeGate
+from .peers import WorkerPeers
 from .scheduler import Scheduler
 from .stalls import Stall, Stalls
 
@@ -37,11 +39,14 @@ Observer = Callable[[Journal, Event, int], None]
 
 
 class Executor(Driver):
+    peers: WorkerPeers
+
     def __init__(self, program: Program, process: Process, observers: Sequence[Observer]) -> None:
         super().__init__(program, process.store, process.name, log.bind(agent=program.name))
         self.process = process
         self.scheduler = Scheduler(self, program.agent.max_in_flight)
         self.outbox = Outbox(process.sender, program.name, program.names)
+        self.peers = WorkerPeers(program, process, self.outbox, self._queue_fetched)
         self.rewinds = Rewinds(process.store.control(program.id))
         self._announcer = Announcer(program, self.outbox)
         self._observers = observers
@@ -81,7 +86,9 @@ class Executor(Driver):
             return False
         await self.process.room.take(record.size)
         left = await self.drive(event.task_id, event, placed)
-        if left is Denied.FULL:
+        if left is Denied.AWAITED:
+            left = await self._bring_to_its_taker(event)
+        elif left is Denied.FULL:
             self.gate.note_refused(record)
         elif left is Denied.PARKED and self.gate.parked:  # It may be behind one of those.
             self.gate.note_parked()
@@ -93,6 +100,32 @@ class Executor(Driver):
             await self.outbox.parked(event)
             return True
         return left in (Denied.FINISHED, Left.FINISHED)
+
+    async def _bring_to_its_taker(self, event: Event) -> Denied | Left:
+        """So that the event has joined by the time that its offset is committed."""
+        store = self.process.store
+        for head in (await store.locate(event.task_id)).key_queue[:1]:
+            if await self.drive(head) is Denied.BUSY:
+                return Denied.BUSY
+        return Denied.PARKED if await store.status(event.task_id) in UNFINISHED else Left.FINISHED
+
+    async def _queue_fetched(self, key: bytes, most: int) -> None:
+        """Give a key's fetched records their places in Redis early. Their own turns still come."""
+        for record in self.scheduler.next_with(key):
+            if most <= 0 or self.rewinds.was_read(record):
+                return
+            try:
+                event = None if record.value is None else self.program.intake.read(record)
+            except BadEvent:
+                continue
+            if event:
+                new = stored_tasks.new_task(event, self.program.version, self.max_key_queue)
+                claim = self.new_claim(event.task_id)
+                # Should it be free to run, the heartbeat lets it go, as no run has this claim.
+                placed = await self.process.store.claim(claim, 0, new)
+                if placed in (Denied.FULL, Denied.LOST):
+                    return
+                most -= placed not in (Denied.FINISHED, Denied.CONFLICT)
 
     async def resume(self, task_id: str) -> None:
         self.stir()

@@ -96,6 +96,10 @@ class Lanes(Generic[T]):
     def waiting(self, key: Hashable) -> deque[T]:
         return self._lanes[key].waiting if key in self._lanes else deque()
 
+    def next_in_line(self, key: Hashable) -> deque[T]:
+        """None may pass an item that is still on its way to its place."""
+        return deque() if key in self._lanes and self._lanes[key].placing else self.waiting(key)
+
     def drop_waiting(self) -> None:
         for key, lane in list(self._lanes.items()):
             lane.waiting.clear()

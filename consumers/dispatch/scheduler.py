@@ -95,6 +95,10 @@ class Scheduler:
         """The key's records that have been fetched but not started, newest first."""
         return (delivery.record for delivery in reversed(self._lanes.waiting(key)))
 
+    def next_with(self, key: bytes) -> list[Record]:
+        """The key's fetched records that can take their places now, oldest first."""
+        return [delivery.record for delivery in self._lanes.next_in_line(key)]
+
     def close(self) -> None:
         self._closed = True
 

@@ -14,12 +14,13 @@ from stepline.consumers.dispatch.supervisor import Supervisor
 from stepline.producers.kafka import unsupported
 from stepline.producers.kafka.reader import poll, record_of
 from stepline.schemas.errors import Damaged
-from stepline.schemas.support import describe
+from stepline.schemas.support import clock, describe
 from stepline.schemas.wire import Record
 
 from . import positions
 from .progress import Progress
 from .rewinds import flag
+from .ticker import Ticker
 
 # Records that wait for a slot or for their key, shared out among the partitions.
 BUFFER_RECORDS = 2000
@@ -63,13 +64,18 @@ class Assignment:
         # The last owner's commits are checked before ours replace them.
         await self._supervisor.check()
         self._executor.stir()  # A member may have died with tasks in hand.
-        if not all(map(self._consumer.partitions_for_topic, self._executor.program.agent.topics)):
+        if not all(map(self._consumer.partitions_for_topic, self._executor.program.sources)):
             await self._supervisor.look_for_topics()
         await self._find_positions()
         self._log.info("assigned", partitions=sorted(f"{t}:{n}" for t, n in self._partitions))
         async with asyncio.TaskGroup() as group:
             group.create_task(self._keep_committing())
             group.create_task(self._keep_reading())
+            self._executor.peers.reads_since = self._executor.peers.reads_since or clock.now_ms()
+            program = self._executor.program
+            if program.agent.cron and TopicPartition(program.names.ticks, 0) in self._partitions:
+                about = (program.agent.cron, self._executor, lambda: bool(self._supervisor.paused))
+                group.create_task(Ticker(*about).run())
 
     async def revoke(self) -> None:
         """Call after `run` has ended. Tasks that are running go on, under this worker's lease."""

@@ -46,7 +46,7 @@ class Member:
     def __init__(self, executor: Executor, supervisor: Supervisor) -> None:
         self._executor = executor
         self._supervisor = supervisor
-        self._group, self._topics = executor.program.names.group, executor.program.agent.topics
+        self._group, self._topics = executor.program.names.group, executor.program.sources
         self._session_ms = executor.lease_ms
         self._consumer: AIOKafkaConsumer = None
         self._current: tuple[Assignment, asyncio.Task[None]] | None = None
@@ -91,7 +91,7 @@ class Member:
                 cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
                 self._executor.stalls.note(Stall.KAFKA, describe(cause))
             finally:
-                listener.member = None
+                listener.member = self._executor.peers.reads_since = None
                 await self._leave()
             await asyncio.sleep(1)
 

@@ -76,7 +76,7 @@ class TaskOutput(Output):
 
     async def finished(self, ended: Ended) -> str:
         journal, event, message = self._journal, self._event, ended.message.encode()
-        if ended.status == "failed":
+        if ended.status == "failed" and not event.delegation:  # A child's failure is its parent's.
             failed = ended.outcome
             task = failed.model_dump(include={"task_id", "generation", "event_id"})
             await self._outbox.dead_letter(

@@ -1,4 +1,4 @@
-"""Operators' pauses and cancellations, which are copied to Kafka so that they outlive Redis."""
+"""Pauses, cancellations and signals, which are copied to Kafka so that they outlive Redis."""
 
 from typing import Any
 
@@ -24,11 +24,17 @@ async def renew_pause(control: Control) -> None:
         await _add(control, {"kind": "pause", "at": flags.get("paused_at", 1), "paused": paused})
 
 
-async def note_cancellation(
-    control: Control, task_id: str, generation: int, position: dict[str, Any], request: Order
+async def note_signal(
+    control: Control,
+    task_id: str,
+    generation: int,
+    position: dict[str, Any],
+    name: str,
+    request: Order,
 ) -> None:
-    about = {"task_id": task_id, "generation": generation, "position": position}
-    await _add(control, {"kind": "cancel", "at": clock.now_ms(), **about, "request": request})
+    """A cancellation is the signal of that name."""
+    about = {"task_id": task_id, "generation": generation, "position": position, "name": name}
+    await _add(control, {"kind": "signal", "at": clock.now_ms(), **about, "request": request})
 
 
 async def _add(control: Control, order: Order) -> None:

@@ -24,7 +24,7 @@ from stepline.schemas.support import clock, exact_json, scratch
 from stepline.schemas.wire import Event, Intake, Record
 from stepline.schemas.wire.messages import FORMAT_VERSION
 from stepline.state.journal import codec
-from stepline.state.journal.entries import Ended, Entry, Intent, Replayed
+from stepline.state.journal.entries import Ended, Entry, Intent, Joined, Replayed
 from stepline.state.redis.leases import while_holding
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import CANCEL, Ending
@@ -128,13 +128,14 @@ class _Rebuild:
         self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts = Counter(finished=0, unfinished=0, memory_changes=0, unreadable=0)
         self._pause: orders.Order | None = None
-        self._cancellations: dict[str, orders.Order] = {}
+        # By task and name.
+        self._signals: dict[tuple[str, str], orders.Order] = {}
 
     async def run(self) -> dict[str, int]:
         await self._restore_memories()
         await self._history.read_endings()
         await self._read_journals()
-        await self._add_cancelled()
+        await self._add_signalled()
         await self._read_parked()
         await self._add_predecessors()
         if self.writes:
@@ -146,7 +147,8 @@ class _Rebuild:
             "SELECT count(*) FROM endings WHERE task NOT IN (SELECT task FROM unfinished)"
         ).fetchone()
         is_paused = bool(self._pause and self._pause["paused"])
-        orders_found = {"cancellations": len(self._cancellations), "pauses": int(is_paused)}
+        cancellations = sum(name == CANCEL for _, name in self._signals)
+        orders_found = {"cancellations": cancellations, "pauses": int(is_paused)}
         return {**self._counts, "finished": finished, "unfinished": unfinished, **orders_found}
 
     async def _restore_unfinished(self) -> None:
@@ -167,29 +169,30 @@ class _Rebuild:
             await control.set_flags(
                 {"paused": self._pause["paused"], "paused_at": self._pause["at"]}
             )
-        for task_id, order in self._cancellations.items():
+        for (task_id, name), order in self._signals.items():
             stored = await self._store.read(task_id, last_entry=0)
             if stored and stored.snapshot.generation == order["generation"]:
-                await self._store.signal(task_id, CANCEL, exact_json.dumps(order["request"]))
+                await self._store.signal(task_id, name, exact_json.dumps(order["request"]))
 
     def _take_order(self, order: orders.Order) -> None:
         if order["kind"] == "pause":
             self._pause = max(self._pause or order, order, key=itemgetter("at"))
         else:
-            known = self._cancellations.get(order["task_id"], order)
-            self._cancellations[order["task_id"]] = max(known, order, key=itemgetter("at"))
+            key = (order["task_id"], order["name"])
+            self._signals[key] = max(self._signals.get(key, order), order, key=itemgetter("at"))
 
-    async def _add_cancelled(self) -> None:
-        """A task that had left nothing on Kafka would otherwise be read again, and run."""
-        for task_id, order in list(self._cancellations.items()):
+    async def _add_signalled(self) -> None:
+        """A task that had left nothing on Kafka would otherwise be read again, without it."""
+        for (task_id, name), order in list(self._signals.items()):
             row = self._sql("SELECT journal FROM unfinished WHERE task = ?", (task_id,)).fetchone()
             if row:
-                # The same event can make a new task once the cancelled one has been forgotten.
+                # The same event can make a new task once the first has been forgotten.
                 still_holds = codec.decode(archive.decode(row[0])[0], 0).at <= order["at"]
             elif still_holds := not self._has_ended(task_id, order["at"]):
-                self._note_unbegun(await self._reader.at(**order["position"]), order["at"])
+                record = await self._reader.at(**order["position"])
+                self._note_unbegun(record, order["at"], task_id)
             if not still_holds:
-                del self._cancellations[task_id]
+                del self._signals[task_id, name]
 
     async def _restore_memories(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.memory])):
@@ -257,6 +260,8 @@ class _Rebuild:
             event = stored_tasks.stored_event(task_id, first)
             if self.writes and (b'"business_key":' in data or b'"kind":"memory"' in data):
                 await self._restore_effects(event, [codec.decode(line, 1) for line in raw])
+            if f'"kind":"{Joined.KIND}"'.encode() in data:
+                self._note_joined([codec.decode(line, 1) for line in raw])
         except (UnusableJournal, IndexError):
             self._counts["unreadable"] += 1
             return
@@ -279,6 +284,18 @@ class _Rebuild:
         elif not is_delivered:
             self._note_unfinished(event, generation, archive.encode(raw))
 
+    def _note_joined(self, entries: list[Entry]) -> None:
+        """The journal has them before `skipped` does. If that lacks one, their task adds it."""
+        for entry in (e for e in entries if isinstance(e, Joined) and not e.is_repeat):
+            for event in map(stored_tasks.joined_event, entry.events):
+                known = self._history.of(event.task_id)
+                place = known.archive if known else ""
+                fingerprint = stored_tasks.new_task(event, "").fingerprint
+                ending = PastEnding(
+                    1, "skipped", entry.at, event.record.key, b"", place, fingerprint
+                )
+                self._history.note(event.task_id, ending)
+
     async def _restore_effects(self, event: Event, entries: list[Entry]) -> None:
         await business_keys.restore(self._store, event.task_id, entries)
         for stored in filter(None, map(memory.stored_in, entries)):
@@ -291,7 +308,7 @@ class _Rebuild:
             "INSERT INTO unfinished VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
             "generation = excluded.generation, journal = excluded.journal "
             "WHERE length(excluded.journal) > length(journal)",
-            (event.task_id, *event.record.position.values(), event.record.key, generation, journal),
+            (event.task_id, *event.record.position.values(), event.queue_key, generation, journal),
         )
 
     def _is_unfinished(self, task_id: str) -> bool:
@@ -302,14 +319,15 @@ class _Rebuild:
         ended = self._history.of(task_id)
         return ended is not None and ended.at + self._window_ms > seen_at
 
-    def _note_unbegun(self, record: Record | None, parked_at: int) -> None:
+    def _note_unbegun(self, record: Record | None, parked_at: int, only: str | None = None) -> None:
+        """`only` is the task that is meant. A child has its parent's position."""
         try:
             event = self._intake.read(record) if record and record.value is not None else None
         except BadEvent:
             event = None
         if event is None or self._has_ended(event.task_id, parked_at):
             return
-        if self._is_unfinished(event.task_id):
+        if self._is_unfinished(event.task_id) or only not in (None, event.task_id):
             return
         entries = [stored_tasks.new_task(event, self._version).first_entry]
         # Retention may have taken what it did since, or left only the end of its journal.

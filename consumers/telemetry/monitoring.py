@@ -42,9 +42,7 @@ def routes(agents: Sequence[AgentWorker], process: Process, metrics: Metrics) ->
         for state in ("running", "ready", "waiting", "asking", "in_outage"):
             metrics.tasks.labels(name, state).set(counts[state])
         in_outage[name] = counts["in_outage"]
-        metrics.lag.labels(name).set(
-            await process.reader.lag(program.names.group, program.agent.topics)
-        )
+        metrics.lag.labels(name).set(await process.reader.lag(program.names.group, program.sources))
 
     async def scrape(_: web.Request) -> web.Response:
         # In an outage these keep their last values, and the rest is still served.

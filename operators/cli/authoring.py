@@ -1,6 +1,7 @@
 """Commands for someone who is writing an agent."""
 
 import asyncio
+import dataclasses
 import shutil
 import sys
 from collections.abc import Callable
@@ -113,9 +114,8 @@ def try_event(
     else:
         result = asyncio.run(simulation.run(_one_event(str(event)), key, identity_headers(**who)))
     if as_json:
-        click.echo(
-            to_json({name: value for name, value in vars(result).items() if name != "journal"})
-        )
+        result.journal = None
+        click.echo(to_json({k: v for k, v in dataclasses.asdict(result).items() if k != "journal"}))
     else:
         click.echo(f"{result.status}: {shown(result.reason or result.output)}")
     sys.exit(result.status not in ("completed", "filtered", "skipped"))

@@ -142,4 +142,16 @@ def retry(task_id: str, by: str) -> None:
     click.echo(f"Generation {generation} has joined the end of its key's queue.")
 
 
-TASK_COMMANDS = (resolve, cancel, retry)
+@click.command()
+@task_argument
+@click.argument("name")
+@click.option("--data", metavar="JSON", help="What the task gets. By default, true.")
+@by_option
+def signal(task_id: str, name: str, data: str | None, by: str) -> None:
+    """Send a task a named signal, before or after it begins to wait for it."""
+    value = None if data is None else output.parse_json(data, "--data")
+    output.with_task(task_id, lambda client, task_id: client.signal(task_id, name, value, by=by))
+    click.echo("Sent.")
+
+
+TASK_COMMANDS = (resolve, cancel, retry, signal)

@@ -22,7 +22,7 @@ _COLUMNS = ["task_id", "event_id", "status", "step", "owner", "why"]
 
 @click.group()
 def tasks() -> None:
-    """Look at tasks, and cancel, retry or resolve them."""
+    """Look at tasks, and signal, cancel, retry or resolve them."""
 
 
 @tasks.command("list")

@@ -31,6 +31,12 @@ def _text(entry: entries.Entry) -> object:
             return entry.record.get("value")
         case entries.Remembered():
             return entry.skip[1] if entry.skip else "admitted" if entry.data is None else entry.data
+        case entries.Joined():
+            return [later["record"].get("value") for later in entry.events] or "no more came"
+        case entries.Delegated():
+            return f"starts {entry.task_id} with {to_json(entry.data)}"
+        case entries.Returned():
+            return f"the child is {entry.status}"
         case entries.TakenOver():
             return f"its worker had stopped; {entry.value} goes on"
         case entries.Elapsed():

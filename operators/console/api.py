@@ -136,6 +136,11 @@ async def cancel(asker: Asker, task_id: str, reason: str = "") -> None:
     await asker.client.cancel(task_id, by=asker.user.name, reason=reason)
 
 
+@operation("POST /tasks/{task_id}/signal", "operator")
+async def signal(asker: Asker, task_id: str, name: str, data: Any = None) -> None:
+    await asker.client.signal(task_id, name, data, by=asker.user.name)
+
+
 @operation("POST /tasks/{task_id}/retry", "operator")
 async def retry(asker: Asker, task_id: str) -> Any:
     return {"generation": await asker.client.retry(task_id, by=asker.user.name)}

@@ -27,7 +27,7 @@ async def find(servers: Servers, letters: Letters, app: App, text: str) -> list[
         plain = dict.fromkeys(("filter", "event_schema", "handler", "memory"))
         lenient = Intake(app.agent_id(name), agent.model_copy(update=plain))
         committed = await topics.group_offsets(reader.admin, app.kafka_names(name).group)
-        bounds = await reader.bounds(agent.topics)
+        bounds = await reader.bounds(app.sources(name))
         for tp, offsets in bounds.items():
             share = RECORDS_SEARCHED // len(bounds)
             newest = offsets[-share:]

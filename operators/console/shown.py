@@ -6,11 +6,12 @@ from typing import Any
 from stepline.agents import stored_tasks
 from stepline.agents.prompting import documents
 from stepline.agents.prompting.attachments import Shown
+from stepline.agents.relatives.arrivals import BURST
 from stepline.schemas.definitions import App
 from stepline.schemas.errors import BusinessError, StepFailed, UnusableJournal
 from stepline.schemas.wire import files
 from stepline.state.journal import codec
-from stepline.state.journal.entries import CallFailure, CallResult, Created, Remembered
+from stepline.state.journal.entries import CallFailure, CallResult, Created, Joined, Remembered
 from stepline.tools.policy.screening import Screen
 
 
@@ -28,8 +29,14 @@ def annotated(app: App, task: dict[str, Any]) -> dict[str, Any]:
                 event.memory = next(
                     (e.before or {} for e in entries if isinstance(e, Remembered)), {}
                 )
-                data = files.replace_files(event.data, _in_short)
-                raw["shown"] = documents.of_event(screen, event, Shown(data))
+                bursts = (e for e in entries if isinstance(e, Joined) and e.path.startswith(BURST))
+                later = (own for e in bursts if not e.is_repeat for own in e.events)
+                event.joined = list(map(stored_tasks.joined_event, later))
+                data = files.replace_files(
+                    event.all_data if event.joined else event.data, _in_short
+                )
+                describe = documents.of_burst if event.joined else documents.of_event
+                raw["shown"] = describe(screen, event, Shown(data))
         elif not entry.path.startswith("turn"):
             continue
         elif isinstance(entry, CallResult) and entry.source is None:

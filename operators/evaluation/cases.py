@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import ValidationError, model_validator
 
+from stepline.agents import stored_tasks
 from stepline.producers.files.formats import read_events
 from stepline.schemas.definitions import parts
 from stepline.schemas.errors import SteplineError
@@ -17,6 +18,7 @@ from stepline.state.journal.entries import (
     CallFailure,
     CallResult,
     Ended,
+    Joined,
     Remembered,
     Replayed,
     StepResult,
@@ -55,6 +57,8 @@ class Case(parts.Definition):
     name: str | None = None
     agent: str | None = None
     event: Any
+    # Later events of the key, each after its seconds.
+    events: list[tuple[float, Any]] = []
     key: str | None = None
     user: str | None = None
     tenant: str | None = None
@@ -105,6 +109,12 @@ def of_task(agent: str, event: Event, journal: Journal) -> dict[str, Any]:
     case = {
         "name": event.id,
         "agent": agent,
+        "events": [
+            [(later["at"] - journal.history[0].at) / 1000, stored_tasks.joined_event(later).data]
+            for entry in entries
+            if isinstance(entry, Joined)
+            for later in entry.events
+        ],
         "key": event.record.key_text,
         "user": event.identity.user,
         "tenant": event.identity.tenant,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -30,6 +31,8 @@ from .cases import Case, GivenResult
 
 # How long to wait before each further try, if the model is down or limits the rate.
 _PAUSES = (1, 3, 8)
+# With a misspelt name, a rule that forbids a call could never fail.
+_TOOL_IN_RULE = re.compile(r"""\.tool\s*[!=]=\s*["']([^"']*)["']""")
 
 
 @dataclass
@@ -60,6 +63,8 @@ class _Script(Recording):
             self._results[exact_json.digest(given.tool, given.arguments)].append(given)
 
     def answer(self, call: Call, tool: ReadyTool, proposed: Any) -> Result | CallFailure | None:
+        if tool.definition.next_event:
+            return None
         content = exact_json.digest(call.name, proposed)
         if results := self._results.get(content):
             self._asked[content] += 1
@@ -92,7 +97,10 @@ class Evaluation:
     def check(self, case: Case) -> None:
         name = agent_name(self._app, self._agent or case.agent)
         known = self._app.tools_used_by(name)
-        for tool in sorted(case.tools.keys() - set(known)):
+        generated = [f"{source[:56]}_details" for source in (*known, "event")]
+        for tool in sorted(
+            {*case.tools, *_TOOL_IN_RULE.findall(str(case.expect))} - {*known, *generated}
+        ):
             raise SteplineError(f"'{name}' has no tool '{tool}'. It has: {', '.join(known)}.")
 
     async def run(
@@ -120,6 +128,8 @@ class Evaluation:
 
     def _replace(self, case: Case, tools: dict[str, ReadyTool]) -> None:
         for name, tool in tools.items():
+            if tool.definition.next_event and name not in case.tools:
+                continue
             tool.invoker = self._described[name].invoker
             stand_ins.replace(tool, lambda _name=name, /, **_: case.tools.get(_name))
             tool.definition = tool.definition.model_copy(update={"job": None})
@@ -137,6 +147,8 @@ class Evaluation:
             on_entry=entries.append,
             starts_at=int(now.timestamp() * 1000) if now else None,
             recording=script,
+            only_first=True,
+            events=case.events,
         )
         who = {k: v for k, v in identity_headers(case.user, case.tenant).items() if v}
         try:

@@ -106,7 +106,7 @@ class Plan:
         if self.needs_rebuild:
             self._to_restore = await rebuilding.survey(*about, self._progress)
         self._ranges, self._warnings = await selection.ranges(
-            reader, self._agent.topics, self._chosen
+            reader, self._app.sources(self._name), self._chosen
         )
         flags = await store.control(self._id).flags()
         for tp, offsets in self._ranges.items():

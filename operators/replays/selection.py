@@ -42,7 +42,7 @@ def _time(text: str) -> int:
     except ValueError:
         raise SteplineError(
             f"{text!r} is no place in a topic. Give earliest, latest, an offset, a time such as "
-            "2026-01-31T09:00:00Z, or an age such as 30m, 12h or 7d."
+            "2026-01-31T09:00, or an age such as 30m, 12h or 7d."
         ) from None
     return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 

@@ -9,7 +9,7 @@ from stepline.state.journal import codec
 from stepline.state.journal.entries import Ended, Entry, FailedAttempt, Failure, TakenOver
 from stepline.state.store import CANCEL, Snapshot, StoredTask
 
-from .simulation import Checkpoint
+from .simulated_tasks import Checkpoint
 
 
 async def checkpoint_of(servers: Servers, task_id: str, *, retries_failure: bool) -> Checkpoint:

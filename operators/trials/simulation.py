@@ -1,34 +1,44 @@
-"""Runs one event through the real agent and gateway, with no Kafka, no Redis and no waiting."""
+"""Runs an event through the real agent and gateway, with no Kafka, no Redis and no waiting."""
 
-import asyncio
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
+from operator import itemgetter
 from typing import Any
 
 from stepline.agents import stored_tasks
-from stepline.agents.driver import Driver, Left, Output
+from stepline.agents.driver import Left
 from stepline.agents.models.routes import StandIn
 from stepline.agents.program import Program
+from stepline.agents.relatives import signals
 from stepline.schemas.definitions import App
-from stepline.schemas.errors import OwnershipLost, SteplineError
+from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import clock, exact_json
 from stepline.schemas.support.logs import SILENT
-from stepline.schemas.wire import Event, Record
+from stepline.schemas.wire import Record, task_ids
 from stepline.state.journal import Journal, codec
-from stepline.state.journal.entries import STEP_KINDS, Ended, Entry, FailedAttempt
-from stepline.state.memory_store import MemoryStore
-from stepline.state.runs import LONGEST_PAUSE_SECONDS, Run, Wait
-from stepline.state.runs.waiting import Waiting
-from stepline.state.store import Append, Claim, Snapshot, StoredTask
+from stepline.state.journal.entries import STEP_KINDS, Asked, Ended, Entry
+from stepline.state.store import Claim, Snapshot, StoredTask, Wake
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.questions import full_request
 from stepline.tools.recording import Recording
 
+from .simulated_tasks import (
+    IN_AN_OUTAGE,
+    Checkpoint,
+    SimulatedDriver,
+    SimulatedTask,
+    SimulatedTasks,
+)
+
 _MOST_WAKES = 10_000
-_IN_AN_OUTAGE = "a worker would pause here"
+# How long after the start something comes, and its data. A signal has its name before that.
+Timed = Sequence[Any]
 
 
 @dataclass
@@ -47,26 +57,21 @@ class Result:
     memory: dict[str, Any] | None = None
     #: Give this to `simulate` as its `journal`, to go on from where the task stands.
     journal: Any = field(default=None, repr=False, compare=False)
+    #: How its children ended, and what became of each later event.
+    children: list["Result"] = field(default_factory=list)
+    later: list["Result"] = field(default_factory=list)
 
 
 def is_in_outage(result: Result) -> bool:
-    return result.status == "waiting" and (result.reason or "").startswith(_IN_AN_OUTAGE)
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """All that a simulated task has stored, and its clock."""
-
-    task: StoredTask
-    shared: dict[str, tuple[bytes | None, float]] = field(default_factory=dict)
-    memory: bytes | None = None
-    skipped_ms: int = 0
+    return result.status == "waiting" and (result.reason or "").startswith(IN_AN_OUTAGE)
 
 
 def agent_name(app: App, chosen: str | None) -> str:
     names = list(app.agents)
     if chosen in names or (chosen is None and len(names) == 1):
         return chosen or names[0]
+    if chosen is None and len(readers := [n for n in names if app.agents[n].topics]) == 1:
+        return readers[0]
     raise SteplineError(f"Name one of the app's agents: {', '.join(names)}.")
 
 
@@ -76,7 +81,7 @@ def with_memory(app: App, chosen: str | None, memory: Mapping[str, Any]) -> App:
         raise SteplineError(f"The agent '{name}' has no `memory`.")
     terms = terms.model_copy(update={"initial": terms.initial | dict(memory)})
     agent = app.agents[name].model_copy(update={"memory": terms})
-    return app.model_copy(update={"agents": {name: agent}})
+    return app.model_copy(update={"agents": {**app.agents, name: agent}})
 
 
 def identity_headers(user: str | None, tenant: str | None) -> dict[str, str | None]:
@@ -101,174 +106,206 @@ class Simulation:
     # If given, it answers calls and steps, as in a shadow run.
     recording: Recording | None = None
 
-    def __post_init__(self) -> None:
-        self._skipped_ms = 0 if self.starts_at is None else self.starts_at - clock.now_ms()
-        self._store = _Store(self)
-        self._result = Result("waiting")
+    # Whether it ends with the first event's task.
+    only_first: bool = False
+    events: Sequence[Timed] = ()
+    signals: Sequence[Timed] = ()
 
-    def now_ms(self) -> int:
-        return clock.now_ms() + self._skipped_ms
+    def __post_init__(self) -> None:
+        self._tasks: SimulatedTasks
+        self._results: defaultdict[str, Result] = defaultdict(lambda: Result("waiting"))
+        self._programs: dict[str, Program] = {}
+        self._steps = 0
 
     async def run(
         self, data: Any, key: str | None, headers: Mapping[str, str | None] = {}
     ) -> Result:
-        topic = self.app.agents[agent_name(self.app, self.agent)].topics[0]
+        name = agent_name(self.app, self.agent)
+        agent, now = self.app.agents[name], self.starts_at or clock.now_ms()
+        if data is None and agent.cron:
+            data, key = agent.cron.event(next(agent.cron.after(now))), key or "schedule"
         record = Record(
-            *(topic, 0, 0, self.now_ms()),
+            *(self.app.sources(name)[0], 0, 0, now),
             key.encode() if key else None,
             exact_json.dumps(data),
             [(header, text.encode()) for header, text in headers.items() if text],
         )
-        return await self._go_on(record)
+        async with self._prepared(name) as (catalogue, program):
+            if (event := program.intake.read(record)) is None:
+                return Result("filtered")
+            first = stored_tasks.new_task(event, program.version, now=now).first_entry
+            state = Checkpoint(StoredTask(Snapshot(event.task_id), [first]))
+            state.skipped_ms = now - clock.now_ms()
+            return await self._to_the_end(catalogue, state, has_waited=False)
 
     async def resume(self, checkpoint: Checkpoint) -> Result:
-        store, checkpoint = self._store, copy.deepcopy(checkpoint)
-        store.task, store.shared, store.memory = (
-            checkpoint.task,
-            checkpoint.shared,
-            checkpoint.memory,
-        )
-        self._skipped_ms = checkpoint.skipped_ms
-        self._result.steps.clear()
-        for entry in map(codec.decode, store.task.entries):
-            self._note_result(entry)
-        return await self._go_on(None)
+        async with self._prepared(agent_name(self.app, self.agent)) as (catalogue, _):
+            return await self._to_the_end(catalogue, copy.deepcopy(checkpoint), has_waited=True)
 
-    async def _go_on(self, record: Record | None) -> Result:
+    @contextlib.asynccontextmanager
+    async def _prepared(self, name: str) -> AsyncIterator[tuple[Catalogue, Program]]:
         async with contextlib.aclosing(Catalogue(self.app)) as catalogue:
-            name = agent_name(self.app, self.agent)
             if self.describe_first:
                 await catalogue.start([name])
             self.replace_tools(catalogue.tools)
-            await catalogue.start([name])
-            program = Program(catalogue, name, self.model)
-            task = self._store.task
-            if record:
-                if (event := program.intake.read(record)) is None:
-                    return Result("filtered")
-                task.snapshot.task_id = event.task_id
-                task.entries.append(stored_tasks.new_task(event, program.version).first_entry)
-            event = stored_tasks.stored_event(task.snapshot.task_id, codec.decode(task.entries[0]))
-            await self._to_the_end(program, event, has_waited=record is None)
-        store, result = self._store, self._result
-        result.memory = exact_json.loads(store.memory)["data"] if store.memory else None
-        result.journal = Checkpoint(store.task, store.shared, store.memory, self._skipped_ms)
-        return result
+            self._programs.clear()
+            yield catalogue, await self._program(catalogue, name)
 
-    async def _to_the_end(self, program: Program, event: Event, *, has_waited: bool) -> None:
-        store, result = self._store, self._result
-        driver = _Driver(program, store, "simulation", SILENT)
-        driver.only_replays, driver.recording = self.only_replays, self.recording
+    async def _program(self, catalogue: Catalogue, name: str) -> Program:
+        if name not in self._programs:
+            await catalogue.start([name])
+            self._programs[name] = Program(catalogue, name, self.model)
+        return self._programs[name]
+
+    async def _to_the_end(
+        self, catalogue: Catalogue, state: Checkpoint, *, has_waited: bool
+    ) -> Result:
+        self._tasks = tasks = SimulatedTasks(state, self._note)
+        self._results.clear()
+        self._steps = 0
+        for task in tasks.all.values():
+            for entry in map(codec.decode, task.task.entries):
+                self._note_result(task, entry)
+        self._plan()
+        steps_before = self._steps
         for _ in range(_MOST_WAKES):
-            before = len(result.steps)
-            left = await driver.drive(event.task_id)
+            await self._deliver()
+            if self.only_first and not tasks.first.is_open:
+                return self._gathered()
+            if ready := tasks.next_to_run():
+                await self._drive(catalogue, ready)
+                if self.only_replays:
+                    return self._gathered()
             # A resumed task first comes back to the wait at which it stood.
-            has_waited &= len(result.steps) == before
-            if left is Left.STOPPED:
-                problem = store.wake.reason.removeprefix("stopped: ")
-                raise SteplineError(f"The handler is not repeatable. {problem}")
-            if left is Left.LOST:
-                result.crashes += 1
-            elif left is Left.FINISHED:
-                return
-            elif self.only_replays:
-                result.reason = driver.waits[0].reason if driver.waits else None
-                result.reason = (
-                    result.reason or f"its journal ends before the step '{driver.next_step}'"
-                )
-                return
             elif not await self._end_waits(
-                program, event, driver.waits, self.stop_at_wait and not has_waited
+                stops=self.stop_at_wait and not (has_waited and self._steps == steps_before)
             ):
-                return
+                return self._gathered()
         raise SteplineError(f"The task has not ended after waking {_MOST_WAKES} times.")
+
+    def _plan(self) -> None:
+        """Later events have the first one's key and user."""
+        state, first = self._tasks.state, self._tasks.first.event.record
+        kept = [(name, value) for name, value in first.headers if name in identity_headers("", "")]
+        now, offset = self._tasks.now_ms(), first.offset + len(state.others) + len(state.to_come)
+        for number, (after, data) in enumerate(self.events, offset + 1):
+            at, value = now + _milliseconds(after), exact_json.dumps(data)
+            state.to_come.append((at, Record(first.topic, 0, number, at, first.key, value, kept)))
+        for after, name, *data in self.signals:
+            given = data[0] if data and data[0] is not None else True
+            state.to_come.append((now + _milliseconds(after), (name, given)))
+        state.to_come.sort(key=itemgetter(0))
+        self.events = self.signals = ()
+
+    async def _deliver(self) -> None:
+        tasks, to_come = self._tasks, self._tasks.state.to_come
+        while to_come and to_come[0][0] <= tasks.now_ms():
+            at, item = to_come.pop(0)
+            if not isinstance(item, Record):
+                await self._send_signal(at, *item)
+                continue
+            program = next(iter(self._programs.values()))
+            if event := program.intake.read(item):
+                new = stored_tasks.new_task(event, program.version, now=at)
+                await tasks.start(event.task_id, new, [new.first_entry], 1)
+
+    async def _send_signal(self, at: int, name: str, data: Any) -> None:
+        """To the task that waits for it, or else to the oldest that is unfinished."""
+        unfinished = [task for task in self._tasks.all.values() if task.is_open]
+        waiting = [t for t in unfinished if any(f"'{name}'" in wait.reason for wait in t.waits)]
+        for task in (waiting or unfinished)[:1]:
+            generation = task.task.snapshot.generation
+            names = (signals.stored_name(name, generation, n) for n in itertools.count(1))
+            free = next(own for own in names if own not in task.task.signals)
+            signal = {"data": data, "by": "simulation", "at": clock.to_text(at)}
+            await task.signal(task.id, free, exact_json.dumps(signal))
+
+    def _name_of(self, task: SimulatedTask) -> str:
+        agent_id, first = task_ids.split(task.id)[0], next(iter(self._programs))
+        known = (name for name in self.app.agents if self.app.agent_id(name) == agent_id)
+        return next(known, first) if task.event.delegation else first
+
+    async def _drive(self, catalogue: Catalogue, task: SimulatedTask) -> None:
+        program = await self._program(catalogue, self._name_of(task))
+        driver = SimulatedDriver(program, task, "simulation", SILENT)
+        driver.peers, driver.recording = self._tasks, self.recording
+        driver.only_replays, task.waits, task.wake = self.only_replays, [], Wake(0, "", 0)
+        left, result = await driver.drive(task.id), self._results[task.id]
+        if left is Left.STOPPED:
+            problem = task.wake.reason.removeprefix("stopped: ")
+            raise SteplineError(f"The handler is not repeatable. {problem}")
+        if left is Left.LOST:
+            self._results[self._tasks.first.id].crashes += 1
+        elif task.waits:
+            result.reason = task.waits[0].reason
+        elif left is not Left.FINISHED:
+            result.reason = f"its journal ends before the step '{driver.next_step}'"
+
+    async def _end_waits(self, *, stops: bool) -> bool:
+        """Answer what can be answered, or else skip to what comes next."""
+        tasks, answered = self._tasks, False
+        unfinished = [task for task in tasks.all.values() if task.is_open]
+        for task in unfinished:
+            for question in (wait.question for wait in task.waits if wait.question):
+                answered |= await self._ask(task, question, stops=stops)
+        times = [at for task in unfinished for at in task.timers]
+        times += [at for at, _ in tasks.state.to_come[:1]]
+        if times and not (answered or stops):
+            tasks.state.skipped_ms += max(min(times) - tasks.now_ms(), 0)
+        return answered or bool(times and not stops)
+
+    async def _ask(self, task: SimulatedTask, question: Asked, *, stops: bool) -> bool:
+        request = exact_json.copy(dict(full_request(self._name_of(task), task.event, question)))
+        # The first result lists them all, since a child's request holds its parent up too.
+        for listed in (self._results[own.id].requests for own in (task, self._tasks.first)):
+            if all((task.id, question.id) != (known["task_id"], known["id"]) for known in listed):
+                listed.append(request)
+        has_proposal = not stops and (question.kind == "approval" or question.data is not None)
+        if not has_proposal or (verdict := self.approve(request)) is None:
+            return False
+        decision = exact_json.dumps({"approved": verdict, "by": "simulation"})
+        await task.signal(task.id, question.id, decision)
+        return True
+
+    def _gathered(self) -> Result:
+        tasks, results, state = self._tasks, self._results, self._tasks.state
+        first = results[tasks.first.id]
+        for task in itertools.islice(tasks.all.values(), 1, None):
+            result, above = results[task.id], task.event.delegation
+            if len(task.task.entries) == 1 and not task.is_open:
+                result.status, result.cause = "skipped", "joined"
+                result.reason = task.task.snapshot.reason
+            (results[above["parent"]].children if above else first.later).append(result)
+            if is_in_outage(result) and first.status == "waiting":
+                first.reason = result.reason
+        first.memory = exact_json.loads(state.memory)["data"] if state.memory else None
+        first.journal = state
+        return first
 
     @property
     def journal(self) -> Journal:
-        journal = Journal(self._store, Claim("", "", "", 0), self._store.task)
+        journal = Journal(self._tasks.first, Claim("", "", "", 0), self._tasks.first.task)
         journal.load()
         return journal
 
-    async def _end_waits(
-        self, program: Program, event: Event, waits: list[Wait], stops: bool
-    ) -> bool:
-        """Answer what can be answered, or else skip to the next timer."""
-        answered = False
-        for question in (wait.question for wait in waits if wait.question):
-            request = dict(full_request(program.name, event, question))
-            request = exact_json.copy(request)
-            if all(question.id != known["id"] for known in self._result.requests):
-                self._result.requests.append(request)
-            has_proposal = not stops and (question.kind == "approval" or question.data is not None)
-            if has_proposal and (verdict := self.approve(request)) is not None:
-                decision = exact_json.dumps({"approved": verdict, "by": "simulation"})
-                await self._store.signal(event.task_id, question.id, decision)
-                answered = True
-        times = [wait.until for wait in waits if wait.until and not (wait.question or stops)]
-        if times and not answered:
-            self._skipped_ms += max(min(times) - self.now_ms(), 0)
-        self._result.reason = waits[0].reason
-        return answered or bool(times)
-
-    def note(self, entry: Entry) -> bool:
-        """True if the worker is to crash now."""
+    def _note(self, task: SimulatedTask, entry: Entry) -> bool:
         self.on_entry(entry)
-        return self._note_result(entry) and len(self._result.steps) in self.crash_after
+        return self._note_result(task, entry) and self._steps in self.crash_after
 
-    def _note_result(self, entry: Entry) -> bool:
+    def _note_result(self, task: SimulatedTask, entry: Entry) -> bool:
         """True for a step."""
+        result = self._results[task.id]
         if isinstance(entry, Ended):
             for name in ("status", "reason", "output", "cause", "records", "verdicts"):
-                setattr(self._result, name, entry.published.get(name, getattr(self._result, name)))
+                setattr(result, name, entry.published.get(name, getattr(result, name)))
         elif entry.KIND in STEP_KINDS:
-            self._result.steps.append(entry.path)
+            result.steps.append(entry.path)
+            self._steps += 1
             return True
         return False
 
 
-class _Store(MemoryStore):
-    def __init__(self, simulation: Simulation) -> None:
-        super().__init__(StoredTask(Snapshot(""), []))
-        self._simulation = simulation
-
-    def now_ms(self) -> int:
-        return self._simulation.now_ms()
-
-    async def append(self, claim: Claim, new: Append) -> bool:
-        await super().append(claim, new)
-        if self._simulation.note(codec.decode(new.entry, new.index)):
-            self.owner = None
-            raise OwnershipLost
-        return False
-
-
-class _Waiting(Waiting):
-    async def pause(self, seconds: float, reason: str, until: asyncio.Event | None = None) -> None:
-        await self._activity.checkpoint()
-
-    async def back_off(self, attempt: FailedAttempt) -> None:
-        if attempt.retry_at - self._journal.now_ms() > LONGEST_PAUSE_SECONDS * 1000:
-            await super().back_off(attempt)
-        await self._activity.checkpoint()
-
-    async def _park(self, waits: Sequence[Wait], seconds: float | None) -> None:
-        for wait in (wait for wait in waits if wait.is_outage):
-            wait.reason, wait.until = f"{_IN_AN_OUTAGE}: {wait.reason}", wait.gives_up_at
-            wait.once_parked = None
-        await super()._park(waits, seconds)
-
-
-class _Driver(Driver, Output):
-    waiting = _Waiting
-    waits: list[Wait]
-    only_replays = False
-
-    def output(self, journal: Journal, event: Event) -> Output:
-        return self
-
-    async def parked(self, run: Run) -> None:
-        self.waits, self.next_step = run.waiting.parked, run.first_new_step
-
-    def running(self, run: Run, snapshot: Snapshot) -> contextlib.AbstractAsyncContextManager[None]:
-        run.activity.handing_over = self.only_replays
-        return contextlib.nullcontext()
+def _milliseconds(after: Any) -> int:
+    if not isinstance(after, int | float | timedelta):
+        raise SteplineError("Each later event or signal begins with its time: seconds from now.")
+    return int((after.total_seconds() if isinstance(after, timedelta) else after) * 1000)

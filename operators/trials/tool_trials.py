@@ -65,6 +65,9 @@ async def try_read(
     if tool.effect != "read":
         raise SteplineError(f"'{name}' is a write, and only a read can be tried.")
 
+    async with contextlib.aclosing(Catalogue(app)) as catalogue:  # Names as they are listed.
+        arguments = offer_of(name, catalogue.tools[name]).own_arguments(arguments)
+
     async def handle(task: Task[Any, Any]) -> Any:
         return await task.call(name, **arguments)
 

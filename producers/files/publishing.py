@@ -76,7 +76,7 @@ class Source:
     def _record(self, event: Any, event_id: Any) -> Outgoing:
         who: dict[str, Any] = {"user": self.user, "tenant": self.tenant, "event_id": event_id}
         record = outgoing.event_record(self.topic, event, key=self._field(event, self.key), **who)
-        if len(record.value) + len(record.key or b"") > MAX_RECORD_BYTES:
+        if len(record.value or b"") + len(record.key or b"") > MAX_RECORD_BYTES:
             raise ValueError(f"the event is over {MAX_RECORD_BYTES} bytes. Send a reference.")
         return record
 
@@ -87,7 +87,7 @@ async def in_batches(records: Iterable[Outgoing], most: int) -> AsyncIterator[li
         batch, size = [], 0
         for record in itertools.islice(rest, most):
             batch.append(record)
-            if (size := size + len(record.value)) > _BATCH_BYTES:
+            if (size := size + len(record.value or b"")) > _BATCH_BYTES:
                 break
         if not batch:
             return

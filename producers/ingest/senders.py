@@ -54,6 +54,13 @@ class _Slack(Habits):
         return "" if isinstance(event, dict) and "ssl_check" in event else None
 
 
+class _Stripe(Habits):
+    def json_of(self, body: bytes) -> bytes:
+        if isinstance(event := exact_json.loads(body), dict):
+            event.pop("pending_webhooks", None)  # It counts deliveries, so a repeat would differ.
+        return exact_json.dumps(event)
+
+
 class _Shopify(Habits):
     def event_id(self, headers: Headers, event: Any) -> Any:
         # One event can cause deliveries of several topics.
@@ -64,7 +71,7 @@ class _Shopify(Habits):
 
 _SENDERS = {
     "github": Habits(kept_headers=("x-github-event",), id_header="x-github-delivery"),
-    "stripe": Habits(200, id_field="id"),
+    "stripe": _Stripe(200, id_field="id"),
     # It would show the answer to whoever typed a command.
     "slack": _Slack(200, answer="", seconds=2.5, id_field="event_id"),
     "zendesk": Habits(200, id_header="x-zendesk-webhook-invocation-id"),

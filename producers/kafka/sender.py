@@ -35,8 +35,9 @@ class _BatchTooLarge(TooLarge):
 class Outgoing(NamedTuple):
     topic: str
     key: bytes | None
-    value: bytes
+    value: bytes | None
     headers: Headers = ()
+    partition: int | None = None
 
 
 class Sender:
@@ -68,16 +69,18 @@ class Sender:
     ) -> list[RecordMetadata]:
         """In order. If this raises, any of them may have arrived."""
         producer, queued = None, False
-        topic, value, began = "", b"", time.monotonic()
+        value: bytes | None = None
+        topic, began = "", time.monotonic()
         deliveries, deadline = [], asyncio.timeout(seconds)
         try:
             async with deadline:
-                for topic, key, value, headers in records:
+                for topic, key, value, headers, partition in records:
                     self._waits[deadline] = (began, topic)
                     if producer is None:
                         producer = self._producer or await self._start()
                         self._deadlines.add(deadline)
-                    sending = producer.send(topic, value, key, None, clock.now_ms(), list(headers))
+                    about = (key, partition, clock.now_ms(), list(headers))
+                    sending = producer.send(topic, value, *about)
                     deliveries.append((topic, await sending))
                 queued, sent = True, []
                 for topic, delivery in deliveries:
@@ -87,7 +90,7 @@ class Sender:
         except TimeoutError:
             raise Unavailable(f"Kafka did not acknowledge {topic or 'a record'} in time") from None
         except KafkaError as error:
-            too_large = f"Kafka refuses a record of {len(value)} bytes for {topic}"
+            too_large = f"Kafka refuses a record of {len(value or b'')} bytes for {topic}"
             if isinstance(error, _TOO_LARGE) and not queued:
                 raise TooLarge(too_large) from None
             self._deadlines.discard(deadline)

@@ -2,7 +2,7 @@
 
 import inspect
 from datetime import UTC, date, datetime
-from typing import TYPE_CHECKING, Annotated, Any, Self, Unpack, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Unpack, get_args
 
 from pydantic import (
     Field,
@@ -25,6 +25,14 @@ from .model import Model
 from .records import RecordList
 from .signatures import hints_of
 from .tool import Tool
+
+if TYPE_CHECKING:
+    from stepline.schemas.support.cron import Schedule
+
+_KEYS_THAT_NEED = {
+    "schedule": {"timezone", "missed_ticks", "overlapping_ticks"},
+    "debounce_seconds": {"debounce_max_seconds", "debounce_max_events"},
+}
 
 
 class Fallback(parts.Definition):
@@ -59,7 +67,11 @@ def _models(given: Any, info: ValidationInfo) -> _Models:
 class Agent(parts.Definition):
     """What to do with each event of some topics: a model loop, or a handler function."""
 
-    topics: list[parts.TopicName] = Field(min_length=1)
+    topics: list[parts.TopicName] = []
+    schedule: str | None = None
+    timezone: str = "UTC"
+    missed_ticks: Literal["latest", "all", "skip"] = "latest"
+    overlapping_ticks: Literal["queue", "skip", "run"] = "queue"
     id: parts.Name | None = None
     version: str | None = Field(default=None, coerce_numbers_to_str=True)
     start: Annotated[str | datetime, PlainValidator(_start)] | None = None
@@ -72,6 +84,10 @@ class Agent(parts.Definition):
     attachments: Annotated[Expression, parts.rule(*parts.EVENT_VARIABLES)] | None = None
     latest_only: bool = False
     max_age_seconds: parts.Seconds | None = None
+    debounce_seconds: parts.Seconds | None = None
+    debounce_max_seconds: parts.Seconds | None = None
+    debounce_max_events: int = Field(default=50, ge=1, le=1000)
+    stop_stale_writes: bool | list[parts.Name] = False
     memory: Memory | None = None
     instructions: str = ""
     model: Annotated[_Models, PlainValidator(_models, json_schema_input_type=_Models)] = None
@@ -136,6 +152,34 @@ class Agent(parts.Definition):
                 if model.prices is None:
                     raise ValueError(f"a budget in money needs 'prices' for {model.name}")
         return self
+
+    @model_validator(mode="after")
+    def _its_events_fit_together(self) -> Self:
+        for main, others in _KEYS_THAT_NEED.items():
+            for key in sorted(others & self.model_fields_set) if not getattr(self, main) else ():
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"'{key}' applies only with '{main}'")
+        if self.cron:
+            self.cron.check()
+        if self.memory and self.overlapping_ticks == "run":
+            raise ValueError("'memory' needs ticks in order; remove overlapping_ticks: run")
+        if self.debounce_seconds and (self.latest_only or self.records):
+            raise ValueError("'debounce_seconds' goes with neither 'latest_only' nor 'records'")
+        if self.stop_stale_writes and not self.hold_key_while_waiting:
+            raise ValueError("'stop_stale_writes' needs hold_key_while_waiting; keep that on")
+        return self
+
+    @property
+    def cron(self) -> "Schedule | None":
+        if self.schedule is None:
+            return None
+        from stepline.schemas.support.cron import Schedule
+
+        return Schedule(self.schedule, self.timezone)
+
+    def stops_when_stale(self, tool: str) -> bool:
+        stops = self.stop_stale_writes
+        return stops if isinstance(stops, bool) else tool in stops
 
     @property
     def event_type(self) -> Any:

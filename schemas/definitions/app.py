@@ -68,6 +68,8 @@ class ToolExecution(Definition):
 class AgentSession(Definition):
     max_tool_calls: int = Field(default=10, ge=0)
     max_parallel_calls: int = Field(default=8, ge=1)
+    max_children: int = Field(default=1000, ge=0)
+    max_delegation_depth: int = Field(default=5, ge=0)
     repeat_window_seconds: float = Field(default=60, ge=0, le=DAY)
     idle_ttl_seconds: Seconds = 600
     state_backend: Literal["redis"] = "redis"
@@ -170,6 +172,32 @@ class App(Definition):
         return self
 
     @model_validator(mode="after")
+    def _agents_get_work(self) -> Self:
+        children = {tool.delegate: name for name, tool in self.tools.items() if tool.delegate}
+        for child in sorted(children.keys() - self.agents.keys()):
+            known = ", ".join(self.agents)
+            raise ValueError(f"tool '{children[child]}' delegates to '{child}'; agents: {known}")
+        for name, agent in self.agents.items():
+            has_parent = name in children or any(
+                other.handler for own, other in self.agents.items() if own != name
+            )
+            if not (agent.topics or agent.schedule or has_parent):
+                raise ValueError(
+                    f"agent '{name}' needs 'topics', a 'schedule' or an agent that delegates to it"
+                )
+            tools = {tool: self.tools[tool] for tool in agent.tools}
+            if agent.handler and any(tool.delegate or tool.next_event for tool in tools.values()):
+                raise ValueError(
+                    f"agent '{name}' has a handler, which uses task.delegate and task.next_event "
+                    "in place of such tools"
+                )
+            stops = agent.stop_stale_writes
+            for stopped in stops if isinstance(stops, list) else ():
+                if stopped not in tools or tools[stopped].effect != "write":
+                    raise ValueError(f"stop_stale_writes names '{stopped}', no write of '{name}'")
+        return self
+
+    @model_validator(mode="after")
     def _tools_have_what_they_name(self) -> Self:
         for name, item in self.tools.items():
             for helper in item.helpers:
@@ -246,6 +274,15 @@ class App(Definition):
     def kafka_names(self, name: str) -> KafkaNames:
         return KafkaNames.of(namespace(), name, self.agent_id(name))
 
+    def sources(self, name: str) -> list[str]:
+        """The topics that an agent reads.
+
+        One without any reads a topic of its own too, as its group's offsets show a loss of Redis.
+        """
+        agent = self.agents[name]
+        has_own = agent.schedule or not agent.topics
+        return [*agent.topics, self.kafka_names(name).ticks] if has_own else agent.topics
+
     def agent_version(self, name: str) -> str:
         agent = self.agents[name]
         if agent.version:
@@ -259,6 +296,7 @@ class App(Definition):
         return exact_json.digest(agent.instructions, model, tools, handler)[:8]
 
     def may_write(self, name: str) -> bool:
-        """A handler's steps can do anything, so it counts as writing."""
-        effects = {self.tools[tool].effect for tool in self.tools_used_by(name)}
-        return bool(self.agents[name].handler) or "write" in effects
+        """A handler's steps and a child can do anything, so they count as writing."""
+        tools = [self.tools[tool] for tool in self.tools_used_by(name)]
+        writes = any(tool.effect == "write" or tool.delegate for tool in tools)
+        return bool(self.agents[name].handler) or writes

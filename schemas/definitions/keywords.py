@@ -42,7 +42,11 @@ class ModelKeys(TypedDict, total=False):
 
 
 class AgentKeys(TypedDict, total=False):
-    topics: Required[Sequence[str]]
+    topics: Sequence[str]
+    schedule: str | None
+    timezone: str
+    missed_ticks: Literal["latest", "all", "skip"]
+    overlapping_ticks: Literal["queue", "skip", "run"]
     id: str | None
     version: str | float | None
     start: str | date | None
@@ -55,6 +59,10 @@ class AgentKeys(TypedDict, total=False):
     attachments: Rule | None
     latest_only: bool
     max_age_seconds: float | None
+    debounce_seconds: float | None
+    debounce_max_seconds: float | None
+    debounce_max_events: int
+    stop_stale_writes: bool | Sequence[str]
     memory: Block | None
     instructions: str
     model: "Model | Mapping[str, Any] | str | Sequence[Model | Mapping[str, Any] | str] | None"
@@ -115,6 +123,8 @@ class ToolKeys(FunctionKeys, total=False):
     python: Callable[..., Any] | str | None
     mcp: Block | str | None
     smtp: Block | None
+    delegate: str | None
+    next_event: Block | None
     parameters: Mapping[str, Any] | None
     headers: Mapping[str, str]
     query: Mapping[str, Any]

@@ -30,7 +30,7 @@ from stepline.schemas.support.json_schemas import SchemaFile
 DAY = 86_400
 MAX_SECONDS = 3650 * DAY
 EVENT_VARIABLES = ("event", "key", "attributes", "headers")
-TASK_VARIABLES = ("event", "key", "identity", "results", "memory")
+TASK_VARIABLES = ("event", "events", "key", "identity", "results", "memory")
 CALL_VARIABLES = (*TASK_VARIABLES, "arguments")
 
 

@@ -42,13 +42,15 @@ from .sources import McpTarget, Operation, Smtp
 
 _REQUEST_LINE = re.compile(r"(GET|POST|PUT|PATCH|DELETE) +(https?://\S+)")
 _CACHE_SECONDS = 30
+_KINDS = ("http", "python", "mcp", "smtp", "delegate", "next_event")
 _KEYS_OF_SOME_KINDS = {
+    **dict.fromkeys(("auth", "cache", "job", "optional", "timeout_seconds"), _KINDS[:4]),
     "headers": ["http"],
     "query": ["http"],
     "body": ["http"],
     "form": ["http"],
     "reply": ["http", "mcp"],
-    "parameters": ["http", "mcp"],
+    "parameters": ["http", "mcp", "delegate"],
     "contract": ["http", "mcp", "python"],
     "records": ["http", "mcp", "python"],
     "idempotent": ["http", "mcp", "python"],
@@ -126,8 +128,12 @@ class Job(parts.Definition):
         return self
 
 
+class NextEvent(parts.Definition):
+    timeout_seconds: parts.Seconds = parts.DAY
+
+
 class Tool(parts.Definition):
-    """An HTTP request, a Python function, an MCP tool or a mail that an agent may call."""
+    """What an agent may call: a request, a function, an MCP tool, a mail, an agent or a wait."""
 
     name: parts.Name | None = None
     description: str = ""
@@ -138,6 +144,8 @@ class Tool(parts.Definition):
     python: parts.Function | None = None
     mcp: McpTarget | None = None
     smtp: Smtp | None = None
+    delegate: parts.Name | None = None
+    next_event: NextEvent | None = None
 
     parameters: parts.ShapeSource | None = None
     headers: parts.Headers = Field({}, repr=False)
@@ -187,6 +195,8 @@ class Tool(parts.Definition):
         if "mcp" in given or "smtp" in given:
             # A server's own hints are not trusted to say that a call is harmless.
             return {"effect": "write", **given}
+        if given.get("delegate") or given.get("next_event") is not None:
+            return {"effect": "read", **given}
         if "openapi" in given:
             try:
                 operation = Operation.model_validate(given["openapi"], context=info.context)
@@ -231,9 +241,11 @@ class Tool(parts.Definition):
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
-        kinds = [kind for kind in ("http", "python", "mcp", "smtp") if getattr(self, kind)]
+        kinds = [kind for kind in _KINDS if getattr(self, kind)]
         if len(kinds) != 1:
-            raise ValueError("a tool needs one of 'http', 'openapi', 'python', 'mcp' and 'smtp'")
+            raise ValueError(f"a tool needs one of these: openapi, {', '.join(_KINDS)}")
+        if (self.delegate or self.next_event) and self.effect == "write":
+            raise ValueError("remove 'effect'; a child's own tools say whether they write")
         for key, owners in _KEYS_OF_SOME_KINDS.items():
             if kinds[0] not in owners:
                 self._refuse({key}, f"{' and '.join(owners)} tools")

@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 from jsonpointer import JsonPointer
 
@@ -23,6 +23,14 @@ MAX_LABEL_CHARS = 256
 TRACEPARENT = re.compile(rb"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}")
 
 
+class Delegation(TypedDict):
+    """The tasks above a child."""
+
+    parent: str
+    root: str
+    depth: int
+
+
 @dataclass
 class Event:
     task_id: str
@@ -34,6 +42,18 @@ class Event:
     task_type: str | None = None
     # The key's memory before this event, once the task has been admitted.
     memory: dict[str, Any] = field(default_factory=dict)
+    delegation: Delegation | None = None
+    # The later events of its key that its task has taken so far.
+    joined: list["Event"] = field(default_factory=list)
+
+    @property
+    def queue_key(self) -> bytes | None:
+        """A child knows its parent's key, but runs within its parent's turn."""
+        return None if self.delegation else self.record.key
+
+    @property
+    def all_data(self) -> list[Any]:
+        return [self.data, *(later.data for later in self.joined)]
 
     @cached_property
     def parent(self) -> tuple[str, str] | None:
@@ -81,14 +101,14 @@ class Intake:
         data, attributes = envelopes.unwrap(record)
         # The filter comes first: a shared topic carries events that this agent's schema rejects.
         seen = _variables(record, data, attributes)
-        if not self._wanted(seen):
+        is_tick = self._agent.schedule is not None and record.topic not in self._agent.topics
+        if not (is_tick or self._wanted(seen)):
             return None
         self.typed(data)
         if self._agent.memory and not record.key:
             raise BadEvent("no_key", "The agent keeps a memory per key. Publish with a key.")
-        stated = (
-            attributes.get("id") or self._named_id(data) or seen["headers"].get(EVENT_ID_HEADER)
-        )
+        stated = None if is_tick else attributes.get("id") or self._named_id(data)
+        stated = stated or seen["headers"].get(EVENT_ID_HEADER)
         event_id = stated or _positional_id(record)
         if len(event_id) > MAX_EVENT_ID_CHARS:
             raise BadEvent("bad_event_id", f"The ID is over {MAX_EVENT_ID_CHARS} characters long.")

@@ -63,6 +63,8 @@ class Outcome(BaseModel):
     user: str | None = None
     tenant: str | None = None
     task_type: str | None = None
+    parent_task_id: str | None = None
+    joined_event_ids: list[str] = []
     status: Status
     output: Any = None
     cause: str | None = None
@@ -76,7 +78,7 @@ class Outcome(BaseModel):
 
 
 class Skip(BaseModel):
-    """An event that was passed over because of what came before or after it."""
+    """An event that was passed over because of its neighbours, or joined another's task."""
 
     version: int = FORMAT_VERSION
     task_id: str
@@ -87,7 +89,8 @@ class Skip(BaseModel):
     position: Position
     trace_id: str
     status: Literal["skipped"] = "skipped"
-    cause: Literal["filtered", "superseded", "too_old"]
+    cause: Literal["filtered", "superseded", "too_old", "joined"]
+    joined_task_id: str | None = None
     reason: str
     finished_at: str
 
@@ -142,6 +145,7 @@ class Request(BaseModel):
     event_id: str
     key: str | None
     event: Any
+    joined_events: list[Any] = []
     tool: str | None = None
     round: int | None = None
     arguments: Any = None

@@ -3,20 +3,16 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
 from stepline.operators.trials import rehearsal, stand_ins
-from stepline.operators.trials.simulation import (
-    Checkpoint,
-    Result,
-    Simulation,
-    identity_headers,
-    with_memory,
-)
+from stepline.operators.trials.simulated_tasks import Checkpoint
+from stepline.operators.trials.simulation import Result, Simulation, identity_headers, with_memory
 from stepline.schemas.definitions.app import App
 from stepline.schemas.definitions.loading import load_app
 from stepline.schemas.errors import StepFailed, SteplineError
@@ -24,6 +20,8 @@ from stepline.schemas.support import exact_json
 from stepline.tools.calls import ReadyTool
 
 __all__ = ["FakeTool", "Result", "ScriptedModel", "call", "rehearse", "simulate", "simulate_async"]
+
+_After = float | timedelta
 
 
 @dataclass(frozen=True)
@@ -90,8 +88,15 @@ async def simulate_async(
     resources: Any = None,
     stop_at_wait: bool = False,
     journal: Any = None,
+    events: Sequence[tuple[_After, Any]] = (),
+    signals: Sequence[tuple[_After, str] | tuple[_After, str, Any]] = (),
 ) -> Result:
-    """Run one event to its end. A model or tool that is not replaced is really called."""
+    """Run an event to its end. A model or tool that is not replaced is really called.
+
+    Each of `events` and `signals` begins with how long after the start it comes.
+    """
+    if event is None and journal is None and events:
+        (_, event), *events = events
 
     failed_assertions: list[AssertionError] = []
 
@@ -114,6 +119,8 @@ async def simulate_async(
         approve=approve if callable(approve) else lambda _: approve,
         crash_after=[crash_after] if isinstance(crash_after, int) else crash_after,
         stop_at_wait=stop_at_wait,
+        events=events,
+        signals=signals,
     )
     headers = identity_headers(user, tenant)
     result = await (simulation.resume(journal) if journal else simulation.run(event, key, headers))
@@ -136,6 +143,8 @@ class _Options(TypedDict, total=False):
     resources: Any
     stop_at_wait: bool
     journal: Any
+    events: Sequence[tuple[_After, Any]]
+    signals: Sequence[tuple[_After, str] | tuple[_After, str, Any]]
 
 
 def simulate(

@@ -7,7 +7,7 @@ import orjson
 
 from stepline.schemas.errors import UnusableJournal
 from stepline.schemas.support import exact_json
-from stepline.state.store import FORMAT_VERSION
+from stepline.state.store import NEWEST_FORMAT
 
 from . import entries
 from .entries import Bare, Entry
@@ -52,7 +52,7 @@ def encode(entry: Entry) -> bytes:
         entry.value = copy
     else:
         entry.__dict__.update(zip(entry.given(), copy.values(), strict=True))
-    stored = {"v": FORMAT_VERSION, "path": entry.path, "kind": entry.KIND, "at": entry.at}
+    stored = {"v": entry.format, "path": entry.path, "kind": entry.KIND, "at": entry.at}
     if entry.duration_ms:
         stored["ms"] = entry.duration_ms
     if entry.usage:
@@ -66,11 +66,17 @@ def encode(entry: Entry) -> bytes:
 def decode(raw: bytes, index: int = 0) -> Entry:
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         match stored := exact_json.load_stored(raw):
-            case {"v": int(version)} if version > FORMAT_VERSION:
+            case {"v": int(version)} if version > NEWEST_FORMAT:
                 raise UnusableJournal(
                     f"Journal entry {index} has format {version}. Run a newer Stepline."
                 )
-            case {"v": 1 | 2, "path": str(path), "kind": str(kind), "at": int(at), "value": value}:
+            case {
+                "v": 1 | 2 | 3,
+                "path": str(path),
+                "kind": str(kind),
+                "at": int(at),
+                "value": value,
+            }:
                 took = {"duration_ms": stored.get("ms", 0), "usage": stored.get("usage")}
                 took |= {"branch": stored.get("branch", ""), "format": stored["v"]}
                 return from_value(kind, value, path=path, at=at, index=index, **took)

@@ -3,14 +3,19 @@
 from typing import Any, ClassVar, Literal, TypedDict, dataclass_transform
 
 from stepline.schemas.support import exact_json
+from stepline.schemas.wire.events import Delegation
 from stepline.schemas.wire.messages import Decision, Outcome, Skip
-from stepline.state.store import FORMAT_VERSION
+from stepline.state.store import FORMAT_VERSION, NEWEST_FORMAT
 
 EVENT, OUTCOME, TIMEOUT = "/event", "/outcome", "/timeout/"
 # The causes of a broken contract: one ends the task as insufficient_information, one as failed.
 UNCONFIRMED, VIOLATION = "unconfirmed", "contract_violation"
 # Entries of these kinds are finished steps. The others note what happened on the way to one.
-STEP_KINDS = frozenset({"step", "model", "tool", "page", "memory", "failure", "answer", "outcome"})
+STEP_KINDS = frozenset(
+    {"step", "model", "tool", "page", "memory", "joined", "failure", "answer", "outcome"}
+)
+# The cause of a write that a newer event has stopped.
+STALE = "stale"
 
 # A user's data, or a part of an entry that we only pass on.
 Json = dict[str, Any]
@@ -76,6 +81,7 @@ class Created(Entry):
     record: Json
     identity: Json = {}
     task_type: str | None = None
+    delegation: Delegation | None = None
 
 
 class Ended(Entry):
@@ -182,6 +188,7 @@ class Asked(Entry):
     answer_schema: Json | None = None
     asked_at: str = ""
     expires_at: str | None = None
+    joined_events: list[Any] = []
 
 
 class Answered(Bare):
@@ -203,6 +210,38 @@ class Remembered(Entry):
     data: Json | None = None
     # What was written, as it is on the memory topic.
     stored: Json | None = None
+
+
+# Other tasks.
+
+
+class Joined(Entry):
+    """Later events of the key that now belong to this task. With none, the wait for them ended."""
+
+    KIND, format = "joined", NEWEST_FORMAT
+    # Each has the fields of `Created`, with its own `task_id` and the time `at` of its arrival.
+    events: list[Json]
+    # Whether they came from an earlier generation, and whether they had stopped a write.
+    is_repeat: bool = False
+    stopped_a_write: bool = False
+
+
+class Delegated(Entry):
+    """A child's input. It is on Kafka before the child starts."""
+
+    KIND, format = "delegated", NEWEST_FORMAT
+    agent: str
+    task_id: str
+    event_id: str
+    generation: int
+    data: Any
+
+
+class Returned(Entry):
+    """A child has ended. The entry's usage is that child's."""
+
+    KIND, format = "returned", NEWEST_FORMAT
+    status: str
 
 
 # A model's turn.

@@ -18,12 +18,14 @@ from .entries import (
     Abandoned,
     Asked,
     Created,
+    Delegated,
     Elapsed,
     Ended,
     Entry,
     FailedAttempt,
     Failure,
     Intent,
+    Joined,
     Published,
     Replayed,
     Retried,
@@ -56,7 +58,7 @@ class Journal:
         self.before_replay: list[Entry] = []
         # Each retry by an operator grants the allowances of calls and answers again.
         self.tries = 1
-        self.has_written = self.has_timeouts = False
+        self.has_written = self.has_timeouts = self.has_relatives = False
         self._parents: set[str] = set()
         self._unread = stored.entries
         self._entries: dict[str, Entry] = {}
@@ -83,6 +85,8 @@ class Journal:
             self._forget_last_timeouts()
         elif kind is Elapsed:
             self.has_timeouts = True
+        elif kind is Joined or kind is Delegated:
+            self.has_relatives = True
         elif isinstance(entry, Retried):
             self.tries += 1
             self._forget_last_timeouts()
@@ -116,6 +120,10 @@ class Journal:
     @property
     def is_from_format_1(self) -> bool:
         return any(entry.root and entry.format == 1 for entry in self)
+
+    @property
+    def is_rerun(self) -> bool:
+        return self.replay is not None and self.generation > 1
 
     def _start_over(self, terms: Replayed) -> None:
         self.replay, self.before_replay, self.tries = terms, list(self.history), 1

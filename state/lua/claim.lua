@@ -29,11 +29,14 @@ return witnessed(function(intact)
     if redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then return 'full' end
     redis.call('RPUSH', journal_key(id), first_entry)
     if not create(id, format, 1, fingerprint, new_gate, event_id, key, trace) then
-      local queue = queue_key(new_gate)
-      if redis.call('ZSCORE', OUTAGE, redis.call('LINDEX', queue, 0)) then
-        redis.call('ZADD', OUTAGE, 0, id)
-      end
-      return 'parked'
+      local head = redis.call('LINDEX', queue_key(new_gate), 0)
+      if redis.call('ZSCORE', OUTAGE, head) then redis.call('ZADD', OUTAGE, 0, id) end
+      local its_status, listens = unpack(redis.call('HMGET', task_key(head), 'status', 'listens'))
+      if its_status ~= 'waiting' or listens ~= '1' then return 'parked' end
+      -- This worker goes on with the head. Another does so only if this one has not, a second later.
+      redis.call('HSET', task_key(head), 'status', 'ready', 'updated', now)
+      redis.call('ZADD', DUE, 'LT', now + 1000, head)
+      return 'awaited'
     end
     take()
     return now
@@ -48,7 +51,10 @@ return witnessed(function(intact)
   end
   if fingerprint and fingerprint ~= stored_fingerprint then return 'conflict' end
   if not UNFINISHED[status] then return 'finished' end
-  if status == 'queued' then return 'parked' end
+  if status == 'queued' then
+    local taker = taker_of(id, gate)
+    return taker and redis.call('HGET', task_key(taker), 'status') ~= 'waiting' and 'busy' or 'parked'
+  end
   if status == 'running' and holder ~= token then return 'busy' end
   -- A worker may call a task back from an outage before its time.
   local is_in_outage = (tonumber(redis.call('ZSCORE', OUTAGE, id)) or 0) > 0

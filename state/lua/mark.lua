@@ -1,4 +1,5 @@
--- Notes that a task has ended, as the topics say. An older copy of Redis may still have it running.
+-- Notes that a task has ended, as the topics say. Redis still has it if it has just joined
+-- another task, or if Redis is an older copy.
 local id, fingerprint, gate, status, generation, archive, ended, window_ms = unpack(ARGV)
 local task, marker = task_key(id), find_marker(id)
 local stored, current, owner = unpack(redis.call('HMGET', task, 'status', 'generation', 'owner'))
@@ -10,7 +11,9 @@ forget_ending(id)
 if UNFINISHED[stored] then
   if owner then disown(id, owner) end
   for _, index in ipairs({OPEN, DUE, ASKING, OUTAGE}) do redis.call('ZREM', index, id) end
-  leave_queue(id, redis.call('HGET', task, 'gate'))
+  local its_gate, trace = unpack(redis.call('HMGET', task, 'gate', 'trace'))
+  leave_queue(id, its_gate)
+  if trace then redis.call('PEXPIRE', bucket .. 'r:' .. trace, window_ms) end
 end
 redis.call('DEL', task, journal_key(id), signals_key(id))
 if ended + window_ms > now then

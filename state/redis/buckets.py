@@ -9,10 +9,12 @@ from stepline.schemas.wire import task_ids
 from .batching import Argument, Batcher, Late, Script
 
 _HELPERS = {
-    "claim": ("intact", "witnessed", "keeping", "markers", "creation"),
+    "claim": ("intact", "witnessed", "keeping", "markers", "creation", "relatives"),
+    **dict.fromkeys(("release", "signal", "newcomers", "reserve"), ("relatives",)),
     "restore": ("keeping", "markers", "creation"),
     "close": ("intact", "witnessed", "keeping", "markers", "costs"),
     "read": ("keeping", "markers"),
+    "status": ("keeping", "markers"),
     "mark": ("keeping", "markers"),
     "attest": ("intact", "witnessed"),
     "verify": ("intact",),

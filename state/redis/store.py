@@ -200,8 +200,9 @@ class RedisStore:
     async def release(self, claim: store.Claim, wake: store.Wake) -> str | None:
         after = "" if wake.after_ms is None else wake.after_ms
         arguments = (after, wake.reason, wake.signals_seen, int(wake.hold_key), wake.trouble.value)
+        awaits = (int(wake.listens), wake.children)
         successor = await self._on_task(
-            "release", claim.task_id, claim.token, claim.worker, *arguments
+            "release", claim.task_id, claim.token, claim.worker, *arguments, *awaits
         )
         self.bells.ring(task_ids.split(claim.task_id)[0])
         return _sibling(claim.task_id, successor) if successor else None
@@ -214,6 +215,16 @@ class RedisStore:
         if successor:  # This worker may have no slot for it.
             self.bells.ring(task_ids.split(claim.task_id)[0])
         return _sibling(claim.task_id, successor) if successor else None
+
+    async def newcomers(self, task_id: str, most: int, passed: list[str]) -> dict[str, bytes]:
+        """By ID, the events of the tasks behind this one that have not begun."""
+        found = pairs(await self._on_task("newcomers", task_id, most, *map(_local_id, passed)))
+        return {_sibling(task_id, local_id.encode()): first for local_id, first in found.items()}
+
+    async def reserve(self, claim: store.Claim, earlier: list[str], new: list[str]) -> bool:
+        """Keep those from being cancelled while they join. False if a new one has been."""
+        arguments = (claim.token, " ".join(map(_local_id, earlier + new)), *map(_local_id, new))
+        return _fenced(await self._on_task("reserve", claim.task_id, *arguments))
 
     async def add_costs(self, task_id: str, costs: Sequence[bytes]) -> None:
         await self._buckets.run("add_costs", *task_ids.split(task_id)[:2], *costs)
@@ -305,6 +316,11 @@ class RedisStore:
         times = [int(at) if at else None for at in (lease_ends, wakes_at)]
         return Location(now, times[0], times[1], [_sibling(task_id, other) for other in queue])
 
+    async def status(self, task_id: str) -> str | None:
+        """Unlike `read`, it takes no longer for a parent that has many children's reports."""
+        found: bytes | None = await self._on_task("status", task_id)
+        return found.decode() if found else None
+
     async def status_of(self, task_id: str, asked_by: str) -> str | None:
         task = await self.read(task_id, last_entry=0)
         status = task.snapshot.status if task else None
@@ -356,6 +372,10 @@ def _key_text(key: bytes | None) -> str:
 def _described(new: store.NewTask) -> tuple[str, ...]:
     gate = task_ids.key_hash(new.key) if new.key else ""
     return new.fingerprint, gate, new.event_id, _key_text(new.key), new.trace_id
+
+
+def _local_id(task_id: str) -> str:
+    return task_ids.split(task_id)[2]
 
 
 def _sibling(task_id: str, local_id: bytes) -> str:

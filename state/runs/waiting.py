@@ -31,6 +31,7 @@ class Wait:
     # Whether time alone will not end it.
     is_outage: bool = False
     is_back_off: bool = False
+    is_for_child: bool = False
     # When an outage becomes an error.
     gives_up_at: int | None = None
     # Is given a function that wakes the task before its time.
@@ -57,6 +58,10 @@ class Waiting:
         self._journal = journal
         self._activity = activity
         self.parked: list[Wait] = []
+        # Whether a new event of the key is to wake the task.
+        self.listens = False
+        # The paths of delegations that the code has stopped waiting for.
+        self.given_up: list[str] = []
         # Until its first new step ends, it may be repeating what a dead worker had begun.
         self.follows_crash = False
         self._explained = ("", 0.0)

@@ -15,7 +15,7 @@ import pytest
 
 from stepline import SteplineError
 from stepline.consumers import preflight
-from stepline.operators.trials.simulation import Checkpoint
+from stepline.operators.trials.simulated_tasks import Checkpoint
 from stepline.producers.kafka import topics
 from stepline.producers.kafka.reader import record_of
 from stepline.schemas import publication

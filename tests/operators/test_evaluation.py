@@ -102,6 +102,7 @@ async def test_no_rule_passes_because_the_model_is_down(world, tmp_path, monkeyp
         ('{"event": 1}\n[]', "cases.jsonl:2: a case is a JSON object"),
         ('{"event": 1, "expcet": "true"}', "did you mean 'expect'"),
         ('{"event": 1, "expect": "result == 1"}', "can only see: status, output, calls"),
+        ('{"event": 1, "expect": "!calls.exists(c, c.tool == \'cmr\')"}', "no tool 'cmr'"),
         ('{"event": 1, "tools": {"cmr": 1}}', "no tool 'cmr'"),
     ],
 )

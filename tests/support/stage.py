@@ -114,7 +114,10 @@ class Stage:
         await asyncio.gather(*pending)
 
     def bound(self, app):
-        agents = {name: agent | {"topics": [self.topic]} for name, agent in app["agents"].items()}
+        agents = {
+            name: agent | ({"topics": [self.topic]} if agent.get("topics") else {})
+            for name, agent in app["agents"].items()
+        }
         sources = {
             kind: {name: source | {"topic": self.topic} for name, source in app[kind].items()}
             for kind in app.keys() & {"webhooks", "streams"}

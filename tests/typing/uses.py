@@ -92,7 +92,7 @@ async def mistakes(task: Task[Ticket]) -> None:
     Agent(topics=["t"], handler=double)  # wrong
     Agent(topics=["t"], handler=handle, max_inflight=1)  # wrong
     Agent(topics=["t"], handler=handle, tools=[stock])  # wrong
-    Agent(handler=handle)  # wrong
+    Agent(handler=handle, schedule="0 8 * * *", missed_ticks="none")  # wrong
     App(agents=[agent])  # wrong
     Model(name="openai:m", api="completions")  # wrong
     simulate(app, {}, crash=1)  # wrong

@@ -59,11 +59,18 @@ class GeneratedCheck(ContractCheck):
         if reviewed.whole is WITHHELD:
             if edition.fields is None and not self._is_write:
                 raise BrokenContract(*map(_violation, findings))
-            names = self._reviewer.fields_of(self._schema_for(reply) or _ANYTHING) or ["value"]
+            names = self._documented(reply) or ["value"]
             reviewed = Reviewed({MARK: names}, {MARK: names}, lists_fields=True)
+        elif reviewed.whole and reviewed.shown == {} and (names := self._documented(reply)):
+            # With none of the documented fields, it would pass for an empty result.
+            findings.append(Finding((), "a documented field", "only others"))
+            reviewed.shown[MARK] = names
         if edition.fields is None:
             reply.withheld = list(map(_violation, findings))
         return _ForOneReply(edition, body, reviewed, findings), reviewed.whole
+
+    def _documented(self, reply: RawReply) -> list[str]:
+        return self._reviewer.fields_of(self._schema_for(reply) or _ANYTHING)
 
     def _schema_for(self, reply: RawReply) -> Node | None:
         """None if the document describes no body."""

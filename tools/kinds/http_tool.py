@@ -111,9 +111,11 @@ class HttpTool(Invoker):
             return "file"
         if is_json(sent) or not reply.body:
             return "json"
+        if not content:  # A login page or an error must not pass for an empty success.
+            return "json" if "html" in sent or reply.body.lstrip()[:1] == b"{" else "text"
         # Servers mislabel JSON, and send a bare text where their document has a JSON string.
-        is_text = content and (content[kind] or {}).get("type") == "string"
-        expects_json = content and (is_json(kind) or ("*" in kind and content[kind]))
+        is_text = (content[kind] or {}).get("type") == "string"
+        expects_json = is_json(kind) or ("*" in kind and content[kind])
         return "json" if expects_json and not is_text else "text"
 
 

@@ -2,11 +2,21 @@
 
 from typing import Any
 
+from stepline.schemas.definitions import Tool
 from stepline.schemas.errors import ExpressionError, JsonError, ReadsWithheld, StepFailed
 from stepline.schemas.support import exact_json, expressions
 from stepline.state.journal import Journal
-from stepline.state.journal.entries import UNCONFIRMED, VIOLATION, CallFailure, Failure, root_of
+from stepline.state.journal.entries import (
+    STALE,
+    UNCONFIRMED,
+    VIOLATION,
+    CallFailure,
+    Failure,
+    root_of,
+)
 from stepline.tools.calls import Call, ReadyTool
+
+_NOT_MADE = ("repeated_call", "missing_prerequisite", STALE)
 
 
 def first_unconfirmed(journal: Journal) -> Failure | None:
@@ -18,13 +28,21 @@ def first_unconfirmed(journal: Journal) -> Failure | None:
     return None
 
 
-def refuse_write_on_unconfirmed_data(call: Call) -> None:
-    if failure := first_unconfirmed(call.run.journal):
+def refuse_write_on_unconfirmed_data(journal: Journal) -> None:
+    if failure := first_unconfirmed(journal):
         source = failure.tool if isinstance(failure, CallFailure) else failure.path
         raise StepFailed(
             f"Nothing was sent, because the reply of {source} was not confirmed.",
             cause="writes_blocked",
         )
+
+
+def require_scope(call: Call, tools: list[Tool]) -> None:
+    """A child has only the scopes that its parent has too. Other tasks were checked at load."""
+    needed = {scope for tool in tools for scope in tool.scope}
+    for scope in sorted(needed - set(call.event.identity.scope)):
+        reason = f"{call.name} needs the scope '{scope}', which the delegating agent lacks."
+        raise StepFailed(reason, cause="out_of_scope")
 
 
 def require_prerequisites(call: Call, tool: ReadyTool) -> None:
@@ -61,9 +79,9 @@ def refuse_repeat(call: Call, tool: ReadyTool, earlier: list[str], window_second
     journal = call.run.journal
     # Measured to when the model asked, since a call may have waited long for its turn.
     turn = journal.get(root_of(call.path))
-    for path in reversed(earlier if window_seconds else []):
+    for path in reversed(earlier if window_seconds and not tool.definition.next_event else []):
         entry = journal.get(path)
-        if isinstance(entry, Failure) and entry.cause in ("repeated_call", "missing_prerequisite"):
+        if isinstance(entry, Failure) and entry.cause in _NOT_MADE:
             continue
         if entry and turn and turn.at - entry.at >= window_seconds * 1000:
             return

@@ -21,6 +21,15 @@ def is_decided(call: Call) -> bool:
     return bool(answered.decision) if answered else path in journal.signals
 
 
+async def withdraw(call: Call) -> None:
+    """Take back an open request, whose write a newer event has stopped."""
+    journal = call.run.journal
+    if journal.get(path := f"{call.path}/approval{journal.generation}"):
+        reason = "A newer event has come."
+        await journal.answer(path, {"by": "Stepline", "approved": False, "reason": reason})
+        await questions.answer(call.run, path, reason)
+
+
 async def approved_arguments(call: Call, tool: ReadyTool) -> Any:
     """The arguments that may be sent. Parks the task while a person decides.
 
@@ -91,7 +100,10 @@ async def _too_many_writers(call: Call) -> str | None:
     meters = call.run.journal.store.meters
     if not (key and limit and meters):
         return None
-    agent_id, _, task = task_ids.split(call.event.task_id)
+    event = call.event
+    agent_id = task_ids.split(event.task_id)[0]
+    # All children of one task count as that task.
+    task = event.delegation["root"] if event.delegation else event.task_id
     name = f"writers:{agent_id}:{task_ids.key_hash(key)}"
     wait_ms, _ = await meters.admit(name, task[-12:], [Window("hour", limit, _HOUR_MS, 1)])
     if not wait_ms:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepline.schemas import errors
 from stepline.schemas.support import brief
-from stepline.state.journal.entries import Absent, Doubt, Intent, Result, Unsent
+from stepline.state.journal.entries import STALE, Absent, Doubt, Intent, Result, Unsent
 from stepline.tools.calls import FALLBACK_PATH, Call, ReadyTool
 from stepline.tools.downstream import attempts
 from stepline.tools.policy import gates
@@ -41,6 +41,7 @@ class Write:
             key = self._derive_key()
             if key and not approvals.is_decided(call) and (earlier := await key.earlier_result()):
                 return earlier
+            await self._refuse_if_stale()
             call.arguments = await approvals.approved_arguments(call, self._tool)
             self._tool.check(call.arguments)
             self._business_key = self._derive_key()
@@ -63,6 +64,13 @@ class Write:
     def _refuse_if_abandoned(self) -> None:
         if self._call.run.journal.is_abandoned(self._call.path) and not self._intents.doubtful:
             raise errors.StepFailed(_GIVEN_UP, cause="abandoned")
+
+    async def _refuse_if_stale(self) -> None:
+        call = self._call
+        stops = call.agent.stops_when_stale(call.name) and call.path != FALLBACK_PATH
+        if stops and await call.relatives.has_newer_event():
+            await approvals.withdraw(call)
+            raise errors.StepFailed("A newer event has come, so nothing was sent.", cause=STALE)
 
     async def free_key(self) -> None:
         """Call once the failure is journaled. Sooner, a new owner might still be sending."""
@@ -131,7 +139,9 @@ class Write:
             if resending and not self._may_resend():
                 raise _CannotResend("the server no longer keeps its idempotency key")
             if not resending and self._call.path != FALLBACK_PATH:
-                gates.refuse_write_on_unconfirmed_data(self._call)  # It may have waited since.
+                # It may have waited since these were first checked.
+                gates.refuse_write_on_unconfirmed_data(self._call.run.journal)
+                await self._refuse_if_stale()
             self._tool.check(self._call.arguments)
             try:
                 return await self._attempt(attempt)

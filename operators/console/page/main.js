@@ -76,7 +76,7 @@ function show(parts, title) {
   document.title = `${title} · Stepline`;
   scrollTo(0, place.scroll ?? 0);
   const before = place.focus && focusable().find((element) => nameOf(element) === place.focus);
-  (before || main.querySelector("input[type=password], input[type=search]") || main).focus({ preventScroll: true });
+  (before || main.querySelector(".keys ~ .request, input[type=password]") || main.querySelector("input[type=search]") || main).focus({ preventScroll: true });
 }
 
 // A page returns its parts, and calls `live` if it is to be drawn again as things change.

@@ -99,6 +99,7 @@ function RequestCard({ item }) {
       asked.tool && labelled(changed.length && subject === "arguments" ? "Arguments before your changes" : "Exact arguments", json(asked.arguments)),
       asked.data != null && labelled("The reply in doubt", json(asked.data)),
       labelled("Event", json(asked.event)),
+      asked.joined_events.length > 0 && labelled("Later events of this task", json(asked.joined_events)),
       asked.queued_events.length > 0 && labelled("Newer events", json(asked.queued_events))),
     facts({ Key: asked.key, Asked: when(asked.asked_at), Expires: when(asked.expires_at), Group: asked.group, "Idempotency key": isDoubt && asked.idempotency_key, "Could arrive until": when(asked.settles_at) }),
     subject && h("details", { open: draft.isOpen ?? value === undefined, onToggle: ({ target }) => (draft.isOpen = target.open) },

@@ -1,10 +1,11 @@
 import { button, get, post } from "./api.js";
-import { address, badge, card, count, counted, facts, h, json, labelled, link, notice, plain, table, toneOf, when } from "./dom.js";
+import { address, badge, card, count, counted, facts, h, json, labelled, link, notice, plain, table, taskLink, toneOf, when } from "./dom.js";
 import { decided, follow, nameOf, requestCard } from "./request.js";
 import { timeline, title } from "./timeline.js";
 
 const RETRIABLE = ["failed", "cancelled", "insufficient_information"];
 const UNFINISHED = ["queued", "ready", "running", "stalled", "waiting"];
+const MOST_CHILDREN = 100;
 const HIDDEN = ["elapsed", "published", "note"];
 
 export async function task({ id, kept, live }) {
@@ -27,6 +28,8 @@ export async function task({ id, kept, live }) {
         Agent: found.agent,
         Key: found.key && link(address("/tasks", { search: found.key }), found.key),
         Task: h("code", found.task_id),
+        Parent: found.parent_task_id && taskLink(found.parent_task_id),
+        Joined: found.joined_task_id && taskLink(found.joined_task_id),
         Trace: found.trace_id && h("code", found.trace_id),
         Began: when(found.created_at),
         Owner: found.owner,
@@ -35,6 +38,7 @@ export async function task({ id, kept, live }) {
         Tokens: usage.model_calls && `${count(usage.input_tokens ?? 0)} in, ${count(usage.output_tokens ?? 0)} out`,
       })),
       outcome?.output != null && card(labelled("Output", typeof outcome.output === "string" ? h("p", outcome.output) : json(outcome.output)))),
+    found.children.length > 0 && children(found.children),
     diagnosis && records(diagnosis),
     card(h("h2", "Timeline"), steps.length ? timeline(steps, id) : h("p.soft", "It has no journal: it was skipped, or retention has deleted it.")),
   ];
@@ -62,6 +66,14 @@ function actions({ task_id: id, status, requests, cancellation }) {
     const reason = prompt(`${doubt}Cancel this task? Say why:`);
     return reason !== null && post(`/tasks/${id}/cancel`, { reason }).then(() => "A worker will cancel it.");
   }, Boolean(cancellation));
+}
+
+// Those that have not completed come first.
+function children(all) {
+  const shown = all.toSorted((one, other) => (one.status === "completed") - (other.status === "completed")).slice(0, MOST_CHILDREN);
+  const rows = shown.map((child) => [taskLink(child.task_id), child.agent, badge(child.status ?? "not started"), plain(child.why)]);
+  return card(h("h2", "Children"), table(["Task", "Agent", "Status", "Why"], rows, shown.map((child) => child.task_id)),
+    all.length > shown.length && h("p.soft", `${shown.length} of ${count(all.length)}.`));
 }
 
 function records({ lists, lost }) {

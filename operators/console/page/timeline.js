@@ -32,6 +32,9 @@ const TOLD = {
   timer: (v) => ["", `Until ${new Date(v.until).toLocaleString()}`],
   page: (v) => ["", v.ids ? `${v.ids.length} records` : jsonText(v.data)],
   fit: (v) => ["", `${v.count} of ${v.list} go as ${v.as}`],
+  joined: (v) => ["busy", v.events.length ? v.events.map((event) => event.record.value).join(" ") : "No further event came."],
+  delegated: (v) => ["busy", `Starts a child task of ${v.agent} with ${jsonText(v.data)}`],
+  returned: (v) => [toneOf(v.status), `The child is ${words(v.status)}.`],
   retry: (v) => ["busy", `Retried by ${v.by}`],
   replay: (v) => ["busy", `Replay ${v.id}`],
   outcome: (v) => [toneOf(v.status), words(v.status)],
@@ -41,8 +44,8 @@ export function timeline(entries, task) {
   const ends = new Map(entries.map(({ path, at }) => [path, Date.parse(at)]));
   const steps = entries.map((entry, number) => {
     const end = Date.parse(entry.at);
-    // An answer took as long as its question waited, and a sleep as long as its timer.
-    const waitedSince = ends.get(entry.kind === "answer" ? entry.path.replace(/\/answer$/, "") : `${entry.path}/timer`);
+    // An answer took as long as its question waited, a child since it began, and a sleep as long as its timer.
+    const waitedSince = ends.get(["answer", "returned"].includes(entry.kind) ? entry.path.replace(/\/\w+$/, "") : `${entry.path}/timer`);
     return { entry, number, end, start: Math.min(waitedSince ?? end, end - (entry.duration_ms ?? 0)) };
   });
   const began = steps[0].end;

@@ -52,6 +52,7 @@ async def test_only_listed_tools_are_exposed_and_each_is_a_write_by_default(worl
 async def check_that_a_reply_is_bounded(world, ledger, server):
     flood = {"mcp": "notes/flood", "effect": "read", "contract": {"fields": {}}}
     tools = TOOLS | {"flood": flood | {"optional": True, "timeout_seconds": 60}}
+    tools["add"] = tools["add"] | {"timeout_seconds": 60}  # Its server has to start again.
     sizes = (calls(("flood", {"mebibytes": size})) for size in (1, 40))
     world.script(*sizes, calls(("add", {"a": 1, "b": 2})), says(""))
     with pytest.MonkeyPatch.context() as patch:

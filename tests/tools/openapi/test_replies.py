@@ -79,6 +79,7 @@ def nested(depth):
             {MARK: ["a"]},
         ),
         (record(pin=TEXT | {"writeOnly": True}) | {"additionalProperties": TEXT}, {"pin": "1"}, {}),
+        (record(data={"items": ORDER}), {"items": [1]}, {MARK: ["data"]}),
         (record(a=PET), {"a": {"kind": "cow"}}, {MARK: ["a"]}),
         (ref("Pet"), {"kind": "Fish", "fins": 2, "x": 1}, {"kind": "Fish", "fins": 2}),
         (ref("Tree"), nested(30), nested(30)),
@@ -262,3 +263,19 @@ def test_a_rehearsal_passes_for_a_tool_that_withholds(world, replying, tmp_path)
     sample += "status: completed}}"
     (tmp_path / "op.yaml").write_text(f"{{tool: op, event: {{}}, samples: [{sample}]}}")
     rehearse(definition, tmp_path / "op.yaml", offline=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "ending"),
+    [
+        ("text/html", "<html>Please log in</html>", "waiting"),
+        ("text/plain", '{"error": "bad"}', "waiting"),
+        ("text/plain", "OK", "completed"),
+    ],
+)
+async def test_a_write_without_a_documented_body_can_still_fail(
+    world, tmp_path, kind, text, ending
+):
+    world.routes["items"] = web.Response(body=text.encode(), content_type=kind)
+    tool = generated(world, tmp_path, document({}, method="patch"), "write")
+    assert (await call(tool)).status == ending
