@@ -22,6 +22,8 @@ WORKLOADS = {
     "storage": (limits.storage, "marked", 0),
     "growth": (limits.growth, "steps", 0),
     "waits": (limits.waits, "steps", 0),
+    "conversations": (limits.conversations, "steps", 0),
+    "children": (limits.children, "steps", 0),
     "many-waits": (limits.many_waits, "steps", 0),
     "idle": (limits.idle, "fifty", 0),
     "hot-key": (limits.hot_key, "slow", 0),

@@ -118,6 +118,34 @@ async def waits(rig: Rig) -> Figures:
     }
 
 
+async def conversations(rig: Rig) -> Figures:
+    """What tasks that wait for their key's next event cost the others."""
+    found: Figures = {}
+    for waiting in (0, 100_000):
+        await rig.timed(waiting, {"steps": 0, "listen": WEEK})
+        measured = await comparisons.throughput(rig, 5000, 3)
+        rate = round(statistics.median(measured["rates"]))
+        found[f"{waiting}_waiting"] = {"tasks_per_second": rate, "peak_mb": measured["peak_mb"]}
+    return found
+
+
+async def children(rig: Rig) -> Figures:
+    """One parent with 250, 500 and 1,000 children of one step each."""
+    await rig.completed(200, {})
+    found, base, process = {}, peak_mb(rig.worker), psutil.Process(rig.worker.process.pid)
+    for count in (250, 500, 1000):
+        cpu, began = sum(process.cpu_times()[:2]), clock.now_ms()
+        async with rig.new_outcomes(count + 1) as outcomes:
+            await rig.publish({"steps": 0, "children": count}, new_keys(1))
+        ended = max(clock.from_text(outcome["finished_at"]) for outcome in outcomes)
+        found[str(count)] = {
+            "seconds": round((ended - began) / 1000, 1),
+            "cpu_seconds": round(sum(process.cpu_times()[:2]) - cpu, 1),
+            "mb_more": peak_mb(rig.worker) - base,
+        }
+    return found
+
+
 async def hot_key(rig: Rig) -> Figures:
     """One slow key has every second event of a backlog that is ten times the buffer."""
     others, started = 5 * BUFFER_RECORDS, clock.now_ms()

@@ -38,6 +38,10 @@ async def handle(task: Task) -> float:
         await task.step(f"step{number}", produce)
     for _ in range(task.event.get("waits", 0)):
         await task.sleep(0.05)
+    if "listen" in task.event:
+        await task.next_event(timeout=task.event["listen"])
+    if children := range(task.event.get("children", 0)):
+        await asyncio.gather(*(task.delegate("bench", {"steps": 1, "n": n}) for n in children))
     if "busy" in task.event:
         await task.step("busy", stand_still, task.event["busy"])
         await task.step("after", produce)

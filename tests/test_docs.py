@@ -3,6 +3,8 @@
 import asyncio
 import re
 import shlex
+import sys
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -192,6 +194,25 @@ def test_the_memory(yaml_of):
         yaml_of("docs/keys.md"), {"text": "Hi"}, key="T", model=ScriptedModel("Hello.")
     )
     assert result.memory == {"earlier": [{"customer": "Hi", "you": "Hello."}], "messages": 1}
+
+
+def test_the_conversation(yaml_of, monkeypatch):
+    names, messages = python_of("docs/conversations.md"), [(n, {"text": n}) for n in (0, 2, 60)]
+    assert simulate(names["app"], key="T-1", events=messages).output == [0, 2, 60]
+    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(reply=names["reply"].python))
+    model = ScriptedModel(call("wait_for_answer"), "Thanks.")
+    simulate(yaml_of("docs/conversations.md"), key="T-1", events=messages[:2], model=model)
+    assert model.seen[1] == '{"status":"ok","data":{"event":{"text":2}}}'
+
+
+def test_the_delegation_and_the_schedule(yaml_of):
+    event = {"payments": [{"amount": 5}, {"amount": 5000}]}
+    assert simulate(python_of("docs/delegation.md")["app"], event).output == [False, True]
+    model = ScriptedModel(call("ask_fraud_team", request="Theft?"), "No.", "All is well.")
+    result = simulate(yaml_of("docs/delegation.md"), {"id": 7}, model=model)
+    assert (result.children[0].output, '"ticket":{"id":7}' in model.seen[1]) == ("No.", True)
+    simulate(yaml_of("docs/schedules.md"), agent="digest", model=(model := ScriptedModel("Calm.")))
+    assert "T08:00:00+0" in model.seen[0]
 
 
 def test_every_command_and_route_is_documented():

@@ -1,5 +1,6 @@
 # A support agent in YAML alone. The model chooses the words and the amount, and nothing else:
-# the customer, the ticket and the address to mail are bound to the event.
+# the customer, the ticket and the address to mail are bound to the event. Publish each message
+# with its ticket as the key, so that a ticket's messages become one conversation.
 allowed_hosts: ["${API_HOST}", "${MAIL_HOST}"]
 screening: {mask: [email, card]}
 
@@ -9,15 +10,30 @@ agents:
     start: latest
     event_id: /message_id
     identity: {user: event.customer}
+    debounce_seconds: ${QUIET_SECONDS:-5}
+    stop_stale_writes: [mail]
     instructions: >-
       Look the customer up and search the knowledge base. Refund an order that was charged twice.
-      Note on the ticket what you did, then mail the customer once.
-    model:
+      If something is unclear, mail a question and wait for the answer. Hand a suspected theft to
+      the fraud team. Note on the ticket what you did, then mail the customer once.
+    model: &model
       name: openai:${MODEL_NAME:-default}
       api: ${MODEL_API:-chat}
       base_url: ${MODEL_URL}
       api_key: ${MODEL_KEY}
-    tools: [customer, search, refund, update_ticket, mail]
+    tools: [customer, search, refund, update_ticket, mail, wait_for_answer, ask_fraud_team]
+
+  fraud:
+    instructions: Decide whether the customer's card is being misused, and block it if so.
+    model: *model
+    tools: [block_card]
+
+  digest:
+    schedule: ${DIGEST_SCHEDULE:-0 8 * * *}
+    timezone: Europe/Oslo
+    instructions: Mail the team lead a short digest of the open tickets.
+    model: *model
+    tools: [open_tickets, mail_digest]
 
 tools:
   customer:
@@ -86,4 +102,40 @@ tools:
       require_tls: ${MAIL_TLS:-true}
     requires: [customer]
     bind: {to: results.customer.email, subject: event.subject, in_reply_to: event.message_id}
+    approval: never
+
+  wait_for_answer:
+    next_event: {timeout_seconds: 86400}
+
+  ask_fraud_team:
+    description: Have a suspected theft looked into. The result is the fraud team's verdict.
+    delegate: fraud
+    bind: {messages: "events.map(message, message.text)"}
+
+  block_card:
+    description: Block the customer's card. A person approves this.
+    effect: write
+    http: POST ${API_URL}/payments/blocks
+    auth: {bearer: "${PAYMENTS_KEY}"}
+    bind: {customer: identity.user}
+    contract:
+      fields: {id: /id}
+
+  open_tickets:
+    description: The tickets that are not solved yet.
+    effect: read
+    http: GET ${API_URL}/desk/tickets?status=open
+    auth:
+      basic: {user: support-agent, password: "${DESK_PASSWORD}"}
+    records: {items: /tickets, id: /id, total: /count}
+    contract:
+      fields: {id: /id, subject: /subject}
+
+  mail_digest:
+    description: Mail the team lead.
+    smtp:
+      url: ${MAIL_URL}
+      sender: Support <support@example.com>
+      require_tls: ${MAIL_TLS:-true}
+    bind: {to: '"lead@example.com"'}
     approval: never

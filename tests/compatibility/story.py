@@ -1,5 +1,6 @@
 """An app with a task in every state. The fixtures were made from it, so it must not change."""
 
+from tests.agents.relatives.programs import team
 from tests.support.apps import model_app, read_tool, write_tool
 from tests.support.orders import RECORDS, make_orders, paged
 from tests.support.world import calls, says
@@ -43,3 +44,8 @@ def definition(world):
     }
     kept = {"deduplicate_seconds": TEN_YEARS, "keep_journal_seconds": 0.001}
     return model_app(world, tools, event_id="/id", memory=memory, **kept)
+
+
+def conversations():
+    kept = {"deduplicate_seconds": TEN_YEARS}
+    return team(specialist=kept, debounce_seconds=TEN_YEARS / 10, debounce_max_events=2, **kept)

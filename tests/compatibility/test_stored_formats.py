@@ -16,7 +16,6 @@ import pytest
 from stepline import SteplineError
 from stepline.consumers import preflight
 from stepline.operators.trials.simulated_tasks import Checkpoint
-from stepline.producers.kafka import topics
 from stepline.producers.kafka.reader import record_of
 from stepline.schemas import publication
 from stepline.schemas.definitions.app import App
@@ -26,6 +25,7 @@ from stepline.state.store import Snapshot, StoredTask
 from stepline.testing import simulate_async
 from stepline.tools.jobs import Mailbox
 from tests.agents.handler import programs
+from tests.agents.relatives.programs import does
 from tests.compatibility import story
 from tests.support.waiting import until
 from tests.support.world import DROP, says, status
@@ -63,14 +63,12 @@ def save(path, stage, items):
     )
 
 
-@pytest.mark.parametrize("folder", sorted(HERE.glob("v[0-9]*")), ids=lambda folder: folder.name)
-@pytest.mark.parametrize("source", ["redis", "topics alone"])
-async def test_every_stored_task_opens_and_resumes(stage, world, folder, source):
-    definition = story.definition(world)
+async def take_up(stage, definition, folder, source):
+    """Put the fixtures on the servers, and start a worker on them."""
     definition["tool_execution"]["send_within_seconds"] = 2
     app = App.model_validate(stage.bound(definition))
     await stage.create_topic()
-    await topics.create_missing(stage.admin, preflight.own_topics(app, "a"), 1)
+    await preflight.prepare_topics(stage.admin, app, app.agents)
     for record in map(Record.from_json, lines(folder / "topics.jsonl", stage)):
         if kind := SCHEMAS.get(record.topic.rpartition(".")[2]):
             jsonschema.validate(
@@ -84,9 +82,17 @@ async def test_every_stored_task_opens_and_resumes(stage, world, folder, source)
         for command in lines(folder / "redis.jsonl", stage):
             await stage.redis.execute_command(*command)
     else:
-        await stage.replay(definition, "--mode", "recover", "--rebuild")
+        for name in app.agents:
+            await stage.replay(definition, "--agent", name, "--mode", "recover", "--rebuild")
     await stage.run(definition)
+    return app
 
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("v[0-9]*")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("source", ["redis", "topics alone"])
+async def test_every_stored_task_opens_and_resumes(stage, world, folder, source):
+    definition = story.definition(world)
+    app = await take_up(stage, definition, folder, source)
     for name in ("completed", "orders", "failed", "cancelled"):
         task = await stage.task(name)
         assert (
@@ -147,7 +153,42 @@ async def test_save_the_fixtures(stage, world):
     await until(lambda: world.at("running"))
     await stage.messages("dead-letters", 2)
     worker.signal(signal.SIGKILL)
+    await save_servers(stage, folder := HERE / os.environ["STEPLINE_TEST_SAVE_FORMAT"], "a")
+    await save_handlers(folder)
 
+
+@pytest.mark.skipif("STEPLINE_TEST_SAVE_FORMAT" not in os.environ, reason="only to add fixtures")
+async def test_save_the_fixtures_of_conversations(stage):
+    worker = await stage.spawn(story.conversations())
+    children = (["delegate", "b", does("c", *waits)] for waits in ([], [["signal", "go", None]]))
+    first = does("first", ["next", None], ["together", *children], ["signal", "paid", None])
+    await stage.publish(first, does("burst"), does("answer"), does("queued"), key="k")
+    task = await stage.task("first", lambda t: "'go'" in str(t["children"]))
+    await stage.outcomes(1, agent="b")
+    await stage.lag_is_zero()
+    worker.signal(signal.SIGKILL)
+    await stage.client.signal(task["task_id"], "paid", 20)
+    folder = HERE / os.environ["STEPLINE_TEST_SAVE_FORMAT"] / "conversations"
+    await save_servers(stage, folder, "a", "b")
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(HERE.glob("v*/conversations")), ids=lambda f: f.parent.name
+)
+@pytest.mark.parametrize("source", ["redis", "topics alone"])
+async def test_a_stored_conversation_goes_on_with_its_children_and_signals(stage, folder, source):
+    await take_up(stage, story.conversations(), folder, source)
+    task = await stage.task("first", lambda t: "'go'" in str(t["children"]))
+    (waiting,) = (child for child in task["children"] if child["status"] == "waiting")
+    await stage.client.signal(waiting["task_id"], "go")
+    await stage.publish(does("last"), key="k")
+    assert {name: o["output"] for name, o in (await stage.outcomes(2)).items()} == {
+        "first": [["first", "burst"], "answer", [[["c"]], [["c"], True]], 20],
+        "queued": [["queued", "last"]],
+    }
+
+
+async def save_servers(stage, folder, *agents):
     commands = []
     for key in sorted(await stage.redis.keys(f"stepline:{{{stage.namespace}*")):
         if (kind := await stage.redis.type(key)) in READS and not key.endswith(
@@ -162,12 +203,12 @@ async def test_save_the_fixtures(stage, world):
     records = [
         record_of(m).to_json()
         for kind in (*SCHEMAS, "journals", "memory")
-        for m in await stage.records(kind)
+        for agent in agents
+        for m in await stage.records(kind, agent)
     ]
-    (folder := HERE / os.environ["STEPLINE_TEST_SAVE_FORMAT"]).mkdir()
+    folder.mkdir(parents=True, exist_ok=True)
     save(folder / "redis.jsonl", stage, commands)
     save(folder / "topics.jsonl", stage, records)
-    await save_handlers(folder)
 
 
 async def save_handlers(folder):

@@ -84,7 +84,10 @@ async def test_a_newer_event_withdraws_a_request_and_a_rerun_keeps_the_grouping(
     await stage.replay(definition, "--mode", "rerun", "--from", "earliest")
     again = (await stage.messages("outcomes", 2))[1]
     assert (again["output"], again["joined_event_ids"]) == (first["output"], list("bcd"))
-    assert (shadow["replay"]["counts"], [r.json for r in world.at("reply")]) == ({"unchanged": 1}, [{"n": 2}])
+    assert (shadow["replay"]["counts"], [r.json for r in world.at("reply")]) == (
+        {"unchanged": 1},
+        [{"n": 2}],
+    )
 
 
 @pytest.mark.parametrize("loses_redis", [False, True])

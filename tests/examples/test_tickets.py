@@ -5,6 +5,7 @@ from aiohttp import web
 
 from tests.support.apps import example
 from tests.support.mail import mail_server
+from tests.support.waiting import until
 from tests.support.world import calls, says
 
 SECRETS = {
@@ -38,6 +39,12 @@ async def everything_stored(stage):
     return str(stored)
 
 
+async def start(stage, world, mailbox, **settings):
+    settings |= SECRETS | dict.fromkeys(["API_HOST", "MAIL_HOST"], "127.0.0.1")
+    urls = {"API_URL": world.url, "MODEL_URL": f"{world.url}/model", "MAIL_URL": mailbox.url}
+    return await stage.spawn(example("tickets"), **settings, **urls, MAIL_TLS="false")
+
+
 async def test_a_ticket_from_the_crm_to_the_mail_and_no_credential_leaks(stage, world):
     def echo(request):  # As a careless server might.
         return f"for {request.headers['Authorization']}"
@@ -58,16 +65,7 @@ async def test_a_ticket_from_the_crm_to_the_mail_and_no_credential_leaks(stage, 
     )
     with mail_server() as mailbox:
         await stage.publish(TICKET)
-        worker = await stage.spawn(
-            example("tickets"),
-            **SECRETS,
-            **dict.fromkeys(["API_HOST", "MAIL_HOST"], "127.0.0.1"),
-            API_URL=world.url,
-            MODEL_URL=f"{world.url}/model",
-            MAIL_URL=mailbox.url,
-            MAIL_TLS="false",
-            STEPLINE_LOG_LEVEL="debug",
-        )
+        worker = await start(stage, world, mailbox, STEPLINE_LOG_LEVEL="debug")
         (request,) = await stage.requests()
         await stage.client.approve(request["task_id"], by="lead", arguments={"amount": 30})
         assert (await stage.outcome())["status"] == "completed"
@@ -95,3 +93,68 @@ async def test_a_ticket_from_the_crm_to_the_mail_and_no_credential_leaks(stage, 
     kept = await everything_stored(stage) + worker.log.read_text() + prompts
     assert "Article 1" in kept
     assert [secret for secret in (*SECRETS.values(), CRM_TOKEN, DESK_LOGIN) if secret in kept] == []
+
+
+async def check_a_conversation(stage, world, texts):
+    """Two messages come at once, and each of the others answers a question."""
+    messages = [
+        TICKET | {"message_id": f"<m{n}@example.org>", "text": t} for n, t in enumerate(texts)
+    ]
+    world.routes |= {
+        "oauth": {"access_token": CRM_TOKEN, "expires_in": 300},
+        "crm": {"email": "c1@example.org", "last_order": {"id": "A-1", "total": 30}},
+        "payments": {"id": "block-1"},
+        "desk": {"tickets": [{"id": "T-7", "subject": "Charged twice"}], "count": 1},
+    }
+    questions = [
+        turn
+        for number in range(len(texts) - 2)
+        for turn in (
+            calls(("mail", {"text": f"Question {number}"})),
+            calls(("wait_for_answer", {})),
+        )
+    ]
+    scripts = {
+        "customer": [
+            *(calls(("customer", {})), *questions),
+            calls(("ask_fraud_team", {"request": "Is it stolen?"})),
+            lambda request: calls(("mail", {"text": request.results[-1]["data"]})),
+            says("done"),
+        ],
+        "block_card": [calls(("block_card", {})), says("The card is blocked.")],
+        "open_tickets": [
+            calls(("open_tickets", {})),
+            calls(("mail_digest", {"subject": "Digest", "text": "T-7 is open."})),
+            says("T-7"),
+        ],
+    }
+
+    def model(request):
+        turn = scripts[request.json["tools"][0]["function"]["name"]][request.round - 1]
+        return turn(request) if callable(turn) else turn
+
+    def mailed(address):
+        return [mail.get_content().strip() for mail in mailbox.messages if mail["To"] == address]
+
+    world.routes["model"] = model
+    with mail_server() as mailbox:
+        await stage.publish(*messages[:2], key="T-7")
+        await start(stage, world, mailbox, QUIET_SECONDS="1", DIGEST_SCHEDULE="*/5 * * * * *")
+        for count, message in enumerate(messages[2:], 1):
+            await until(lambda count=count: len(mailed("c1@example.org")) == count)
+            await stage.publish(message, key="T-7")
+        (request,) = await stage.requests()
+        assert (request["agent"], request["event"]["messages"]) == ("fraud", texts)
+        await stage.client.approve(request["task_id"], by="lead")
+        assert len((await stage.outcome())["joined_event_ids"]) == len(texts) - 1
+        assert (await until(lambda: mailed("lead@example.com")))[0] == "T-7 is open."
+        assert mailed("c1@example.org")[-1] == "The card is blocked."
+    assert [request.json for request in world.at("payments")] == [{"customer": "c-1"}]
+    assert [
+        m["text"] for m in next(r.event for r in world.at("model") if "scheduled_at" not in r.event)
+    ] == texts[:2]
+
+
+async def test_a_conversation_is_escalated_and_the_lead_gets_a_digest(stage, world):
+    texts = ["Hello?", "There is a payment that I did not make.", "The blue card.", "Yesterday."]
+    await check_a_conversation(stage, world, texts)

@@ -21,7 +21,12 @@ _RESULTS = {"refund": {"id": "r-0"}, "update_ticket": {}, "mail": {"message_id":
 
 def definition():
     app = example("tickets")
-    app["agents"]["a"]["model"] |= _MODEL_OVERRIDE
+    # Its tickets have one message each, so nobody would answer a question.
+    app["agents"] = {"a": (support := app["agents"]["a"])}
+    support["model"] |= _MODEL_OVERRIDE
+    for name in ("wait_for_answer", "ask_fraud_team"):
+        support["tools"].remove(name)
+        del app["tools"][name]
     # The tests' short lease could lapse while the model takes the CPU.
     del app["worker"]
     return app

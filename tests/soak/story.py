@@ -17,7 +17,7 @@ from stepline.producers.kafka.sender import Sender
 from stepline.producers.outgoing import event_record
 from stepline.producers.serving import listening
 from stepline.state.store import UNFINISHED
-from tests.soak import checker
+from tests.soak import checker, conversations
 from tests.soak.cluster import Cluster
 from tests.soak.faults import OF_SERVERS, OF_SOME_EVENTS, WEIGHTS, Faults
 from tests.soak.services import Services, is_hit
@@ -44,7 +44,7 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
         await stack.enter_async_context(listening(services.routes(), "127.0.0.1", port))
         cluster = await stack.enter_async_context(Cluster(folder, environment).running())
         async with topics.admin_client(cluster.kafka) as admin:
-            await topics.create_missing(admin, ["in"], 6)
+            await topics.create_missing(admin, ["in", "talk"], 6)
         client = Client(cluster.redis_url, kafka=cluster.kafka, namespace="")
         story = Story(cluster, services, await stack.enter_async_context(client), seed, tasks // 5)
         for job in (story.play_the_people(), story.read_outcomes()):
@@ -55,13 +55,18 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
             await story.strike(fault, -(-tasks // len(faults)))
             say(f"{number + 1} of {len(faults)}: {fault}, {len(story.ended_at)} ended")
         await story.come_to_rest()
+        delivered = await story.read_conversations()
     ledger = {" ".join(name): arrivals for name, arrivals in services.ledger.items()}
     (folder / "ledger.json").write_text(json.dumps(ledger))
     found = checker.violations(story.events, services.ledger, story.deliveries)
+    for kind, names in conversations.violations(story.messages, services.ledger, delivered).items():
+        found[kind] = found.get(kind, []) + names
+    story.done.update({topic: len(set(values)) for topic, values in delivered.items()})
     late, slowest = checker.late(story.events, story.ended_at, time.time(), story.server_faults)
     rebuilds = Counter(rebuilds=cluster.count_in_logs("rebuilt redis"))
     return {
         "tasks": len(story.events),
+        "messages": len(story.messages),
         "seconds": round(time.monotonic() - started),
         "slowest_event_seconds": round(slowest),
         "done": dict(story.done + services.struck + rebuilds),
@@ -75,7 +80,7 @@ class Story:
         self._dice = random.Random(seed)
         self._faults = Faults(cluster, services, client, self._dice)
         self.events, self.deliveries, self.ended_at = [], [], {}
-        self.server_faults = []
+        self.server_faults, self.messages = [], []
         self.done = Counter()
         self._has_read_all = asyncio.Event()
 
@@ -138,13 +143,19 @@ class Story:
             for number in range(first, first + count)
         ]
 
+        talk = (
+            [] if is_unlucky else conversations.messages(dice, len(self.messages), -(-count // 5))
+        )
+
         async def is_sent():
             with contextlib.suppress(SteplineError):
                 async with contextlib.aclosing(Sender(self._cluster.kafka)) as sender:
-                    records = (event_record("in", event, key=event["key"]) for event in events)
+                    records = [event_record("in", event, key=event["key"]) for event in events]
+                    records += [event_record("talk", own, key=own["key"]) for own in talk]
                     return await sender.send_all(records)
 
         await until(is_sent)
+        self.messages += talk
         self.events += [event | {"free_at": time.time()} for event in events]
 
     async def play_the_people(self):
@@ -155,13 +166,17 @@ class Story:
                     with contextlib.suppress(SteplineError):
                         await self._answer(request)
                         self.done[request["kind"]] += 1
+                for task in await self._client.tasks(agent="talks", status="waiting", limit=500):
+                    if "the signal" in (task["why"] or ""):
+                        await self._client.signal(task["task_id"], "go", by="soak")
+                        self.done["signals"] += 1
 
     async def _answer(self, request):
         who, task_id = {"by": "soak", "request": request["id"]}, request["task_id"]
         if request["kind"] == "approval":
             self._services.note_approval(request["event_id"])
             return await self._client.approve(task_id, **who)
-        arrivals = self._services.ledger[request["tool"], request["event_id"]]
+        arrivals = self._services.ledger[request["tool"], request["arguments"]["id"]]
         return await self._client.resolve(task_id, happened=bool(arrivals), result={"id": 0}, **who)
 
     async def read_outcomes(self):
@@ -189,10 +204,19 @@ class Story:
     async def _is_at_rest(self, reader):
         """Whether nothing is left that could still write or deliver."""
         committed = await topics.group_offsets(reader.admin, "soak")
-        ends = await reader.bounds(["in"])
+        committed |= await topics.group_offsets(reader.admin, "talks")
+        ends = await reader.bounds(["in", "talk"])
         return all(
             tp in committed and committed[tp].offset == at.stop for tp, at in ends.items()
         ) and not any([await self._client.tasks(status=status, limit=1) for status in UNFINISHED])
+
+    async def read_conversations(self):
+        delivered = {topic: [] for topic in conversations.TOPICS}
+        async with reading(self._cluster.kafka) as reader:
+            async for batch in reader.scan(await reader.bounds(delivered)):
+                for record in batch:
+                    delivered[record.topic].append(record.value)
+        return delivered
 
     async def come_to_rest(self):
         self._has_read_all.clear()

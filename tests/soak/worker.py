@@ -14,6 +14,7 @@ from stepline.tools.writes.intents import Intents
 
 # Each with what the checker must find without it.
 SAFEGUARDS = {"fencing": "two_outcomes", "intent": "doubled", "commit": "lost", "parking": "late"}
+TICK_SECONDS = 5
 
 
 async def handle(task):
@@ -28,6 +29,28 @@ async def handle(task):
     await task.call("approved" if event["asks"] else "plain", id=event["id"], seen=seen)
     await task.call("idempotent", id=event["id"], seen=seen)
     return seen
+
+
+async def converse(task):
+    """Takes messages until there is a pause, so that arrivals race with timeouts."""
+    seen = [event["id"] for event in task.events]
+    while event := await task.next_event(timeout=1.5):
+        seen.append(event["id"])
+    if task.event["signalled"]:
+        await task.wait_for_signal("go")
+    parts = [(agent, {"id": f"{task.event_id}/{agent}"}) for agent in ("helper", "talks")]
+    written = await asyncio.gather(*(task.delegate(*part) for part in parts))
+    await task.call("plain", id=task.event_id, seen=seen)
+    return {"seen": seen, "written": written}
+
+
+async def talk(task):
+    is_child = "/" in task.event["id"]
+    return await task.call("plain", id=task.event["id"]) if is_child else await converse(task)
+
+
+async def tick(task):
+    return task.event["scheduled_at"]
 
 
 def definition(url):
@@ -57,11 +80,21 @@ def definition(url):
         "handler": handle,
         "model": model,
     }
+    talker = {"handler": talk, "tools": ["plain"], "start": "earliest"}
     # It settles for longer than any freeze lasts, as the manual says to.
     execution = {"send_within_seconds": 1, "settle_seconds": 8}
     execution |= {"retry_backoff": [0.05], "max_retries": 50}
     return App(
-        agents={"soak": agent | {"tools": list(tools), "max_in_flight": 50}},
+        agents={
+            "soak": agent | {"tools": list(tools), "max_in_flight": 50},
+            "talks": talker | {"topics": ["talk"], "event_id": "/id", "debounce_seconds": 0.3},
+            "helper": talker,
+            "clock": {
+                "schedule": f"*/{TICK_SECONDS} * * * * *",
+                "missed_ticks": "all",
+                "handler": tick,
+            },
+        },
         tools=tools,
         allowed_hosts=["127.0.0.1"],
         tool_execution=execution,

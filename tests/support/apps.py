@@ -44,10 +44,10 @@ def write_tool(world, name, method="POST", **options):
 
 
 def example(name, **agent):
-    """An app of `examples/`, with its one agent named as the stage expects."""
+    """An app of `examples/`, with its first agent named as the stage expects."""
     definition = YAML(typ="safe").load(Path(__file__).parents[2] / "examples" / name / "app.yaml")
-    (own,) = definition["agents"].values()
-    changes = {"agents": {"a": own | {"start": "earliest"} | agent}}
+    (_, own), *others = definition["agents"].items()
+    changes = {"agents": {"a": own | {"start": "earliest"} | agent, **dict(others)}}
     return definition | changes | {"worker": {"session_timeout_seconds": 3}}
 
 

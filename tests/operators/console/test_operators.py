@@ -9,7 +9,8 @@ import pytest
 from playwright.async_api import expect
 
 from stepline.schemas.support import clock
-from tests.operators.console.browsing import desk, go, sees
+from tests.agents.relatives.programs import does, team
+from tests.operators.console.browsing import TOKENS, USERS, desk, go, sees
 from tests.support.waiting import until
 from tests.support.world import status
 
@@ -111,6 +112,27 @@ async def test_a_task_says_who_holds_it_and_what_is_pending(stage, world, consol
     await press(page, "Cancel task")
     await sees(page, "the-operator has asked to cancel it: Not now", "task-held")
     assert not re.search("free slot|`stepline", await page.locator("main").inner_text())
+
+
+async def test_a_task_says_what_it_waits_for_and_links_its_relatives(stage, console):
+    definition = team() | {"console": {"users": USERS}}
+    child = does("child", ["signal", "paid", None])
+    await stage.publish(does("e", ["next", None], ["delegate", "b", child]), key="k")
+    await stage.run(definition)
+    page = await console(definition, "Tasks")
+    await go(page, "e")
+    await sees(page, "waiting for the next event of its key")
+    await stage.publish(does("answer"), key="k")
+    await sees(page, "waiting for the signal 'paid'", "task-parent")
+    await page.locator("tbody a").click()
+    await sees(page, "Parent")
+    url, login = page.url.replace("#", "api"), {"Authorization": f"Bearer {TOKENS['operator']}"}
+    await stage.http.post(f"{url}/signal", json={"name": "paid", "data": 7}, headers=login)
+    await stage.outcome()
+    await page.goto(f"{page.url.rpartition('/')[0]}/{(await stage.task('answer'))['task_id']}")
+    await sees(page, "It joined the task")
+    await page.locator("dt:text-is('Joined') + dd a").click()
+    await sees(page, "The child is completed.")
 
 
 async def test_what_has_been_retried_is_no_longer_shown_as_broken(stage, world, console):
