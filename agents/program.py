@@ -111,6 +111,12 @@ class Program:
             CircuitBreaker(f"model {model.name}", policy, has_limiter=True, is_model=True),
         )
 
+    def foreign_model_breaker(self, name: str) -> CircuitBreaker:
+        if (key := f"model {name}") not in self._breakers:
+            policy = self.app.tool_execution
+            self._breakers[key] = CircuitBreaker(key, policy, has_limiter=True, is_model=True)
+        return self._breakers[key]
+
     def breaker(self, service: str | Callable[..., Any]) -> CircuitBreaker:
         """A step that names no service is taken to have one of its own: that of its code."""
         own = service.__code__ if isinstance(service, FunctionType) and not vars(service) else None

@@ -103,6 +103,8 @@ class Call:
     name: str
     arguments: Any
     idempotency_key: str
+    # Whether a person has approved these very arguments already.
+    is_approved: bool = False
 
     def variables(self, **more: Any) -> dict[str, Any]:
         """What a rule can see."""

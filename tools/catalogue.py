@@ -1,7 +1,7 @@
 """An app's tools, prepared once and shared by all of its tasks."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from stepline.schemas.definitions import App, Contract, ContractField, Tool, ToolExecution
@@ -18,6 +18,7 @@ from .downstream.breaker import CircuitBreaker
 from .downstream.credentials import Credentials
 from .downstream.quotas import Limiter
 from .downstream.transport import Transport
+from .kinds.foreign_tool import ForeignTool
 from .kinds.http_tool import HttpTool
 from .kinds.invoker import Invoker
 from .kinds.python_tool import PythonTool
@@ -41,6 +42,23 @@ class Catalogue:
         self.resources: Any = None
         self._lifespan: contextlib.AsyncExitStack | None = None
         self.tools = {name: self._prepare(name, tool) for name, tool in app.tools.items()}
+        self._foreign: dict[int, tuple[Tool, ReadyTool]] = {}
+        # A trial replaces the far ends of tools here too.
+        self.on_foreign: Callable[[dict[str, ReadyTool]], None] = lambda _: None
+
+    def foreign(self, name: str, tool: Tool) -> ReadyTool:
+        """A tool of another framework's agent, which is prepared when it is first needed."""
+        if id(tool) not in self._foreign:
+            for helper in tool.helpers:
+                if helper not in self.tools or self.tools[helper].definition.effect != "read":
+                    raise DefinitionError(
+                        f"'{name}' relies on '{helper}', no read of the app's own."
+                    )
+            timeout = self.app.tool_execution.for_tool(tool).timeout_seconds
+            ready = self._prepare(name, tool, ForeignTool(timeout))
+            self.on_foreign({name: ready})
+            self._foreign[id(tool)] = (tool, ready)
+        return self._foreign[id(tool)][1]
 
     async def start(self, agents: Iterable[str]) -> None:
         if self._lifespan is None and callable(self.app.lifespan):
@@ -66,9 +84,9 @@ class Catalogue:
             self._limiters[downstream] = Limiter(downstream, self.app.quotas)
         return self._limiters[downstream]
 
-    def _prepare(self, name: str, tool: Tool) -> ReadyTool:
+    def _prepare(self, name: str, tool: Tool, invoker: Invoker | None = None) -> ReadyTool:
         execution = self.app.tool_execution.for_tool(tool)
-        invoker, contract = self._invoker(name, tool, execution), tool.contract
+        invoker, contract = invoker or self._invoker(name, tool, execution), tool.contract
         if tool.smtp:
             contract = Contract(fields={"message_id": ContractField(path="/message_id")})
         logs_in = tool.auth if not tool.smtp else None
@@ -78,7 +96,7 @@ class Catalogue:
             is_write, strict = tool.effect == "write", tool.openapi.strict
             checks = GeneratedCheck(contract, tool.described, is_write=is_write, strict=strict)
         way = (
-            self.limiter(self.app.downstream_of(name)),
+            self.limiter(self.app.downstream_of(name, tool)),
             CircuitBreaker(f"tool {name}", execution, has_limiter=True),
         )
         return ReadyTool(tool, execution, invoker, checks, credentials, *way, DriftWatch(name))

@@ -77,11 +77,14 @@ class Gateway:
         arguments: Any,
         key: str,
         options: Json | None = None,
+        *,
+        foreign: ReadyTool | None = None,
+        is_approved: bool = False,
     ) -> entries.CallResult:
         """Raises StepFailed."""
         run, catalogue = self._run, self._catalogue
         allowed = name in self._agent.tools or path == FALLBACK_PATH
-        tool = catalogue.tools[name] if allowed else None
+        tool = foreign or (catalogue.tools[name] if allowed else None)
         execution = tool.execution if tool else catalogue.app.tool_execution
         execution = execution.model_copy(update=options) if options else execution
         call = Call(
@@ -99,6 +102,7 @@ class Gateway:
             name=name,
             arguments=arguments,
             idempotency_key=key,
+            is_approved=is_approved,
         )
         same_calls = self._note_content(call)
         intents = Intents(run.journal, path)
@@ -181,7 +185,7 @@ class Gateway:
             window = self._catalogue.app.agent_session.repeat_window_seconds
             gates.refuse_repeat(call, tool, same_calls, window)
             gates.require_prerequisites(call, tool)
-        if call.event.delegation:
+        if call.event.delegation or tool.definition.scope:
             helpers = (self._catalogue.app.tools[name] for name in tool.definition.helpers)
             gates.require_scope(call, [tool.definition, *helpers])
         call.arguments = gates.with_bound_arguments(call, tool)

@@ -68,7 +68,7 @@ def _seconds(duration: Any, what: str) -> float:
     return cast(float, seconds)
 
 
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
     return name.replace("%", "%25").replace("/", "%2F").replace("@", "%40")
 
 
@@ -83,7 +83,7 @@ class HandlerSteps:
         if self._run.is_inside_step:
             raise DefinitionError("A step cannot use the task. Move this call into the handler.")
 
-    async def _numbered(self, prefix: str) -> str:
+    async def numbered(self, prefix: str) -> str:
         self._refuse_inside_step()
         return f"{prefix}{await self._run.number(prefix, lambda number: f'{prefix}{number}')}"
 
@@ -99,7 +99,7 @@ class HandlerSteps:
                 'In a loop, add the item to it: f"fetch {item_id}".'
             )
         self._names.add(name)
-        return _escaped(name)
+        return escaped(name)
 
     async def step(
         self,
@@ -112,7 +112,7 @@ class HandlerSteps:
     ) -> Any:
         """With `to_json`, the name is a function's, and may be used again."""
         if to_json:
-            path = await self._numbered(f"{_escaped(name)}()@")
+            path = await self.numbered(f"{escaped(name)}()@")
         else:
             path = self._path_of_step(name, function)
         run, program, shadow = self._run, self.context.program, self.context.shadow
@@ -145,7 +145,7 @@ class HandlerSteps:
         result = await run.operate(path, partial(run.step, path, StepResult, record))
         return exact_json.copy(result.value)
 
-    async def call(self, options: Options, tool: str, arguments: Json) -> Any:
+    async def call(self, options: Options, tool: str, arguments: Json, **how: Any) -> Any:
         self._refuse_inside_step()
         if options.service:
             raise DefinitionError("Only a step names its service. Give the tool a `downstream`.")
@@ -169,7 +169,7 @@ class HandlerSteps:
         async def work() -> CallResult:
             before = built_arguments.set(built)
             try:
-                return await gateway.call(path, round, tool, given, key, options.execution)
+                return await gateway.call(path, round, tool, given, key, options.execution, **how)
             finally:
                 built_arguments.reset(before)
 
@@ -181,7 +181,7 @@ class HandlerSteps:
             raise DefinitionError(f"task.ask needs a model. Give the agent '{name}' one.")
         sources, data = attachments.as_sources(given), exact_json.round_trip(data)[1]
         asked = [prompt, data, sources] if sources else [prompt] if data is None else [prompt, data]
-        root = await self._numbered(f"ask@{exact_json.digest(*asked)[:12]}.")
+        root = await self.numbered(f"ask@{exact_json.digest(*asked)[:12]}.")
         shape = None if schema is None else Shape(schema)
         work = partial(self._converse, root, next(self._rounds), prompt, data, shape, sources)
         return await self._run.operate(root, work, is_root=True)
@@ -220,7 +220,7 @@ class HandlerSteps:
             raise DefinitionError(f"task.remember needs a memory. Give '{name}' `memory: {{}}`.")
         with contextlib.suppress(JsonError):  # The step says why it cannot be stored.
             fields = exact_json.round_trip(fields)[1]
-        path = await self._numbered("remember@")
+        path = await self.numbered("remember@")
 
         return await self._run.operate(path, partial(memory.remember, path, fields))
 
@@ -228,7 +228,7 @@ class HandlerSteps:
         seconds = _seconds(duration, "task.sleep")
         run, waiting = self._run, self._run.waiting
         is_main = asyncio.current_task() is run.activity.main
-        path = await self._numbered("sleep@" if is_main else f"sleep@{seconds:g}s.")
+        path = await self.numbered("sleep@" if is_main else f"sleep@{seconds:g}s.")
 
         async def record() -> Entry:
             if not self.context.shadow:
@@ -242,7 +242,7 @@ class HandlerSteps:
     async def next_event(self, timeout: float | timedelta | None) -> Event | None:
         seconds = None if timeout is None else _seconds(timeout, "A timeout")
         run, arrivals = self._run, self.context.arrivals
-        path = await self._numbered("next_event@")
+        path = await self.numbered("next_event@")
 
         async def record() -> Entry:
             try:
@@ -261,7 +261,7 @@ class HandlerSteps:
             raise DefinitionError(signals.BAD_NAME)
         seconds = None if timeout is None else _seconds(timeout, "A timeout")
         run, shadow = self._run, self.context.shadow
-        path = await self._numbered(f"{signals.PATH}{name}.")
+        path = await self.numbered(f"{signals.PATH}{name}.")
 
         async def record() -> Entry:
             if not shadow:
@@ -282,7 +282,7 @@ class HandlerSteps:
         content = exact_json.digest("/delegate", agent, data)
 
         def path_of(number: int) -> str:
-            return f"delegate@{_escaped(agent)}.{self.context.gateway.key_of(content, number)[:12]}"
+            return f"delegate@{escaped(agent)}.{self.context.gateway.key_of(content, number)[:12]}"
 
         path = path_of(await run.number(content, path_of))
 

@@ -179,3 +179,7 @@ class Task(Steps, Generic[EventType, Resources]):
         Raises StepFailed if the child does not complete.
         """
         return await self._steps.delegate(agent, data)
+
+
+def steps_of(task: Task[Any, Any]) -> HandlerSteps:
+    return task._steps

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from stepline.schemas.definitions import App
+from stepline.schemas.definitions import App, foreign
 from stepline.schemas.wire import Event
 from stepline.state.journal import Journal, entries
 
@@ -94,7 +94,8 @@ class Metrics:
     def _observe_step(self, agent: str, entry: entries.Entry) -> None:
         kind, name = "step", ""
         if isinstance(entry, entries.AboutCall):
-            kind, name = "tool", entry.tool if entry.tool in self._app.tools else ""
+            is_known = entry.tool in self._app.tools or entry.tool in foreign.DECLARED
+            kind, name = "tool", entry.tool if is_known else ""
         elif isinstance(entry, entries.AboutModel):
             kind, name = "model", entry.model
             if entry.usage and "model_calls" in entry.usage:

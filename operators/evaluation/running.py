@@ -19,7 +19,7 @@ from stepline.operators.trials.simulation import (
     is_in_outage,
     with_memory,
 )
-from stepline.schemas.definitions import App
+from stepline.schemas.definitions import App, foreign
 from stepline.schemas.errors import BadEvent, ExpressionError, StepFailed, SteplineError
 from stepline.schemas.support import exact_json, expressions
 from stepline.state.journal.entries import AboutModel, CallFailure, Entry, Result, StepResult
@@ -96,7 +96,7 @@ class Evaluation:
 
     def check(self, case: Case) -> None:
         name = agent_name(self._app, self._agent or case.agent)
-        known = self._app.tools_used_by(name)
+        known = [*self._app.tools_used_by(name), *foreign.DECLARED]
         generated = [f"{source[:56]}_details" for source in (*known, "event")]
         for tool in sorted(
             {*case.tools, *_TOOL_IN_RULE.findall(str(case.expect))} - {*known, *generated}
@@ -130,7 +130,7 @@ class Evaluation:
         for name, tool in tools.items():
             if tool.definition.next_event and name not in case.tools:
                 continue
-            tool.invoker = self._described[name].invoker
+            tool.invoker = self._described.get(name, tool).invoker
             stand_ins.replace(tool, lambda _name=name, /, **_: case.tools.get(_name))
             tool.definition = tool.definition.model_copy(update={"job": None})
 

@@ -148,6 +148,7 @@ class Simulation:
             if self.describe_first:
                 await catalogue.start([name])
             self.replace_tools(catalogue.tools)
+            catalogue.on_foreign = self.replace_tools
             self._programs.clear()
             yield catalogue, await self._program(catalogue, name)
 
@@ -260,8 +261,11 @@ class Simulation:
         for listed in (self._results[own.id].requests for own in (task, self._tasks.first)):
             if all((task.id, question.id) != (known["task_id"], known["id"]) for known in listed):
                 listed.append(request)
-        has_proposal = not stops and (question.kind == "approval" or question.data is not None)
-        if not has_proposal or (verdict := self.approve(request)) is None:
+        needs_no_data = question.data is not None or question.answer_schema == {}
+        has_proposal = question.kind == "approval" or (
+            question.kind == "confirmation" and needs_no_data
+        )
+        if stops or not has_proposal or (verdict := self.approve(request)) is None:
             return False
         decision = exact_json.dumps({"approved": verdict, "by": "simulation"})
         await task.signal(task.id, question.id, decision)

@@ -129,7 +129,8 @@ class Agent(parts.Definition):
     def _has_something_to_run(self) -> Self:
         if self.handler is None and not (self.model and self.instructions):
             raise ValueError("an agent needs 'instructions' and 'model', or a 'handler'")
-        if self.handler and not inspect.iscoroutinefunction(self.handler):
+        forms = (self.handler, type(self.handler).__call__)
+        if self.handler and not any(map(inspect.iscoroutinefunction, forms)):
             raise ValueError("the handler must be declared as `async def name(task)`")
         wanted, stated = self.event_type, self.event_schema
         is_model = isinstance(wanted, type) and not is_typeddict(wanted)
@@ -185,7 +186,7 @@ class Agent(parts.Definition):
     def event_type(self) -> Any:
         """`Ticket`, for a handler that takes a `Task[Ticket]`."""
         try:
-            hints = hints_of(self.handler) if self.handler else {}
+            hints = hints_of(self.handler) if inspect.iscoroutinefunction(self.handler) else {}
         except NameError:  # Its types are imported only for type checkers.
             return None
         tasks = (

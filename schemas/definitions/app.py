@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from stepline.schemas.settings import KafkaNames, namespace
 from stepline.schemas.support import exact_json, hosts, secrets
 
+from . import foreign
 from .access import Screening
 from .agent import Agent
 from .console import Console
@@ -193,7 +194,8 @@ class App(Definition):
                 )
             stops = agent.stop_stale_writes
             for stopped in stops if isinstance(stops, list) else ():
-                if stopped not in tools or tools[stopped].effect != "write":
+                tool = tools.get(stopped) or foreign.DECLARED.get(stopped)
+                if tool is None or tool.effect != "write":
                     raise ValueError(f"stop_stale_writes names '{stopped}', no write of '{name}'")
         return self
 
@@ -245,7 +247,11 @@ class App(Definition):
     def _quotas_apply(self) -> Self:
         models = {m.downstream_name for agent in self.agents.values() for m in agent.models}
         known = models | set(map(self.downstream_of, self.tools))
+        known |= {tool.downstream or name for name, tool in foreign.DECLARED.items()}
         for quota in self.quotas:
+            # Another framework's model is known only once it is called.
+            if ":" in quota.downstream and foreign.IS_IN_USE:
+                continue
             if quota.downstream not in known:
                 choices = ", ".join(sorted(known))
                 raise ValueError(f"a quota names '{quota.downstream}'; downstreams are: {choices}")
@@ -262,9 +268,9 @@ class App(Definition):
         own = self._callable_by(self.agents[name])
         return [*own, *(helper for tool in own for helper in self.tools[tool].helpers)]
 
-    def downstream_of(self, name: str) -> str:
+    def downstream_of(self, name: str, tool: Tool | None = None) -> str:
         """The service whose quotas and Retry-After a tool shares."""
-        tool = self.tools[name]
+        tool = tool or self.tools[name]
         own = hosts.host_and_port(tool.url) if tool.url else tool.mcp.server if tool.mcp else name
         return tool.downstream or own
 

@@ -13,6 +13,7 @@ from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
 from stepline.operators.trials import rehearsal, stand_ins
 from stepline.operators.trials.simulated_tasks import Checkpoint
 from stepline.operators.trials.simulation import Result, Simulation, identity_headers, with_memory
+from stepline.schemas.definitions import foreign
 from stepline.schemas.definitions.app import App
 from stepline.schemas.definitions.loading import load_app
 from stepline.schemas.errors import StepFailed, SteplineError
@@ -102,11 +103,13 @@ async def simulate_async(
 
     def replace_tools(real: dict[str, ReadyTool]) -> None:
         for name, fake in (tools or {}).items():
-            if name not in real:
-                raise SteplineError(f"The app has no tool '{name}'. It has: {', '.join(real)}.")
-            stand_ins.replace(real[name], fake, failed_assertions.append)
+            if name in real:
+                stand_ins.replace(real[name], fake, failed_assertions.append)
 
     loaded = app if isinstance(app, App) else load_app(app)
+    known = [*loaded.tools, *foreign.DECLARED]
+    for name in (name for name in tools or () if name not in known):
+        raise SteplineError(f"The app has no tool '{name}'. It has: {', '.join(known)}.")
     if resources is not None:
         loaded = loaded.model_copy(update={"lifespan": lambda: contextlib.nullcontext(resources)})
     if journal is not None and (event is not None or not isinstance(journal, Checkpoint)):

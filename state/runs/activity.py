@@ -25,6 +25,8 @@ class Activity:
         self.main: AsyncTask | None = None
         self.branches = Branches(journal.claim.task_id)
         self.handing_over = self.closed = False
+        # Set by code whose idle connections have tasks of their own, which no step waits for.
+        self.has_idle_helpers = False
         self.fault: Exception | None = None
         # Set once the task has shown that it does not bring its worker down.
         self.is_harmless = asyncio.Event()

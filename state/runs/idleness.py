@@ -76,7 +76,9 @@ class Idleness:
     def _before_parking(self) -> float:
         if any(self._seconds_to(timeout) < _SOON_SECONDS for timeout in self.timeouts.pending):
             return _SOON_SECONDS
-        return self._patience(_BEFORE_PARKING.get(self._activity.branches.awaits, 0))
+        seconds = _BEFORE_PARKING.get(self._activity.branches.awaits, 0)
+        is_impatient = self._activity.has_idle_helpers
+        return self._patience(min(seconds, _SOON_SECONDS) if is_impatient else seconds)
 
     def _unblock_replay(self) -> float | None:
         """The code has not asked for what is next in the journal. Returns how long to wait."""

@@ -9,7 +9,7 @@ import click
 from pydantic import BaseModel
 
 import stepline
-from stepline import providers, testing
+from stepline import integrations, providers, testing
 from stepline.operators.cli import stepline as command
 from stepline.operators.console.api import OPERATIONS
 from stepline.schemas.definitions.app import App
@@ -26,7 +26,7 @@ def parameters(function):
 
 
 def python_names():
-    for module in (stepline, providers, testing):
+    for module in (stepline, providers, testing, integrations):
         for name in module.__all__:
             value, path = getattr(module, name), f"python {module.__name__}.{name}"
             if not inspect.isclass(value):

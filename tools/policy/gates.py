@@ -38,10 +38,10 @@ def refuse_write_on_unconfirmed_data(journal: Journal) -> None:
 
 
 def require_scope(call: Call, tools: list[Tool]) -> None:
-    """A child has only the scopes that its parent has too. Other tasks were checked at load."""
+    """For what no check at load can see: a child's narrower scope, or a framework's tool."""
     needed = {scope for tool in tools for scope in tool.scope}
     for scope in sorted(needed - set(call.event.identity.scope)):
-        reason = f"{call.name} needs the scope '{scope}', which the delegating agent lacks."
+        reason = f"{call.name} needs the scope '{scope}', which this task lacks."
         raise StepFailed(reason, cause="out_of_scope")
 
 

@@ -81,7 +81,7 @@ async def _ask(call: Call, tool: ReadyTool, path: str, reason: str) -> None:
 
 
 def _outside_the_rule(call: Call, approval: Approval | None) -> str | None:
-    if approval is None:
+    if approval is None or call.is_approved:
         return None
     if approval.unless is None:
         return "Every call of this tool needs approval."

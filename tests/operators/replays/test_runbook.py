@@ -11,7 +11,11 @@ from tests.support.waiting import until
 from tests.support.world import calls, says, status
 
 RECIPES = dict(
-    re.findall(r"## ([^\n]*)\n[^#]*?```sh\n(.*?)```", (ROOT / "docs/runbook.md").read_text(), re.S)
+    re.findall(
+        r"## ([^\n]*)\n(?:(?!\n## ).)*?```sh\n(.*?)```",
+        (ROOT / "docs/runbook.md").read_text(),
+        re.S,
+    )
 )
 
 

@@ -1,1 +1,0 @@
-"""What runs for one task: the model loop or a handler function."""

@@ -1,0 +1,1 @@
+"""What the integrations with other agent frameworks share. `stepline.integrations` offers it."""

@@ -1,0 +1,281 @@
+"""One run of another framework's agent in a task: its turns, its calls and its questions."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+from stepline.agents.handler.steps import HandlerSteps, Options, escaped
+from stepline.agents.program import offer_of
+from stepline.agents.prompting import documents
+from stepline.agents.prompting.attachments import Shown
+from stepline.schemas import errors
+from stepline.schemas.definitions import Tool
+from stepline.schemas.definitions.signatures import CallContext
+from stepline.schemas.definitions.tool import Approval
+from stepline.schemas.support import brief, exact_json, secrets
+from stepline.state.journal.entries import STALE, Asked, Entry, Joined, Json, ModelTurn, StepResult
+from stepline.tools import questions
+from stepline.tools.kinds import foreign_tool
+
+from . import turns
+
+_current: ContextVar["Session | None"] = ContextVar("session", default=None)
+_scope = ContextVar("scope", default="")
+
+
+class OwnTool(NamedTuple):
+    """One of the app's own tools, as a model is offered it."""
+
+    name: str
+    description: str
+    parameters: Json
+
+
+class ToolDeclined(errors.Declined):
+    """Raise this in a call that had no effect. `Session.call` raises it again, also on a resume."""
+
+    def __init__(self, name: str, data: Json | None = None) -> None:
+        super().__init__(name, data or {}, 400)
+
+
+class CallFailed(errors.StepFailed):
+    """A call was refused, rejected or has failed. `text` is what the model should be told."""
+
+    text = ""
+
+
+def current() -> "Session | None":
+    """The session that the calling code runs in, if any."""
+    return _current.get()
+
+
+def call_context() -> CallContext:
+    """Within a framework's tool: its call's idempotency key, user and credential."""
+    if (context := foreign_tool.context.get()) is None:
+        raise errors.DefinitionError("call_context() works only in a tool that Stepline calls.")
+    return context
+
+
+class Session:
+    def __init__(
+        self,
+        steps: HandlerSteps,
+        root: str,
+        tools: Mapping[str, Tool],
+        subagents: Collection[str],
+        own_tools: Iterable[str],
+    ) -> None:
+        self._steps, self._context, self._run = steps, steps.context, steps.context.run
+        self._root, self._tools = root, tools
+        catalogue = self._context.program.catalogue
+        self._offers = {name: offer_of(name, catalogue.tools[name]) for name in own_tools}
+        self._approved = Counter[str]()
+        #: The tools that only run another agent. Call them outside `call`, in `within`.
+        self.subagents = subagents
+        #: What must end the task, whatever the framework makes of the exception.
+        self.fault: errors.StepFailed | None = None
+        #: For an integration's own use.
+        self.notes: dict[Any, Any] = {}
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        self._run.activity.has_idle_helpers = True
+        before = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(before)
+
+    @property
+    def own_tools(self) -> list[OwnTool]:
+        offers = (offered.offer for offered in self._offers.values())
+        return [OwnTool(offer.name, offer.description, offer.parameters) for offer in offers]
+
+    @property
+    def is_inside_step(self) -> bool:
+        """Whether the caller is within a turn, a step or a call, and so can take no step."""
+        return self._run.is_inside_step
+
+    @property
+    def scope(self) -> str:
+        """Stands for all the places that the caller is `within`."""
+        return _scope.get()
+
+    @contextlib.contextmanager
+    def within(self, *place: Any) -> Iterator[None]:
+        """Keeps apart the turns of parts that run side by side. `place` must be repeatable."""
+        before = _scope.set(exact_json.digest(_scope.get(), *place)[:6] + ".")
+        try:
+            yield
+        finally:
+            _scope.reset(before)
+
+    def refuse(self, reason: str, cause: str = "not_supported") -> NoReturn:
+        self.fault = self.fault or errors.StepFailed(reason, cause=cause)
+        raise self.fault
+
+    def require_listed(self, names: Iterable[str]) -> None:
+        if reason := why_unlisted(names, {*self._tools, *self._offers, *self.subagents}):
+            self.refuse(reason, "unlisted_tool")
+
+    def require_read(self, name: str, why: str) -> None:
+        """For a tool that cannot pass the gateway."""
+        self.require_listed([name])
+        if self.is_write(name):
+            self.refuse(f"The write '{name}' cannot pass Stepline's gateway: {why}.")
+
+    def is_write(self, name: str) -> bool:
+        return name not in self.subagents and self._definition(name).effect == "write"
+
+    def _definition(self, name: str) -> Tool:
+        return self._tools.get(name) or self._context.program.app.tools[name]
+
+    async def _path(self, name: str) -> str:
+        if self.fault:
+            raise self.fault
+        return await self._steps.numbered(f"{self._root}{_scope.get()}{escaped(name)}.")
+
+    async def turn(self, model: str, request: turns.Work) -> Any:
+        """Ask a model until its reply, which must be JSON data, is journaled. Raises StepFailed."""
+        breaker = self._context.program.foreign_model_breaker(model)
+        return await self._step("turn", partial(turns.record, breaker=breaker, work=request))
+
+    async def step(self, name: str, work: turns.Work) -> Any:
+        """As `turn`, for any other work, which may or may not call models."""
+        breaker = self._context.program.breaker(f"step {name}")
+        return await self._step(name, partial(turns.record, breaker=breaker, work=work))
+
+    async def _step(self, name: str, record: Callable[..., Awaitable[Entry]]) -> Any:
+        run, path = self._run, await self._path(name)
+        kind: Any = ModelTurn if isinstance(run.journal.get(path), ModelTurn) else StepResult
+        step = partial(run.step, path, kind, partial(record, self._context, path))
+        entry: Any = await run.operate(path, step)
+        return exact_json.copy(entry.native if isinstance(entry, ModelTurn) else entry.value)
+
+    async def sleep(self, seconds: float) -> None:
+        await self._steps.sleep(seconds)
+
+    async def call(
+        self,
+        name: str,
+        arguments: Json,
+        perform: foreign_tool.Perform | None = None,
+        schema: Json | None = None,
+    ) -> Any:
+        """Call a tool through the gateway. Raises ToolDeclined or CallFailed.
+
+        `perform` runs the framework's tool on the final arguments, and returns JSON data. It is
+        not needed for one of `own_tools`.
+        """
+        self.require_listed([name])
+        if self.fault:
+            raise self.fault
+        try:
+            if name in self._offers:
+                given = self._offers[name].own_arguments(arguments)
+                data = await self._steps.call(Options(), name, given)
+            else:
+                data = await self._call_foreign(name, arguments, perform, schema)
+        except errors.StepFailed as error:
+            if isinstance(error, errors.BusinessError) and name not in self._offers:
+                raise ToolDeclined(error.name, error.data) from None
+            raise await self._for_the_model(name, error) from None
+        return self._context.screen.apply(data)[0]
+
+    async def _call_foreign(self, name: str, arguments: Json, perform: Any, schema: Any) -> Any:
+        tool = self._tools[name]
+        ready = self._context.program.catalogue.foreign(name, tool)
+        ready.invoker.parameters = schema or {"additionalProperties": True}
+        content = exact_json.digest(name, arguments)
+        is_approved = self._approved[content] > 0
+        self._approved[content] -= is_approved
+        how = {"foreign": ready, "is_approved": is_approved and not tool.bind}
+        before = foreign_tool.perform.set(perform)
+        try:
+            return await self._steps.call(Options(), name, ready.without_bound(arguments), **how)
+        finally:
+            foreign_tool.perform.reset(before)
+
+    async def _for_the_model(self, name: str, error: errors.StepFailed) -> CallFailed:
+        context, failed = self._context, CallFailed(str(error), cause=error.cause, step=error.step)
+        document = documents.of_error(context.screen, error, self._definition(name))
+        if error.cause == STALE:
+            path = f"{error.step}.newer"
+
+            async def take() -> list[Any]:
+                await self._run.step(path, Joined, partial(context.arrivals.newer_events, path))
+                return [event.data for event in await context.arrivals.take_in(path)]
+
+            newer = Shown(await self._run.operate(path, take, is_root=True))
+            document = documents.of_newer_events(context.screen, document, newer)
+        failed.text = documents.render(document)
+        return failed
+
+    async def approve(self, name: str, arguments: Json, schema: Json | None = None) -> Json:
+        """Ask a person, as the framework wants. Returns the arguments, or raises CallFailed.
+
+        A call with those arguments then needs no second approval.
+        """
+        self.require_listed([name])
+        terms = (name not in self.subagents and self._definition(name).approval) or Approval()
+        question = Asked(kind="approval", reason="The agent's own code asks for approval.")
+        question.tool, question.arguments = name, secrets.scrub(arguments)
+        question.answer_schema, question.group = (
+            schema or {"additionalProperties": True},
+            terms.group,
+        )
+        decision = await self._decision(f"approval of {name}", question, terms)
+        if decision and decision["approved"]:
+            final: Json = decision.get("arguments") or arguments
+            self._approved[exact_json.digest(name, final)] += 1
+            return final
+        why = (
+            f"A person rejected the call: {decision.get('reason') or 'no reason was given'}"
+            if decision
+            else "Nobody approved the call in time."
+        )
+        failed = CallFailed(why, cause="rejected" if decision else "expired")
+        failed.text = why
+        raise failed
+
+    async def ask(self, question: Any) -> Any:
+        """Put anything else to a person. Returns their data, True for a bare yes, or False."""
+        shown = secrets.scrub(exact_json.plain(question))
+        reason = brief(shown) if isinstance(shown, str) else "The agent asks a question."
+        asked = Asked(kind="confirmation", reason=reason, answer_schema={})
+        asked.tool, asked.arguments = "question", shown
+        decision = await self._decision("question", asked, Approval())
+        if not (decision and decision["approved"]):
+            return False
+        return True if decision.get("data") in (None, {}) else decision["data"]
+
+    async def _decision(self, name: str, question: Asked, terms: Approval) -> Json | None:
+        run, journal = self._run, self._run.journal
+
+        async def record(_: object, path: str) -> Entry:
+            for earlier in reversed(journal.before_replay):
+                if earlier.path == path and isinstance(earlier, StepResult):
+                    return await run.record(StepResult(path=path, value=earlier.value))
+            if self._context.shadow:
+                return await run.record(StepResult(path=path, value={"approved": True}))
+            question.path = f"{path}/request{journal.generation}"
+            await questions.ask(run, question, journal.now_ms() + int(terms.expires_seconds * 1000))
+            why = "the agent asks a person; see `stepline approvals list`"
+            _, decision = await questions.answer(run, question.path, why)
+            return await run.record(StepResult(path=path, value=decision and dict(decision)))
+
+        with self.within(question.arguments if question.kind == "approval" else None):
+            decision: Json | None = await self._step(name, record)
+        return decision
+
+
+def why_unlisted(names: Iterable[str], listed: Collection[str]) -> str | None:
+    if not (unlisted := [f"'{name}'" for name in names if name not in listed]):
+        return None
+    return (
+        f"The agent has the tool {', '.join(unlisted)}, whose effect Stepline does not know. "
+        "List it in `reads` or in `writes`."
+    )
