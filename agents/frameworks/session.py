@@ -72,7 +72,7 @@ class Session:
         self._root, self._tools = root, tools
         catalogue = self._context.program.catalogue
         self._offers = {name: offer_of(name, catalogue.tools[name]) for name in own_tools}
-        self._approved = Counter[str]()
+        self._approved, self._calls = Counter[str](), 0
         #: The tools that only run another agent. Call them outside `call`, in `within`.
         self.subagents = subagents
         #: What must end the task, whatever the framework makes of the exception.
@@ -171,6 +171,12 @@ class Session:
         not needed for one of `own_tools`.
         """
         self.require_listed([name])
+        self._calls += 1
+        most = self._context.agent.max_tool_calls
+        if most is not None and self._calls > most * self._run.journal.tries:
+            self.refuse(
+                f"The model asked for more than max_tool_calls ({most}).", "too_many_tool_calls"
+            )
         if self.fault:
             raise self.fault
         try:

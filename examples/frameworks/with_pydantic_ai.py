@@ -25,7 +25,7 @@ def refund(order: str, amount: float) -> str:
     return "refunded"
 
 
-desk = pydantic_ai.Agent(f"openai-chat:{MODEL}", instructions=INSTRUCTIONS, tools=[order, refund])
+desk = pydantic_ai.Agent(f"openai:{MODEL}", instructions=INSTRUCTIONS, tools=[order, refund])
 
 support = durable(desk, reads=["order"], writes={"refund": {"business_key": "arguments.order"}})
 app = App(agents={"support": Agent(topics=["tickets"], start="latest", handler=support)})

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,8 +137,8 @@ def fickle(*rounds):
             reply = calls(*turn, call_id=None)
             message = reply["choices"][0]["message"]
             message["content"] = f"Thought {number}."
-            for position, call in enumerate(message["tool_calls"]):
-                call |= {"id": f"call_{number}_{position}", "type": "function"}
+            for call in message["tool_calls"]:
+                call |= {"id": f"call_{uuid.uuid4().hex}", "type": "function"}
         reply["choices"][0]["index"], reply["choices"][0]["message"]["role"] = 0, "assistant"
         about = {"id": f"r{number}", "object": "chat.completion", "created": 1, "model": "gpt-4o"}
         usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}

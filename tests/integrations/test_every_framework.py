@@ -98,6 +98,11 @@ async def test_an_outage_parks_the_task_and_is_never_told_to_the_model(shop, fra
     assert "error" not in str(told(shop))
 
 
+async def test_the_agents_limit_on_calls_holds(shop, framework):
+    result = await simulate_async(app_of(handler(framework), max_tool_calls=2), {})
+    assert (result.cause, shop.at("refund")) == ("too_many_tool_calls", [])
+
+
 async def test_a_tool_in_neither_list_is_refused_at_load(shop, framework):
     with pytest.raises(DefinitionError, match="'refund', whose effect"):
         handler(framework, writes={})

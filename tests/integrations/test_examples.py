@@ -1,4 +1,5 @@
 import runpy
+import sys
 
 import pytest
 
@@ -36,7 +37,7 @@ def responses_api(chat):
             "content": [text],
         }
         about = {
-            "id": "r",
+            "id": f"r{len(done)}",
             "object": "response",
             "created_at": 1,
             "model": "gpt-4o",
@@ -54,7 +55,7 @@ def desk(shop, monkeypatch):
     agents.set_tracing_disabled(True)
     pay = ("refund", {"order": "A-1", "amount": 30})
     shop.routes["model"] = responses_api(fickle([("order", {"id": "A-1"})], [pay], "Refunded."))
-    return lambda name: runpy.run_path(ROOT / f"examples/frameworks/with_{name}.py")
+    return lambda name: runpy.run_path(f"{ROOT}/examples/frameworks/with_{name}.py")
 
 
 @pytest.mark.parametrize("name", ["pydantic_ai", "openai_agents", "langgraph"])
@@ -66,6 +67,7 @@ async def test_an_example(desk, capsys, name):
 @pytest.mark.parametrize(("page", "number"), [("README.md", 1), ("docs/frameworks.md", 0)])
 async def test_the_manuals_example(desk, monkeypatch, page, number):
     monkeypatch.syspath_prepend(ROOT / "examples/frameworks")
+    sys.modules.pop("with_pydantic_ai", None)  # Its client has another test's URL.
     result = await simulate_async(python_of(page, number)["app"], {}, approve=True)
     assert result.output == "Refunded."
     assert len([line for line in blocks("README.md", "python")[1].splitlines() if line]) <= 6

@@ -28,7 +28,7 @@ async def test_hand_offs_and_agents_as_tools_pass_the_gateway(shop, way):
     shop.routes["model"] = fickle([call], "Paid.")
     definition = app_of(durable(Shop(tools=[]).openai_agents(**keys), **LISTED))
     result = await simulate_async(definition, {}, approve=True, crash_after=range(99))
-    assert (result.output, len(result.requests)) == ("Paid.", 1)
+    assert (result.output, len(result.requests)) == ("Paid.", 1), result.reason
     assert (len(shop.at("inner")), len(shop.at("refund"))) == (2, 1)
 
 

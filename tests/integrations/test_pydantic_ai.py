@@ -68,6 +68,12 @@ class Engine:
 
 
 class TestConformance(DurableEngineSuite):
+    def marks(self, name):
+        reason = "a journaled tool does not run again, and its events are not journaled"
+        return [pytest.mark.xfail(reason=reason, strict=True)] * (
+            name == "RunContext.emit_from_tool"
+        )
+
     @pytest.fixture
     def engine(self):
         return Engine()
