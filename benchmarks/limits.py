@@ -254,7 +254,8 @@ async def inbox(rig: Rig) -> Figures:
         slowest = await _slowest_ms(http, [*paths, "agents", "tasks?status=waiting"])
         (request,) = (await http.get(paths[-1])).json()["requests"]
         async with rig.new_outcomes(1) as outcomes:
-            decision = await http.post(f"tasks/{request['task_id']}/approve", json={})
+            path = f"tasks/{request['task_id']}/approve"
+            decision = (await http.post(path, json={"request": request["id"]})).raise_for_status()
     return {
         "open": first.json()["total"],
         "first_answer_ms": round(first.elapsed.total_seconds() * 1000),
