@@ -45,6 +45,10 @@ async def send(servers: Servers, task_id: str, name: str, data: Any, by: str) ->
     payload = exact_json.dumps(request)
     if (stored := await servers.store.read(task_ids.check(task_id), last_entry=0)) is None:
         raise await _too_late(servers, task_id)
+    if stored.snapshot.status == "skipped" and (
+        taker := (await reports.details(servers, task_id))["joined_task_id"]
+    ):
+        return await send(servers, taker, name, data, by)
     if sum(own.startswith(signals.SENT) for own in stored.signals) >= _MOST_SIGNALS:
         raise SteplineError(f"The task has had {_MOST_SIGNALS} signals, and takes no more.")
     names = (signals.stored_name(name, stored.snapshot.generation, n) for n in itertools.count(1))

@@ -13,8 +13,8 @@ from stepline.schemas.errors import DefinitionError, JsonError, StepFailed
 from stepline.schemas.support import describe, exact_json
 from stepline.state.journal.entries import Entry, Note
 from stepline.state.runs import Wait
+from stepline.tools.kinds import causes
 
-from . import faults
 from .session import Session, why_unlisted
 
 Result = TypeVar("Result")
@@ -53,7 +53,7 @@ class Durable(Generic[Result]):
         """Check an agent at load. Returns the names of its tools, as far as they are known."""
         raise NotImplementedError
 
-    async def start(self, session: Session, prompt: Any, deps: Any, **options: Any) -> Result:
+    async def start(self, session: Session, prompt: Any, deps: Any, /, **options: Any) -> Result:
         """Run the agent, with its turns and calls going through the session."""
         raise NotImplementedError
 
@@ -80,7 +80,7 @@ class Durable(Generic[Result]):
                 given = _event_as_prompt(context) if prompt is None else prompt
                 result = await self.start(session, given, deps, **options)
         except Exception as error:
-            if session.fault is None and faults.is_unreachable(error):
+            if session.fault is None and causes.is_unreachable(error):
                 await _wait_for_its_server(context, error)
             raise session.fault or error from error.__cause__
         if session.fault:

@@ -1,41 +1,21 @@
 """Reads the exceptions of providers' own libraries, however a framework has wrapped them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from stepline.agents.models import provider_errors
 from stepline.schemas import errors
 from stepline.schemas.support import log, stack
 from stepline.schemas.support.secrets import describe_in_code
+from stepline.tools.kinds import causes
 
 _OURS = (errors.Unavailable, errors.StepFailed, errors.OwnershipLost)
 # By name, since each library has classes of its own.
-_NOT_REACHED = ("ConnectionRefusedError", "ConnectError", "ConnectTimeout", "gaierror")
 _NO_REPLY = ("TimeoutError", "ConnectionError", "TransportError", "APIConnectionError")
-_MOST_CAUSES = 20
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    pending = [error]
-    for _ in range(_MOST_CAUSES):
-        if not pending:
-            return
-        yield (found := pending.pop(0))
-        pending += found.exceptions if isinstance(found, BaseExceptionGroup) else ()
-        pending += filter(None, [found.__cause__])
-
-
-def _any_is(error: BaseException, names: tuple[str, ...]) -> bool:
-    return any(kind.__name__ in names for e in _causes(error) for kind in type(e).__mro__)
-
-
-def is_unreachable(error: Exception) -> bool:
-    return _any_is(error, _NOT_REACHED)
 
 
 def of_request(error: Exception) -> Exception:
     """What the circuit breaker is to make of it."""
-    for cause in _causes(error):
+    for cause in causes.of(error):
         if isinstance(cause, _OURS):
             return cause
         response: Any = getattr(cause, "response", None)
@@ -49,9 +29,9 @@ def of_request(error: Exception) -> Exception:
                 stated if isinstance(stated, dict) else {"message": str(stated or "")},
                 {name.lower(): text for name, text in headers.items()},
             )
-    if is_unreachable(error):
+    if causes.is_unreachable(error):
         return errors.Unavailable(describe_in_code(error))
-    if _any_is(error, _NO_REPLY):
+    if causes.any_is(error, _NO_REPLY):
         return errors.NoReply(describe_in_code(error))
     log.warning("exception", stack=stack(error))
     return errors.Uncertain(describe_in_code(error), own=True)

@@ -23,6 +23,7 @@ from stepline.tools.kinds import foreign_tool
 from . import turns
 
 _current: ContextVar["Session | None"] = ContextVar("session", default=None)
+_refused: ContextVar[list[errors.StepFailed] | None] = ContextVar("refused", default=None)
 _scope = ContextVar("scope", default="")
 
 
@@ -88,6 +89,7 @@ class Session:
             yield
         finally:
             _current.reset(before)
+            self._context.arrivals.has_unread = False
 
     @property
     def own_tools(self) -> list[OwnTool]:
@@ -115,6 +117,8 @@ class Session:
 
     def refuse(self, reason: str, cause: str = "not_supported") -> NoReturn:
         self.fault = self.fault or errors.StepFailed(reason, cause=cause)
+        if (refusals := _refused.get()) is not None:
+            refusals.append(self.fault)
         raise self.fault
 
     def require_listed(self, names: Iterable[str]) -> None:
@@ -141,18 +145,46 @@ class Session:
     async def turn(self, model: str, request: turns.Work) -> Any:
         """Ask a model until its reply, which must be JSON data, is journaled. Raises StepFailed."""
         breaker = self._context.program.foreign_model_breaker(model)
-        return await self._step("turn", partial(turns.record, breaker=breaker, work=request))
+        return await self._step(
+            "turn", partial(turns.record, breaker=breaker, work=self._strict(request))
+        )
 
     async def step(self, name: str, work: turns.Work) -> Any:
         """As `turn`, for any other work, which may or may not call models."""
         breaker = self._context.program.breaker(f"step {name}")
-        return await self._step(name, partial(turns.record, breaker=breaker, work=work))
+        return await self._step(
+            name, partial(turns.record, breaker=breaker, work=self._strict(work))
+        )
+
+    def _strict(self, work: Callable[[Any], Awaitable[Any]]) -> Callable[[Any], Awaitable[Any]]:
+        """A refusal within the work is journaled as its failure, even if the work swallows it."""
+
+        async def strictly(given: Any) -> Any:
+            before = _refused.set(refusals := list[errors.StepFailed]())
+            try:
+                return await work(given)
+            finally:
+                _refused.reset(before)
+                if refusals:
+                    raise refusals[0]
+
+        return strictly
+
+    def _note_failure(self, error: errors.StepFailed) -> None:
+        if error.cause in foreign_tool.REFUSALS:
+            self.fault = self.fault or error
 
     async def _step(self, name: str, record: Callable[..., Awaitable[Entry]]) -> Any:
         run, path = self._run, await self._path(name)
         kind: Any = ModelTurn if isinstance(run.journal.get(path), ModelTurn) else StepResult
         step = partial(run.step, path, kind, partial(record, self._context, path))
-        entry: Any = await run.operate(path, step)
+        try:
+            entry: Any = await run.operate(path, step)
+        except errors.StepFailed as error:
+            self._note_failure(error)
+            raise
+        if isinstance(entry, ModelTurn):
+            self._context.arrivals.has_unread = False
         return exact_json.copy(entry.native if isinstance(entry, ModelTurn) else entry.value)
 
     async def sleep(self, seconds: float) -> None:
@@ -186,6 +218,7 @@ class Session:
             else:
                 data = await self._call_foreign(name, arguments, perform, schema)
         except errors.StepFailed as error:
+            self._note_failure(error)
             if isinstance(error, errors.BusinessError) and name not in self._offers:
                 raise ToolDeclined(error.name, error.data) from None
             raise await self._for_the_model(name, error) from None
@@ -195,11 +228,12 @@ class Session:
         tool = self._tools[name]
         ready = self._context.program.catalogue.foreign(name, tool)
         ready.invoker.parameters = schema or {"additionalProperties": True}
+        arguments = _with_numbers(arguments, schema)
         content = exact_json.digest(name, arguments)
         is_approved = self._approved[content] > 0
         self._approved[content] -= is_approved
         how = {"foreign": ready, "is_approved": is_approved and not tool.bind}
-        before = foreign_tool.perform.set(perform)
+        before = foreign_tool.perform.set(self._strict(perform))
         try:
             return await self._steps.call(Options(), name, ready.without_bound(arguments), **how)
         finally:
@@ -209,7 +243,7 @@ class Session:
         context, failed = self._context, CallFailed(str(error), cause=error.cause, step=error.step)
         document = documents.of_error(context.screen, error, self._definition(name))
         if error.cause == STALE:
-            path = f"{error.step}.newer"
+            path, context.arrivals.has_unread = f"{error.step}.newer", True
 
             async def take() -> list[Any]:
                 await self._run.step(path, Joined, partial(context.arrivals.newer_events, path))
@@ -236,7 +270,7 @@ class Session:
         decision = await self._decision(f"approval of {name}", question, terms)
         if decision and decision["approved"]:
             final: Json = decision.get("arguments") or arguments
-            self._approved[exact_json.digest(name, final)] += 1
+            self._approved[exact_json.digest(name, _with_numbers(final, schema))] += 1
             return final
         why = (
             f"A person rejected the call: {decision.get('reason') or 'no reason was given'}"
@@ -273,9 +307,23 @@ class Session:
             _, decision = await questions.answer(run, question.path, why)
             return await run.record(StepResult(path=path, value=decision and dict(decision)))
 
-        with self.within(question.arguments if question.kind == "approval" else None):
+        with self.within(question.arguments):
             decision: Json | None = await self._step(name, record)
         return decision
+
+
+def _with_numbers(arguments: Json, schema: Json | None) -> Json:
+    """Frameworks read "07" as 7, so a business key must too."""
+    described, typed = (schema or {}).get("properties", {}), dict(arguments)
+    for name, value in arguments.items():
+        own = described.get(name)
+        kind = own.get("type") if isinstance(own, dict) else None
+        if isinstance(value, str) and kind in ("integer", "number"):
+            with contextlib.suppress(ValueError):
+                typed[name] = (
+                    int(value) if value.strip("+- ").isdigit() else exact_json.loads(value)
+                )
+    return typed
 
 
 def why_unlisted(names: Iterable[str], listed: Collection[str]) -> str | None:
@@ -283,5 +331,5 @@ def why_unlisted(names: Iterable[str], listed: Collection[str]) -> str | None:
         return None
     return (
         f"The agent has the tool {', '.join(unlisted)}, whose effect Stepline does not know. "
-        "List it in `reads` or in `writes`."
+        "List its name in `reads` or in `writes`."
     )

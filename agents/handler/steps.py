@@ -254,7 +254,13 @@ class HandlerSteps:
             await run.step(path, Joined, record)
             return await arrivals.take_in(path)
 
-        return next(iter(await run.operate(path, work, is_root=True)), None)
+        try:
+            events = await run.operate(path, work, is_root=True)
+        except asyncio.CancelledError:
+            if not run.activity.closed:
+                await arrivals.give_back(path)
+            raise
+        return next(iter(events), None)
 
     async def wait_for_signal(self, name: str, timeout: float | timedelta | None) -> Any:
         if not (isinstance(name, str) and signals.NAME.fullmatch(name)):
@@ -271,7 +277,12 @@ class HandlerSteps:
                 entry.value = shadow.step(path)
             return await run.record(entry)
 
-        signal = (await run.operate(path, partial(run.step, path, StepResult, record))).value
+        try:
+            signal = (await run.operate(path, partial(run.step, path, StepResult, record))).value
+        except asyncio.CancelledError:
+            if not run.activity.closed:
+                await self.context.signals.give_back(path)
+            raise
         return exact_json.copy(signal["data"]) if signal else None
 
     async def delegate(self, agent: str, data: Any) -> Any:

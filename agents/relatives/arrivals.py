@@ -7,6 +7,7 @@ holds.
 
 import asyncio
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +20,7 @@ from stepline.schemas.wire import Event
 from stepline.schemas.wire.messages import Position, Skip
 from stepline.schemas.wire.records import bytes_to_json
 from stepline.state.journal import Journal, codec
-from stepline.state.journal.entries import STALE, Entry, Failure, Joined, Json, Timer
+from stepline.state.journal.entries import STALE, Abandoned, Entry, Failure, Joined, Json, Timer
 from stepline.state.runs import Run, Wait
 
 from .peers import Peers
@@ -40,6 +41,8 @@ class Arrivals:
     def __post_init__(self) -> None:
         self._journal = self._run.journal
         self._taking = asyncio.Lock()
+        # Whether newer events have been taken in, and the model has had no turn since.
+        self.has_unread = False
 
     async def gather_burst(self) -> None:
         for number in itertools.count(1):
@@ -87,7 +90,18 @@ class Arrivals:
             return await self._repeat(path, self._next_of_first_time())
         return await self._take(path, self._agent.debounce_max_events, _AT_ONCE, "")
 
+    async def give_back(self, path: str) -> None:
+        """The event of a cancelled wait is still in the key's queue, and keeps its place there."""
+        entry = self._journal.find(path, Joined)
+        is_unsettled = any(taken is entry for taken, _ in _since_last_wait(self._journal))
+        if entry and (is_unsettled or entry.is_repeat) and not self._journal.is_abandoned(path):
+            task_ids = [later["task_id"] for later in entry.events]
+            self._event.joined = [e for e in self._event.joined if e.task_id not in task_ids]
+            await self._run.abandon(path, self._taking)
+
     async def has_newer(self) -> bool:
+        if self.has_unread:
+            return True
         if self._journal.is_rerun:
             return bool((recorded := self._next_of_first_time()) and recorded.stopped_a_write)
         async with self._taking:
@@ -98,7 +112,8 @@ class Arrivals:
     async def take_in(self, path: str) -> list[Event]:
         """Call on every run, after the step at `path`. Rules and the memory then see its events."""
         entry, terms = self._journal.find(path, Joined), self._agent.memory
-        events = list(map(stored_tasks.joined_event, entry.events)) if entry else []
+        is_kept = not self._journal.is_abandoned(path)
+        events = list(map(stored_tasks.joined_event, entry.events)) if entry and is_kept else []
         self._event.joined += events
         if events and self._memory and terms and terms.each_event:
             await self._memory.count_in(f"{path}/memory", events)
@@ -151,13 +166,13 @@ class Arrivals:
         return any(isinstance(entry, Failure) and entry.cause == STALE for entry in recent)
 
     def _first_time(self) -> list[Joined]:
-        return [e for e in self._journal.before_replay if isinstance(e, Joined) and not e.is_repeat]
+        return [entry for entry in kept(self._journal.before_replay) if not entry.is_repeat]
 
     def _next_of_first_time(self) -> Joined | None:
         """By their order, since a model may take other turns than it did."""
         then, now = (
             [entry for entry in entries if not entry.path.startswith(BURST)]
-            for entries in (self._first_time(), self._journal.all(Joined))
+            for entries in (self._first_time(), kept(self._journal))
         )
         return then[len(now)] if len(now) < len(then) else None
 
@@ -166,9 +181,16 @@ class Arrivals:
         return await self._run.record(Joined(path=path, events=events, is_repeat=True))
 
 
+def kept(entries: Iterable[Entry]) -> list[Joined]:
+    """Those that took events, less those that gave them back."""
+    listed = list(entries)
+    given_back = {entry.parent for entry in listed if isinstance(entry, Abandoned)}
+    return [e for e in listed if isinstance(e, Joined) and e.path not in given_back]
+
+
 def _since_last_wait(journal: Journal) -> list[tuple[Joined, Json]]:
     entries = journal.since_published(len(journal.history)) if journal.has_relatives else []
-    taken = (entry for entry in entries if isinstance(entry, Joined) and not entry.is_repeat)
+    taken = (entry for entry in kept(entries) if not entry.is_repeat)
     return [(entry, later) for entry in taken for later in entry.events]
 
 
@@ -195,4 +217,4 @@ def unsettled(journal: Journal, agent: str) -> list[tuple[Event, Skip]]:
 
 
 def ids_in(journal: Journal) -> list[str]:
-    return [later["id"] for entry in journal.all(Joined) for later in entry.events]
+    return [later["id"] for entry in kept(journal) for later in entry.events]

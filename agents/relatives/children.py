@@ -73,7 +73,9 @@ class Children:
             return outcome["output"]
         cause = FAILED if outcome["cause"] in _NOT_PASSED_ON else outcome["cause"]
         doubt = " One of its writes may have happened." * bool(outcome["unknown_writes"])
-        reason = f"The child task of '{agent}' is {outcome['status']}: {outcome['reason']}{doubt}"
+        reason = (
+            f"The child task of '{agent}' ended as {outcome['status']}: {outcome['reason']}{doubt}"
+        )
         raise StepFailed(reason, cause=cause)
 
     async def _wait_a_moment(self, reason: str) -> Any:

@@ -1,6 +1,7 @@
 """Named messages to one task. Those of one name are taken in the order in which they came."""
 
 import asyncio
+import itertools
 import re
 
 from stepline.schemas.support import clock, exact_json
@@ -41,11 +42,21 @@ class Signals:
                 return await run.record(StepResult(path=path, value=None if is_late else signal))
         await run.waiting.park(Wait(f"waiting for the signal '{name}'", until))
 
+    async def give_back(self, path: str) -> None:
+        """The signal of a cancelled wait is left for the next one."""
+        journal = self._run.journal
+        entry = journal.find(path, StepResult)
+        if entry and entry.value and not journal.is_abandoned(path):
+            await self._run.abandon(path, self._taking)
+
     async def _next(self, name: str, *, look_again: bool) -> Json | None:
         journal = self._run.journal
         steps = (e for e in journal.this_generation if isinstance(e, StepResult) and e.value)
-        taken = (e.value for e in steps if e.path.startswith(PATH))
-        number = 1 + max((value["number"] for value in taken if value["name"] == name), default=0)
+        own = (
+            e.value for e in steps if e.path.startswith(PATH) and not journal.is_abandoned(e.path)
+        )
+        taken = {value["number"] for value in own if value["name"] == name}
+        number = next(n for n in itertools.count(1) if n not in taken)
         wanted, sent = stored_name(name, journal.generation, number), journal.signals
         # One that came since the task was claimed would otherwise only wake it when it parks.
         if wanted not in sent and look_again:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import ValidationError, model_validator
 
 from stepline.agents import stored_tasks
+from stepline.agents.relatives import arrivals
 from stepline.producers.files.formats import read_events
 from stepline.schemas.definitions import parts
 from stepline.schemas.errors import SteplineError
@@ -18,7 +19,6 @@ from stepline.state.journal.entries import (
     CallFailure,
     CallResult,
     Ended,
-    Joined,
     Remembered,
     Replayed,
     StepResult,
@@ -111,8 +111,7 @@ def of_task(agent: str, event: Event, journal: Journal) -> dict[str, Any]:
         "agent": agent,
         "events": [
             [(later["at"] - journal.history[0].at) / 1000, stored_tasks.joined_event(later).data]
-            for entry in entries
-            if isinstance(entry, Joined)
+            for entry in arrivals.kept(entries)
             for later in entry.events
         ],
         "key": event.record.key_text,

@@ -4,6 +4,7 @@ Resuming is running again: a step that is in the journal returns its stored resu
 """
 
 import asyncio
+import contextlib
 import contextvars
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, cast
@@ -165,17 +166,22 @@ class Run:
             task.add_done_callback(discard_result)
             is_news = self._replay.is_over and not (journal.get(path) or journal.is_abandoned(path))
             if is_news and not activity.closed:
-                watched = watcher.get()
-                watcher.set(False)
-                activity.busy += 1
-                try:
-                    await journal.append(Abandoned(path=f"{path}/abandoned"))
-                except OwnershipLost as fault:
-                    activity.note_fault(fault)
-                finally:
-                    activity.end_work()
-                    watcher.set(watched)
+                await self.abandon(path)
             raise
+
+    async def abandon(self, path: str, lock: asyncio.Lock | None = None) -> None:
+        """Journal that the code has cancelled a step. The run does not end meanwhile."""
+        watched = watcher.get()
+        watcher.set(False)
+        self.activity.busy += 1
+        try:
+            async with lock or contextlib.nullcontext():
+                await self.journal.append(Abandoned(path=f"{path}/abandoned"))
+        except OwnershipLost as fault:
+            self.activity.note_fault(fault)
+        finally:
+            self.activity.end_work()
+            watcher.set(watched)
 
     async def record(self, entry: E, memory: MemoryWrite | None = None) -> E:
         await self.journal.append(entry, memory=memory)

@@ -1,15 +1,28 @@
 """One suite for all integrations."""
 
+import asyncio
 import signal
+import socket
+import urllib.request
 
 import pytest
 
-from stepline import DefinitionError, Task, tool
+from stepline import DefinitionError, SteplineError, Task, tool
 from stepline.operators.trials import stand_ins
 from stepline.operators.trials.simulation import Simulation
-from stepline.testing import FakeTool, simulate_async
+from stepline.testing import FakeTool, ScriptedModel, simulate_async
 from tests.integrations.conftest import LOOK, PAY, told
-from tests.integrations.shops import FRAMEWORKS, Shop, Verdict, app_of, durable_of, fickle, handler
+from tests.integrations.shops import (
+    FRAMEWORKS,
+    Shop,
+    Verdict,
+    app_of,
+    durable_of,
+    fickle,
+    handler,
+    order,
+    refund,
+)
 from tests.support.apps import app
 from tests.support.waiting import until
 from tests.support.world import DROP, in_turn, status
@@ -238,3 +251,55 @@ async def test_the_agent_still_runs_as_it_did_outside_a_task(shop, framework):
     else:
         await (agent.run("Hi") if framework == "pydantic_ai" else agent.ainvoke({"messages": "Hi"}))
     assert told(shop) == ["fine"]
+
+
+async def test_a_write_is_not_sent_once_the_handler_has_given_the_agent_up(shop, framework):
+    shop.routes["model"], inner = fickle([PAY], "Done."), handler(framework, writes=ASKS)
+
+    async def handle(task):
+        running = asyncio.ensure_future(inner.run(task))
+        await task.wait_for_signal("stop")
+        running.cancel()
+        await task.sleep(60)
+
+    first = await simulate_async(app_of(handle), {}, stop_at_wait=True)
+    how = {"journal": first.journal, "signals": [(0, "stop")], "approve": True}
+    result = await simulate_async(app_of(handle), **how)
+    assert (len(first.requests), result.status, shop.at("refund")) == (1, "completed", [])
+
+
+async def test_a_number_is_one_business_key_however_the_model_writes_it(shop, framework):
+    paid = []
+
+    async def refund(order: int) -> bool:
+        """Refund."""
+        return bool(paid.append(order))
+
+    shop.routes["model"] = fickle(*([("refund", {"order": n})] for n in (7, "07", 7.0)), "Done.")
+    writes = {"refund": {"approval": "never", "business_key": "arguments.order"}}
+    await simulate_async(app_of(handler(framework, Shop(tools=[order, refund]), writes=writes)), {})
+    assert paid == [7]
+
+
+async def test_nobody_is_asked_to_approve_a_call_without_its_arguments(shop, framework):
+    shop.routes["model"] = fickle([("refund", {"x": 1})], "Done.")
+    result = await simulate_async(app_of(handler(framework, writes=ASKS)), {})
+    assert (result.status, result.requests) == ("completed", [])
+
+
+async def test_an_outage_is_seen_through_a_librarys_own_exception(shop, framework):
+    async def order(id: str) -> bytes:
+        """Look."""
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
+
+    shop.routes["model"] = fickle([LOOK], "Done.")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        result = await simulate_async(app_of(handler(framework, Shop(tools=[order, refund]))), {})
+    assert (result.status, len(shop.at("model"))) == ("waiting", 1)
+
+
+async def test_a_scripted_model_is_not_ignored_in_silence(shop, framework):
+    with pytest.raises(SteplineError, match="asks its own model"):
+        await simulate_async(app_of(handler(framework)), {}, model=ScriptedModel("Hi."))

@@ -1,3 +1,4 @@
+import contextlib
 import operator
 import random
 from typing import Annotated, TypedDict
@@ -5,6 +6,7 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import InjectedToolCallId, tool
+from langchain_core.tools import tool as as_tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 
@@ -87,3 +89,23 @@ async def test_a_node_that_calls_a_write_itself_is_refused(shop):
         True,
         [],
     )
+
+
+@pytest.mark.parametrize("crash_after", [(), range(99)])
+async def test_a_plain_function_is_refused_too_and_a_crash_does_not_undo_that(crash_after):
+    paid = []
+
+    @as_tool
+    def refund(order: str) -> bool:
+        """Refund."""
+        return bool(paid.append(order))
+
+    def pay(state):
+        with contextlib.suppress(Exception):
+            refund.invoke({"order": "A"})
+        return {"messages": [("ai", "Paid.")]}
+
+    graph = StateGraph(MessagesState).add_node("pay", pay).add_edge(START, "pay").compile()
+    definition = app_of(durable(graph, writes=["refund"]))
+    result = await simulate_async(definition, {}, crash_after=crash_after)
+    assert (result.cause, paid) == ("not_supported", [])

@@ -164,3 +164,18 @@ async def test_an_mcp_server_that_is_down_is_an_outage(shop):
         "waiting",
         True,
     )
+
+
+@pytest.mark.parametrize("crash_after", [(), range(99)])
+async def test_no_write_of_a_stale_turn_is_sent(shop, crash_after):
+    shop.routes["model"] = fickle([PAY, ("refund", {"order": "B", "amount": 5})], [PAY], "Done.")
+    inner = handler("pydantic_ai")
+
+    async def handle(task):
+        await task.sleep(10)
+        with Agent.parallel_tool_call_execution_mode("sequential"):
+            return await inner(task)
+
+    how = {"key": "k", "events": [(1, {"text": "Only A."})], "crash_after": crash_after}
+    await simulate_async(app_of(handle, stop_stale_writes=True), {}, **how)
+    assert [request.json["order"] for request in shop.at("refund")] == ["A"]

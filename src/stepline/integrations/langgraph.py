@@ -18,7 +18,7 @@ from stepline.schemas.support import exact_json, extras, secrets
 
 extras.require("langgraph", "langgraph", "stepline.integrations.langgraph")
 
-from langchain_core.callbacks import AsyncCallbackHandler
+from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler
 from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import merge_configs
@@ -75,11 +75,18 @@ class _LangGraph(Durable[State]):
             raise DefinitionError("durable() takes a compiled graph. Call compile() first.")
         return []
 
-    async def start(self, session: Session, prompt: Any, deps: Any, **options: Any) -> State:
+    async def start(self, session: Session, prompt: Any, deps: Any, /, **options: Any) -> State:
+        try:
+            return await self._run(session, prompt, deps, options)
+        finally:
+            for call in session.notes.values():  # Calls outlive their nodes, but not the graph.
+                call.cancel()
+
+    async def _run(self, session: Session, prompt: Any, deps: Any, options: State) -> State:
         graph = self._graph(session).copy({"checkpointer": InMemorySaver()})
         own: RunnableConfig = {
             "configurable": {"thread_id": "task"},
-            "callbacks": [_Watcher(session)],
+            "callbacks": [_Watcher(session), _ToolGuard(session)],
         }
         config = merge_configs(own, options.pop("config", None))
         given = (
@@ -219,7 +226,7 @@ def _with_ids(update: Any) -> Any:
 
 
 class _Watcher(AsyncCallbackHandler):
-    """Meters the models that nodes call, and stops what would pass the gateway by."""
+    """Meters the models that nodes call."""
 
     raise_error = True
 
@@ -256,7 +263,16 @@ class _Watcher(AsyncCallbackHandler):
                 cache_write_tokens=details.get("cache_creation"),
             )
 
-    async def on_tool_start(self, serialized: Any, input_str: str, **_: Any) -> None:
+
+class _ToolGuard(BaseCallbackHandler):
+    """Stops what would pass the gateway by. A plain `def` ignores an async handler's error."""
+
+    raise_error = run_inline = True
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def on_tool_start(self, serialized: Any, input_str: str, **_: Any) -> None:
         if (name := serialized["name"]) != _passing.get():
             self._session.require_read(
                 name, "no ToolNode calls it, or its graph is not in `subagents`"

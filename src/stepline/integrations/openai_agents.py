@@ -60,6 +60,8 @@ def durable(agent: Agent[Any], **options: Unpack[DurableOptions]) -> Durable[Run
 
 class _OpenAIAgents(Durable[RunResult]):
     def prepare(self, agent: Any) -> Iterable[str]:
+        if not isinstance(agent, Agent):
+            raise DefinitionError("This durable() takes an Agent of the OpenAI Agents SDK.")
         team = [agent]
         for member in team:
             team += (
@@ -71,7 +73,7 @@ class _OpenAIAgents(Durable[RunResult]):
                 if not _runs_an_agent(tool):
                     yield tool.name
 
-    async def start(self, session: Session, prompt: Any, deps: Any, **options: Any) -> RunResult:
+    async def start(self, session: Session, prompt: Any, deps: Any, /, **options: Any) -> RunResult:
         own = list(map(_as_tool, session.own_tools))
         agent = self.agent.clone(tools=[*self.agent.tools, *own]) if own else self.agent
         return await Runner.run(agent, prompt, context=deps, **options)

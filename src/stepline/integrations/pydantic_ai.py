@@ -27,7 +27,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 
-from stepline import Refused, StepFailed
+from stepline import DefinitionError, Refused, StepFailed
 
 from . import (
     CallFailed,
@@ -63,13 +63,15 @@ def durable(
 
 class _PydanticAI(Durable[AgentRunResult[Any]]):
     def prepare(self, agent: Any) -> Iterable[str]:
+        if not hasattr(agent, "toolsets"):
+            raise DefinitionError("This durable() takes an Agent of Pydantic AI.")
         # A wrapper may rename or hide its tools, so those are checked in each run.
         return [
             name for own in agent.toolsets if isinstance(own, FunctionToolset) for name in own.tools
         ]
 
     async def start(
-        self, session: Session, prompt: Any, deps: Any, **options: Any
+        self, session: Session, prompt: Any, deps: Any, /, **options: Any
     ) -> AgentRunResult[Any]:
         own = FunctionToolset(list(map(_as_tool, session.own_tools)), id="stepline")
         options["toolsets"] = [*options.get("toolsets", ()), *[own] * bool(own.tools)]
