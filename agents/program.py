@@ -17,6 +17,7 @@ from stepline.state.runs import Run
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.downstream.breaker import CircuitBreaker
+from stepline.tools.formats.decoding import DecodingIntake
 from stepline.tools.gateway import Gateway
 from stepline.tools.recording import Recording
 
@@ -53,10 +54,16 @@ class Program:
         self.agent = agent = app.agents[name]
         self.id = app.agent_id(name)
         self.version = app.agent_version(name)
-        self.intake = Intake(self.id, agent)
+        self.intake = DecodingIntake(self.id, agent)
         # Also of the agents that its tasks have delegated to.
-        self.intakes = {name: self.intake}
+        self.intakes: dict[str, Intake] = {name: self.intake}
         self.output_shape = Shape(agent.output_schema) if agent.output_schema else None
+        self.output_tool: tuple[str, ReadyTool] | None = None
+        if to := agent.publish:
+            label = f"publish:{to.topic}"
+            self.output_tool = (label, catalogue.output_tool(label, to))
+            if to.codec and not (agent.handler or self.output_shape):
+                self.output_shape = Shape(to.codec.json_schema)
         self.verdict_shape = Shape(agent.verdict_schema) if agent.verdict_schema else None
         self.max_tool_calls = (
             app.agent_session.max_tool_calls

@@ -22,7 +22,7 @@ from stepline.schemas.wire.records import bytes_to_json
 from stepline.state.journal import entries
 from stepline.state.runs import Wait
 from stepline.state.store import CANCEL
-from stepline.tools.calls import FALLBACK_PATH, task_variables
+from stepline.tools.calls import FALLBACK_PATH, PUBLISH_PATH, task_variables
 from stepline.tools.kinds.functions import on_exception
 from stepline.tools.policy.gates import first_unconfirmed
 from stepline.tools.writes.intents import unknown_writes
@@ -106,12 +106,33 @@ class Runner:
             await self._end_if_unconfirmed(context)
             raise
         await self._end_if_unconfirmed(context)
+        await self._publish(context, output)
         memory, terms = context.memory, context.agent.memory
         if memory and terms and terms.after_task and not self._event.delegation:
             events = self._event.all_data
             changes = memory.evaluate(terms.after_task, memory.data, output=output, events=events)
             await memory.remember("/remembered", changes)
         return output
+
+    async def _publish(self, context: Context, output: Any) -> None:
+        if not (context.agent.publish and self._program.output_tool):
+            return
+        gateway, when = context.gateway, context.agent.publish.when
+        name, tool = self._program.output_tool
+        arguments = {"output": output}
+        if not self._journal.has_begun(PUBLISH_PATH):
+            variables = task_variables(self._run, self._event, gateway.results) | arguments
+            try:
+                if when and not expressions.holds(when, variables):
+                    return
+                tool.invoker.check(arguments)
+            except ExpressionError as error:
+                raise StepFailed(f"publish.when failed: {error}.", cause="invalid_output") from None
+            except ShapeError as error:
+                reason = f"The output breaks the schema of its topic: {error}"
+                raise StepFailed(reason, cause="invalid_output") from None
+        key = gateway.identify(PUBLISH_PATH, arguments)
+        await gateway.call(PUBLISH_PATH, 0, name, arguments, key, foreign=tool)
 
     async def _end_if_unconfirmed(self, context: Context) -> None:
         failure = first_unconfirmed(self._journal)

@@ -23,6 +23,7 @@ WORKLOADS = {
     "growth": (limits.growth, "steps", 0),
     "waits": (limits.waits, "steps", 0),
     "conversations": (limits.conversations, "steps", 0),
+    "avro": (limits.avro, "steps", 0),
     "children": (limits.children, "steps", 0),
     "many-waits": (limits.many_waits, "steps", 0),
     "idle": (limits.idle, "fifty", 0),

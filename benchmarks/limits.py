@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import signal
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import httpx
 import orjson
@@ -18,8 +21,13 @@ from benchmarks.services import SLOW_SECONDS
 from benchmarks.workload import LEDGER, PAYLOAD, STEPS
 from stepline.consumers.group.assignment import BUFFER_RECORDS
 from stepline.operators.local.processes import free_ports
+from stepline.operators.local.registry import local_registry
+from stepline.schemas.formats import from_file
 from stepline.schemas.support import clock
+from stepline.tools.formats.encoding import Encoder
+from stepline.tools.formats.registry import VARIABLE
 
+_PRICE = Path(__file__).parents[1] / "examples/market_watch/price.avsc"
 WEEK = 7 * 86_400
 
 
@@ -127,6 +135,23 @@ async def conversations(rig: Rig) -> Figures:
         rate = round(statistics.median(measured["rates"]))
         found[f"{waiting}_waiting"] = {"tasks_per_second": rate, "peak_mb": measured["peak_mb"]}
     return found
+
+
+async def avro(rig: Rig) -> Figures:
+    """`steps` on one event as JSON and as Avro from a registry, in turns on one worker."""
+    event, rates = {"date": "2020-04-20", "price": -36.98, "symbol": "WTI"}, defaultdict(list)
+    with local_registry(rig.worker.log.with_name("registry")) as registry:
+        rig.environment[VARIABLE] = os.environ[VARIABLE] = registry.url
+        encoder = Encoder("events", from_file(_PRICE), None)
+        del os.environ[VARIABLE]
+        await encoder.prepare()
+        await asyncio.to_thread(rig.worker.stop, 30)
+        await rig.add_worker()
+        await rig.timed(5000, encoder.encode(event))
+        for name, value in [("json", event), ("avro", encoder.encode(event))] * 3:
+            rates[name].append(round(5000 / (await rig.completed(5000, value))[0]))
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    return {**rates, "ratio": round(medians["avro"] / medians["json"], 2)}
 
 
 async def children(rig: Rig) -> Figures:

@@ -83,12 +83,12 @@ class Rig:
             child.check_alive()
         return {"seconds": round(time.monotonic() - started, 1), "peak_mb": peak}
 
-    async def publish(self, event: dict[str, Any], keys: Iterable[bytes]) -> None:
-        value, rest = orjson.dumps(event), iter(keys)
+    async def publish(self, event: Figures | bytes, keys: Iterable[bytes]) -> None:
+        value, rest = event if isinstance(event, bytes) else orjson.dumps(event), iter(keys)
         while batch := [Outgoing("events", key, value) for key in itertools.islice(rest, 2000)]:
             self._published += len(await self._sender.send_all(batch))
 
-    async def timed(self, count: int, event: dict[str, Any]) -> tuple[float, float]:
+    async def timed(self, count: int, event: Figures | bytes) -> tuple[float, float]:
         """Seconds and the last worker's CPU seconds, from the first publish to the last commit."""
         process = psutil.Process(self.worker.process.pid)
         started, cpu = time.monotonic(), sum(process.cpu_times()[:2])
@@ -96,7 +96,7 @@ class Rig:
         await self.until_committed()
         return time.monotonic() - started, sum(process.cpu_times()[:2]) - cpu
 
-    async def completed(self, count: int, event: dict[str, Any]) -> tuple[float, float]:
+    async def completed(self, count: int, event: Figures | bytes) -> tuple[float, float]:
         """As `timed`, but raises unless every task has completed."""
         async with self.new_outcomes(count):
             return await self.timed(count, event)

@@ -54,7 +54,7 @@ def own_topics(app: App, name: str) -> dict[str, dict[str, str]]:
     if agent.memory:
         retention = str(int(agent.memory.keep_seconds * 1000))
         own[names.memory] = {"cleanup.policy": "compact,delete", "retention.ms": retention}
-    return own
+    return {to.topic: {} for to in app.destinations(name)} | own
 
 
 def facts(app: App, name: str) -> dict[str, Any]:

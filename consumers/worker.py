@@ -21,6 +21,7 @@ from stepline.tools.catalogue import Catalogue
 from . import preflight
 from .agent_worker import AgentWorker
 from .dispatch.executor import Observer
+from .output.user_topics import UserTopics
 from .process import Process
 from .recovery.automatic import Recovery
 from .replays.replayer import Replayer
@@ -41,6 +42,8 @@ async def run_worker(
         process = await _connect(store, stack, stop, partial(_prepare_kafka, app, names))
         if process is None:
             return
+        destinations = (to for name in names for to in app.destinations(name))
+        programs[0].catalogue.outlet = UserTopics(process.sender, destinations).send
         for name in names:
             await store.register_agent(app.agent_id(name), preflight.facts(app, name))
 

@@ -10,14 +10,18 @@ from aiokafka.errors import KafkaError
 
 from stepline.agents.program import Program
 from stepline.consumers import preflight
+from stepline.consumers.output.user_topics import encoder_for
 from stepline.producers.kafka import Reader, reading, topics, unsupported
 from stepline.schemas import settings
 from stepline.schemas.definitions import App
 from stepline.schemas.definitions.signatures import CallContext
-from stepline.schemas.errors import GrantGone, SteplineError, Uncertain
+from stepline.schemas.errors import BadEvent, GrantGone, SteplineError, Uncertain
 from stepline.schemas.support import clock, hosts, secrets
+from stepline.schemas.wire import envelopes
 from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
+from stepline.tools.formats.decoding import DecodingIntake
+from stepline.tools.formats.registry import Registry
 
 from . import model_checks
 
@@ -53,6 +57,9 @@ async def examine(app: App, report: Callable[[Finding], None]) -> None:
         reader = await doctor.attempt("Kafka", doctor.kafka())
         for name in app.agents if reader else ():
             await doctor.attempt(f"agent {name}", doctor.agent(name, reader, store))
+        await doctor.attempt("registry", doctor.registry())
+        for name in app.agents if reader else ():
+            await doctor.attempt(f"events of {name}", doctor.formats(name, reader))
         if catalogue := await doctor.attempt("tools", doctor.catalogue()):
             for name in app.agents:
                 await doctor.models(name, catalogue)
@@ -146,6 +153,31 @@ class _Doctor:
                 yield "error", _TOO_SHORT.format(topic, window_ms)
             elif topic not in own and kept_ms > window_ms:
                 yield "warning", _TOO_LONG.format(topic)
+
+    async def registry(self) -> None:
+        if registry := Registry.if_set():
+            await registry.check()
+            self._say("ok", "registry", "It answers, and accepts this client.")
+        for to in (to for name in self._app.agents for to in self._app.destinations(name)):
+            if not await (encoder := encoder_for(to)).prepare(register=False):
+                text = f"A worker will try to add this schema to the subject {encoder.subject}."
+                self._say("warning", f"topic {to.topic}", text)
+
+    async def formats(self, name: str, reader: Reader) -> None:
+        """Decodes the newest record of each partition."""
+        agent = self._app.agents[name]
+        intake = DecodingIntake(self._app.agent_id(name), agent)
+        existing = await topics.partition_counts(reader.admin)
+        bounds = await reader.bounds(filter(existing.get, agent.topics))
+        newest = {tp: offsets[-1:] for tp, offsets in bounds.items()}
+        async for batch in reader.scan(newest, skip_damaged=True):
+            for record in batch:
+                try:
+                    envelopes.refuse_other_framing(await intake.decoded(record))
+                except BadEvent as error:
+                    text = f"The newest record of {record.topic} is a dead letter. {error}"
+                    self._say("warning", f"agent {name}", text)
+                    return
 
     async def models(self, name: str, catalogue: Catalogue) -> None:
         try:

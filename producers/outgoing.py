@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepline.schemas.errors import ExpressionError, SteplineError
-from stepline.schemas.support import Expression, exact_json, expressions
+from stepline.schemas.support import Expression, clock, exact_json, expressions
 from stepline.schemas.wire import events
 
 from .kafka import Outgoing
@@ -36,6 +36,13 @@ def by_rules(rules: Mapping[str, Expression | None], variables: dict[str, Any]) 
     return found
 
 
+def cloudevent_headers(attributes: Mapping[str, str], event_id: str, at: int) -> dict[str, str]:
+    if not (attributes.get("source") and attributes.get("type")):
+        raise SteplineError("A CloudEvent needs 'source' and 'type'.")
+    given = {"specversion": "1.0", "time": clock.to_text(at), **attributes, "id": event_id}
+    return {f"ce_{name}": text for name, text in given.items()}
+
+
 def event_record(
     topic: str,
     data: Any,
@@ -47,7 +54,7 @@ def event_record(
     traceparent: str | None = None,
     headers: Mapping[str, str] = {},
 ) -> Outgoing:
-    """`data` in bytes is taken as JSON already."""
+    """`data` in bytes is taken as encoded already."""
     is_trace = traceparent and events.TRACEPARENT.fullmatch(traceparent.encode(errors="replace"))
     named = {name: text.encode(errors="replace") for name, text in headers.items()} | {
         events.EVENT_ID_HEADER: label("event ID", event_id),

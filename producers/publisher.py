@@ -6,15 +6,17 @@ import sys
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from aiokafka.partitioner import DefaultPartitioner
 
-from stepline.schemas import settings
-from stepline.schemas.errors import JsonError, ShapeError, SteplineError
+from stepline.schemas import formats, settings
+from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import Shape, clock, exact_json
 from stepline.schemas.wire.events import TRACEPARENT
 from stepline.schemas.wire.records import bytes_to_json
+from stepline.tools.formats.encoding import Encoder
 
 from . import outgoing
 from .kafka import Reader, Sender, reading, topics
@@ -46,6 +48,7 @@ class Publisher:
         self._namespace = settings.namespace() if namespace is None else namespace
         self._sender = Sender(self._servers)
         self._known_topics: set[str] = set()
+        self._encoders: dict[object, Encoder] = {}
         self._checking = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -65,25 +68,50 @@ class Publisher:
         tenant: str | None = None,
         traceparent: str | None = None,
         schema: Any = None,
+        subject: str | None = None,
         cloudevent: Mapping[str, str] | None = None,
     ) -> Receipt:
         """Returns once every in-sync replica has the event. After Unavailable, it may have too."""
         event_id, sent_at = str(uuid.uuid4() if event_id is None else event_id), clock.now_ms()
         if traceparent and not TRACEPARENT.fullmatch(traceparent.encode()):
             raise SteplineError("traceparent must be a W3C header, as in 00-TRACE-SPAN-01.")
+        value, content_type = await self._encoded(topic, event, schema, subject)
+        headers = {}
+        if cloudevent is not None:
+            headers = outgoing.cloudevent_headers(cloudevent, event_id, sent_at)
+            headers["content-type"] = content_type
         record = outgoing.event_record(
             topic,
-            _checked(event, schema),
+            value,
             key=key,
             event_id=event_id,
             user=user,
             tenant=tenant,
             traceparent=traceparent or _current_trace(),
-            headers={} if cloudevent is None else _cloudevent(cloudevent, event_id, sent_at),
+            headers=headers,
         )
         await self._require(topic)
         sent = await self._sender.send(record)
         return Receipt(topic, sent.partition, sent.offset, record.key, event_id, sent_at)
+
+    async def _encoded(
+        self, topic: str, event: Any, schema: Any, subject: str | None
+    ) -> tuple[bytes, str]:
+        """A schema's file gives the format. Any other schema only checks the event."""
+        file = schema if isinstance(schema, str | Path) else None
+        try:
+            data = exact_json.loads(exact_json.dumps(event))
+            if schema is not None and file is None:
+                Shape(schema).parse(data)
+            if (encoder := self._encoders.get((topic, file, subject))) is None:
+                encoder = Encoder(topic, formats.from_file(file) if file else None, subject)
+                self._encoders[topic, file, subject] = encoder
+            if file or subject:
+                await self._require(topic)  # A mistyped one must get no subject either.
+            await encoder.prepare()
+            return encoder.encode(data), encoder.content_type
+        except ValueError as error:
+            raise SteplineError(f"The event was not sent: {error}") from None
 
     async def _require(self, topic: str) -> None:
         """Sending to a mistyped topic could make the broker create it."""
@@ -119,26 +147,6 @@ def publish(
             return await publisher.outcome(receipt, wait_for, timeout=timeout)
 
     return asyncio.run(once())
-
-
-def _checked(event: Any, schema: Any) -> bytes:
-    try:
-        value = exact_json.dumps(event)
-        data = exact_json.loads(value)
-        if schema is not None:
-            Shape(schema).parse(data)
-    except (JsonError, ShapeError) as error:
-        raise SteplineError(f"The event was not sent: {error}") from None
-    return value
-
-
-def _cloudevent(attributes: Mapping[str, str], event_id: str, at: int) -> dict[str, str]:
-    if not (attributes.get("source") and attributes.get("type")):
-        raise SteplineError("A CloudEvent needs 'source' and 'type'.")
-    given = {"specversion": "1.0", "time": clock.to_text(at), **attributes, "id": event_id}
-    return {f"ce_{name}": text for name, text in given.items()} | {
-        "content-type": "application/json"
-    }
 
 
 def _current_trace() -> str | None:

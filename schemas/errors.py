@@ -105,6 +105,10 @@ class KafkaIsSlow(Unavailable):
     """It takes connections, but did not answer in time."""
 
 
+class RegistryUnavailable(Unavailable):
+    """A schema cannot be had for now."""
+
+
 class Held(Unavailable):
     """Nothing was sent, and nothing may be for `retry_after` seconds. The service may be well."""
 

@@ -215,6 +215,19 @@ def test_the_delegation_and_the_schedule(yaml_of):
     assert "T08:00:00+0" in model.seen[0]
 
 
+def test_the_schema_file_and_the_own_topics(yaml_of, tmp_path):
+    (tmp_path / "price.avsc").write_bytes((ROOT / "examples/market_watch/price.avsc").read_bytes())
+    model = ScriptedModel("It is negative.")
+    simulate(yaml_of("docs/formats.md"), b"\x88\x9f\x02\x04\xf1\x8e\x06WTI", model=model)
+    assert '{"date":"2020-04-20","price":-36.98,"symbol":"WTI"}' in model.seen[0]
+    model = ScriptedModel(call("note", text="Dark mode"), '{"urgent": true}')
+    sent = simulate(yaml_of("docs/own-topics.md"), {}, model=model).published
+    assert [(message["topic"], message["value"]) for message in sent] == [
+        ("wishes", {"text": "Dark mode"}),
+        ("alerts", {"urgent": True}),
+    ]
+
+
 def test_every_command_and_route_is_documented():
     text = (ROOT / "docs/operating.md").read_text() + (ROOT / "docs/console.md").read_text()
     listed = set(re.findall("`([^`]+)`", text.replace("```", "")))

@@ -22,6 +22,7 @@ from .kinds.invoker import Invoker
 from .policy.screening import Screen
 
 FALLBACK_PATH = "/fallback"
+PUBLISH_PATH = "/publish"
 _ANY_KEY = "0" * 32
 _EVENTS_SHOWN = 20
 
@@ -105,6 +106,11 @@ class Call:
     idempotency_key: str
     # Whether a person has approved these very arguments already.
     is_approved: bool = False
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether Stepline makes the call as a task ends, and neither a model nor a handler."""
+        return self.path in (FALLBACK_PATH, PUBLISH_PATH)
 
     def variables(self, **more: Any) -> dict[str, Any]:
         """What a rule can see."""

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from stepline.schemas.definitions import App, Contract, ContractField, Tool, ToolExecution
-from stepline.schemas.errors import DefinitionError
+from stepline.schemas.definitions.publishing import OutputDestination
+from stepline.schemas.errors import DefinitionError, Refused
 from stepline.schemas.support import extras
 from stepline.schemas.support.hosts import AllowedHosts
 
@@ -21,6 +22,7 @@ from .downstream.transport import Transport
 from .kinds.foreign_tool import ForeignTool
 from .kinds.http_tool import HttpTool
 from .kinds.invoker import Invoker
+from .kinds.publish_tool import Message, Outlet, PublishTool
 from .kinds.python_tool import PythonTool
 from .kinds.task_tool import TaskTool
 from .policy.screening import Screen
@@ -28,6 +30,10 @@ from .reads.downloads import Downloads
 
 if TYPE_CHECKING:
     from .kinds.mcp_servers import Connector
+
+
+async def _no_outlet(message: Message, _: object) -> None:
+    raise Refused(f"Only a worker publishes to {message.destination.topic}.")
 
 
 class Catalogue:
@@ -41,6 +47,8 @@ class Catalogue:
         # What the app's lifespan gave, once it has begun.
         self.resources: Any = None
         self._lifespan: contextlib.AsyncExitStack | None = None
+        # Where published messages go. A worker or a trial sets it.
+        self.outlet: Outlet = _no_outlet
         self.tools = {name: self._prepare(name, tool) for name, tool in app.tools.items()}
         self._foreign: dict[int, tuple[Tool, ReadyTool]] = {}
         # A trial replaces the far ends of tools here too.
@@ -59,6 +67,12 @@ class Catalogue:
             self.on_foreign({name: ready})
             self._foreign[id(tool)] = (tool, ready)
         return self._foreign[id(tool)][1]
+
+    def output_tool(self, name: str, destination: OutputDestination) -> ReadyTool:
+        """The write that publishes an agent's output."""
+        return self._prepare(
+            name, Tool.model_validate({"publish": destination, "approval": "never"})
+        )
 
     async def start(self, agents: Iterable[str]) -> None:
         if self._lifespan is None and callable(self.app.lifespan):
@@ -106,6 +120,8 @@ class Catalogue:
             return PythonTool(name, tool, execution.timeout_seconds)
         if tool.delegate or tool.next_event:
             return TaskTool(tool)
+        if tool.publish:
+            return PublishTool(tool, tool.publish, lambda *sent: self.outlet(*sent))
         if tool.smtp:
             from .kinds.smtp_tool import SmtpTool
 

@@ -143,7 +143,7 @@ class Gateway:
 
     def _note_content(self, call: Call) -> list[str]:
         """The model's earlier calls that were just like this one. A handler's repeats are meant."""
-        if self._agent.handler or call.path == FALLBACK_PATH:
+        if self._agent.handler or call.is_closing:
             return []
         paths = self._paths_by_content[exact_json.digest(call.name, call.arguments)]
         paths.append(call.path)
@@ -178,8 +178,8 @@ class Gateway:
         return entry
 
     async def _admit(self, call: Call, tool: ReadyTool, same_calls: list[str]) -> None:
-        writes, is_fallback = tool.definition.effect == "write", call.path == FALLBACK_PATH
-        if not is_fallback:
+        writes = tool.definition.effect == "write"
+        if not call.is_closing:
             if writes:
                 gates.refuse_write_on_unconfirmed_data(call.run.journal)
             window = self._catalogue.app.agent_session.repeat_window_seconds
@@ -189,7 +189,7 @@ class Gateway:
             helpers = (self._catalogue.app.tools[name] for name in tool.definition.helpers)
             gates.require_scope(call, [tool.definition, *helpers])
         call.arguments = gates.with_bound_arguments(call, tool)
-        if not is_fallback:
+        if not call.is_closing:
             await self.spending.allow_call(writes=writes)
 
     async def _perform(

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable
 
 from stepline.agents.program import Program
-from stepline.schemas.errors import BadEvent
+from stepline.schemas.errors import BadEvent, RegistryUnavailable
 from stepline.schemas.wire import Event, Record
 from stepline.state.redis.store import RedisStore
 
@@ -19,8 +19,8 @@ async def has_newer(
     if not event.record.key:
         return False
     for record in list(itertools.islice(waiting, _LOOKED_AT)):
-        with contextlib.suppress(BadEvent):
-            later = None if record.value is None else program.intake.read(record)
+        with contextlib.suppress(BadEvent, RegistryUnavailable):
+            later = await program.intake.load(record)
             if later and not await store.read(later.task_id, last_entry=0):
                 return True
     for task_id in (await store.locate(event.task_id)).key_queue[1:][-_LOOKED_AT:]:

@@ -12,7 +12,7 @@ from stepline.consumers.output.outbox import Outbox
 from stepline.consumers.output.task_output import TaskOutput
 from stepline.consumers.process import Process
 from stepline.schemas import settings
-from stepline.schemas.errors import BadEvent, Unavailable
+from stepline.schemas.errors import BadEvent, RegistryUnavailable, Unavailable
 from stepline.schemas.support import log
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import Journal
@@ -61,12 +61,16 @@ class Executor(Driver):
         self.stir()
         try:
             try:
+                record = await self.program.intake.decoded(record)
                 return await self._handle(record, placed)
             except BadEvent as bad:
                 if not self.rewinds.was_read(record):
                     await self.outbox.dead_letter(record, bad.cause, str(bad))
                     self.counts["dead_letters"] += 1
                 return True
+        except RegistryUnavailable as error:
+            self.stalls.note(Stall.REGISTRY, str(error))
+            return False
         except Unavailable as error:
             self.note_undelivered(str(error))
             return False
@@ -115,9 +119,11 @@ class Executor(Driver):
             if most <= 0 or self.rewinds.was_read(record):
                 return
             try:
-                event = None if record.value is None else self.program.intake.read(record)
+                event = await self.program.intake.load(record)
             except BadEvent:
                 continue
+            except RegistryUnavailable:
+                return
             if event:
                 new = stored_tasks.new_task(event, self.program.version, self.max_key_queue)
                 claim = self.new_claim(event.task_id)
@@ -145,7 +151,7 @@ class Executor(Driver):
         return self.process.quarantine.enter(run, snapshot.crashes, snapshot.strikes)
 
     async def has_newer(self, event: Event) -> bool:
-        waiting = self.scheduler.waiting_with(event.record.key or b"")
+        waiting = self.scheduler.waiting_with(event.record.key_on_kafka or b"")
         return await conflation.has_newer(self.program, self.process.store, event, waiting)
 
     def wake(self, task_id: str) -> None:

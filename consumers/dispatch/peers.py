@@ -44,7 +44,7 @@ class WorkerPeers(Peers):
         return (self.reads_since or clock.now_ms()) + _CATCH_UP_MS
 
     async def newcomers(self, event: Event, most: int, passed: list[str]) -> dict[str, bytes]:
-        await self._queue_fetched(event.record.key or b"", most + len(passed))
+        await self._queue_fetched(event.record.key_on_kafka or b"", most + len(passed))
         return await self._store.newcomers(event.task_id, most, passed)
 
     async def reserve(self, claim: Claim, earlier: list[str], new: list[str]) -> bool:

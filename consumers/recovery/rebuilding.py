@@ -4,6 +4,7 @@ A journal reaches Kafka before each write is sent, so a task that has none there
 """
 
 import asyncio
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any
 from aiokafka import TopicPartition
 
 from stepline.agents import memory, stored_tasks
+from stepline.agents.relatives import arrivals
 from stepline.consumers import preflight
 from stepline.consumers.replays import generations
 from stepline.producers.kafka import Reader, archive, topics
@@ -21,13 +23,14 @@ from stepline.producers.kafka.archive import Piece
 from stepline.schemas.definitions import App
 from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json, scratch
-from stepline.schemas.wire import Event, Intake, Record
+from stepline.schemas.wire import Event, Record
 from stepline.schemas.wire.messages import FORMAT_VERSION
 from stepline.state.journal import codec
 from stepline.state.journal.entries import Ended, Entry, Intent, Joined, Replayed
 from stepline.state.redis.leases import while_holding
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import CANCEL, Ending
+from stepline.tools.formats.decoding import DecodingIntake
 from stepline.tools.writes import business_keys
 
 from . import history, orders
@@ -123,7 +126,10 @@ class _Rebuild:
     def __post_init__(self) -> None:
         app, name, self._sql = self._app, self._name, self._database.execute
         self._id, self._names = app.agent_id(name), app.kafka_names(name)
-        self._version, self._intake = app.agent_version(name), Intake(self._id, app.agents[name])
+        self._version, self._intake = (
+            app.agent_version(name),
+            DecodingIntake(self._id, app.agents[name]),
+        )
         self._window_ms = int(app.agents[name].deduplicate_seconds * 1000)
         self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts = Counter(finished=0, unfinished=0, memory_changes=0, unreadable=0)
@@ -190,7 +196,7 @@ class _Rebuild:
                 still_holds = codec.decode(archive.decode(row[0])[0], 0).at <= order["at"]
             elif still_holds := not self._has_ended(task_id, order["at"]):
                 record = await self._reader.at(**order["position"])
-                self._note_unbegun(record, order["at"], task_id)
+                await self._note_unbegun(record, order["at"], task_id)
             if not still_holds:
                 del self._signals[task_id, name]
 
@@ -286,7 +292,7 @@ class _Rebuild:
 
     def _note_joined(self, entries: list[Entry]) -> None:
         """The journal has them before `skipped` does. If that lacks one, their task adds it."""
-        for entry in (e for e in entries if isinstance(e, Joined) and not e.is_repeat):
+        for entry in (e for e in arrivals.kept(entries) if not e.is_repeat):
             for event in map(stored_tasks.joined_event, entry.events):
                 known = self._history.of(event.task_id)
                 place = known.archive if known else ""
@@ -319,10 +325,12 @@ class _Rebuild:
         ended = self._history.of(task_id)
         return ended is not None and ended.at + self._window_ms > seen_at
 
-    def _note_unbegun(self, record: Record | None, parked_at: int, only: str | None = None) -> None:
+    async def _note_unbegun(
+        self, record: Record | None, parked_at: int, only: str | None = None
+    ) -> None:
         """`only` is the task that is meant. A child has its parent's position."""
         try:
-            event = self._intake.read(record) if record and record.value is not None else None
+            event = await self._intake.load(record) if record else None
         except BadEvent:
             event = None
         if event is None or self._has_ended(event.task_id, parked_at):
@@ -346,7 +354,9 @@ class _Rebuild:
                 if not self._has_ended(notice["task_id"], at):
                     copy = notice["record"]
                     found = Record.from_json(copy) if copy else None
-                    self._note_unbegun(found or await self._reader.at(**notice["position"]), at)
+                    await self._note_unbegun(
+                        found or await self._reader.at(**notice["position"]), at
+                    )
             self._progress("parked events", len(batch))
 
     async def _add_predecessors(self) -> None:
@@ -366,8 +376,11 @@ class _Rebuild:
         )
         async for batch in self._reader.scan(ranges, skip_damaged=True):
             for record in batch:
-                if self._sql(later, (record.key, *record.position.values())).fetchone():
-                    self._note_unbegun(record, clock.now_ms())
+                decoded = record
+                with contextlib.suppress(BadEvent):
+                    decoded = await self._intake.decoded(record)
+                if self._sql(later, (decoded.key, *record.position.values())).fetchone():
+                    await self._note_unbegun(decoded, clock.now_ms())
 
     async def _restore_endings(self) -> None:
         rows: Iterator[tuple[str, ...]] = self._sql("SELECT task FROM endings")

@@ -162,7 +162,7 @@ class Replayer:
         if record is None:
             raise _NotRun("deleted_by_retention")
         try:
-            event = None if record.value is None else self._program.intake.read(record)
+            event = await self._program.intake.load(record)
         except BadEvent:
             raise _NotRun("still_bad") from None
         if event is None:

@@ -50,6 +50,7 @@ def init(folder: Path) -> None:
     "--go-on", is_flag=True, help="With --task: also run its failed step and what follows."
 )
 @click.option("--pdb", "debug", is_flag=True, help="Open the debugger at the first exception.")
+@click.option("--raw", is_flag=True, help="EVENT is a file with one record's value, as on Kafka.")
 @click.option("--agent", help="Which agent, if the app has several.")
 @click.option("--key", help="The event's Kafka key.")
 @click.option("--user", help="Whom the task acts for, as in the header stepline-user.")
@@ -62,6 +63,7 @@ def try_event(
     task: str | None,
     go_on: bool,
     debug: bool,
+    raw: bool,
     agent: str | None,
     key: str | None,
     send_writes: bool,
@@ -71,7 +73,7 @@ def try_event(
     """Run one event with no servers, and print each step.
 
     EVENT is JSON, or a file whose first event is taken. The model and read tools are really
-    called. Sleeps are skipped.
+    called. Sleeps are skipped, and nothing is published.
 
     With --task, the code gets the results in that task's journal, and stops where they end. No
     model, tool or step is called, and the real task is not changed.
@@ -112,7 +114,8 @@ def try_event(
                 print_entry(entry)
         result = asyncio.run(simulation.resume(checkpoint))
     else:
-        result = asyncio.run(simulation.run(_one_event(str(event)), key, identity_headers(**who)))
+        data = _bytes_in(Path(str(event))) if raw else _one_event(str(event))
+        result = asyncio.run(simulation.run(data, key, identity_headers(**who)))
     if as_json:
         result.journal = None
         click.echo(to_json({k: v for k, v in dataclasses.asdict(result).items() if k != "journal"}))
@@ -142,6 +145,13 @@ async def _no_model(*_: object) -> NoReturn:
     raise AssertionError("a replay asks no model")
 
 
+def _bytes_in(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise SteplineError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 def _one_event(given: str) -> Any:
     from stepline.producers.files.formats import read_events
 
@@ -156,8 +166,18 @@ def _withhold_writes(tools: "dict[str, ReadyTool]") -> None:
     from stepline.operators.trials import stand_ins
 
     for tool in tools.values():
-        if tool.definition.effect == "write":
+        if tool.definition.effect == "write" and not tool.definition.publish:
             stand_ins.withhold(tool)
 
 
-COMMANDS = (init, try_event)
+@click.command()
+@app_argument
+@click.option("--title", default="Stepline app", help="The document's title.")
+def asyncapi(app: "App", title: str) -> None:
+    """Print an AsyncAPI 3 document of all that the app reads and writes on Kafka."""
+    from stepline.operators.asyncapi import document
+
+    click.echo(to_json(document(app, title)))
+
+
+COMMANDS = (init, try_event, asyncapi)

@@ -31,9 +31,11 @@ from .output import json_option, to_json
 )
 @click.option(
     "--schema",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A JSON Schema that checks each event, and types a table's cells.",
+    metavar="FILE",
+    help="An Avro, Protobuf or JSON schema to write the events by. It types a table's cells.",
 )
+@click.option("--subject", help="Its subject in the registry. Alone, that subject's latest schema.")
+@click.option("--no-registry", is_flag=True, help="Write bare records, although one is set.")
 @click.option("--rate", type=click.FloatRange(min=0, min_open=True), help="Events per second.")
 @click.option("--create", is_flag=True, help="Create the topic if it does not exist.")
 @click.option("--partitions", type=click.IntRange(min=1), default=4, help="For --create.")
@@ -42,7 +44,9 @@ def publish(
     topic: str,
     file: Path,
     format: str | None,
-    schema: Path | None,
+    schema: str | None,
+    subject: str | None,
+    no_registry: bool,
     rate: float | None,
     create: bool,
     partitions: int,
@@ -55,7 +59,8 @@ def publish(
     from stepline.producers.files import formats, publishing
     from stepline.producers.kafka import topics
     from stepline.schemas import settings
-    from stepline.schemas.support import json_schemas, shapes
+    from stepline.schemas.formats import from_file
+    from stepline.tools.formats.encoding import Encoder
 
     servers, is_pipe = (
         settings.kafka_servers(),
@@ -63,9 +68,10 @@ def publish(
     )
     source = publishing.Source(topic, file, format or formats.format_of(file), **fields)
     try:
-        if schema:
-            shapes.check_schema(stated := json_schemas.SchemaFile(schema))
-            source.shape = shapes.Shape(stated)
+        if schema or subject:
+            codec = from_file(schema) if schema else None
+            source.encoder = Encoder(topic, codec, subject, registry=not no_registry)
+            asyncio.run(source.encoder.prepare(register=False))
         count = None if is_pipe else sum(1 for _ in source.records(with_ids=False))
     except (SteplineError, ValueError) as error:
         raise SteplineError(f"{error}\nNothing was sent.") from None
@@ -74,6 +80,8 @@ def publish(
         async with topics.admin_client(servers) as admin:
             await topics.create_missing(admin, [topic] * create, partitions)
             await topics.require(admin, [topic])
+        if source.encoder:
+            await source.encoder.prepare()
         unknown = (number for number in itertools.count()) if is_pipe else None
         with click.progressbar(unknown, count, show_pos=True, file=sys.stderr) as bar:
             records = source.records()

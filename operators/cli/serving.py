@@ -96,24 +96,33 @@ async def _run_reloading(app: str) -> None:
 )
 @click.option("--kafka-port", type=_PORT, help="By default, a free one.")
 @click.option("--redis-port", type=_PORT, help="By default, a free one.")
+@click.option("--registry", is_flag=True, help="Also run a schema registry. It keeps nothing.")
 @json_option
-def dev(data: Path | None, kafka_port: int | None, redis_port: int | None, as_json: bool) -> None:
+def dev(
+    data: Path | None, kafka_port: int | None, redis_port: int | None, registry: bool, as_json: bool
+) -> None:
     """Run real Kafka and Redis on loopback until interrupted."""
+    from stepline.operators.local.registry import local_registry
     from stepline.operators.local.servers import local_servers
 
+    if registry and data:
+        raise click.UsageError("The registry would forget the schemas of the records in --data.")
     _interrupt_on_signal()
     click.echo("Starting Kafka and Redis ...", err=True)
-    with contextlib.suppress(KeyboardInterrupt), local_servers(data, kafka_port, redis_port) as up:
-        if as_json:
-            click.echo(to_json({"kafka": up.kafka.address, "redis": up.redis.url}))
-        else:
-            click.echo(
-                "\n".join(f"export {name}={value}" for name, value in up.environment.items())
-            )
-        click.echo("Ready. Ctrl-C stops both.", err=True)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        up = stack.enter_context(local_servers(data, kafka_port, redis_port))
+        variables, children = up.environment, [up.kafka.child, up.redis.child]
+        addresses = {"kafka": up.kafka.address, "redis": up.redis.url}
+        if registry:
+            server = stack.enter_context(local_registry(up.folder / "registry"))
+            variables["STEPLINE_SCHEMA_REGISTRY"] = addresses["registry"] = server.url
+            children.append(server.child)
+        exports = "\n".join(f"export {name}={value}" for name, value in variables.items())
+        click.echo(to_json(addresses) if as_json else exports)
+        click.echo("Ready. Ctrl-C stops them.", err=True)
         while True:
-            up.kafka.child.check_alive()
-            up.redis.child.check_alive()
+            for child in children:
+                child.check_alive()
             time.sleep(0.5)
 
 

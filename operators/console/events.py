@@ -10,6 +10,7 @@ from stepline.schemas.definitions import App
 from stepline.schemas.errors import BadEvent
 from stepline.schemas.support import clock
 from stepline.schemas.wire import Intake, Record
+from stepline.tools.formats.decoding import DecodingIntake
 
 from .letters import Letters
 
@@ -22,7 +23,7 @@ async def find(servers: Servers, letters: Letters, app: App, text: str) -> list[
     reader, found = await servers.reader(), list[dict[str, Any]]()
     await letters.refresh()
     for name, agent in app.agents.items():
-        intake = Intake(app.agent_id(name), agent)
+        intake = DecodingIntake(app.agent_id(name), agent)
         # Without these, a record that was passed over still shows its ID.
         plain = dict.fromkeys(("filter", "event_schema", "handler", "memory"))
         lenient = Intake(app.agent_id(name), agent.model_copy(update=plain))
@@ -34,7 +35,8 @@ async def find(servers: Servers, letters: Letters, app: App, text: str) -> list[
             unread = max(committed[tp].offset if tp in committed else 0, offsets.start)
             for part in (range(unread, min(unread + share, newest.start)), newest):
                 async for batch in reader.scan({tp: part}, skip_damaged=True):
-                    for record in (r for r in batch if _is_meant(r, text, lenient)):
+                    decoded = [await _decoded(intake, record) for record in batch]
+                    for record in (r for r in decoded if _is_meant(r, text, lenient)):
                         fate = await _fate(servers, intake, record, is_read=record.offset < unread)
                         about: dict[str, Any] = {
                             "agent": name,
@@ -47,6 +49,12 @@ async def find(servers: Servers, letters: Letters, app: App, text: str) -> list[
                         if len(found) >= _MOST_FOUND:
                             return found
     return found
+
+
+async def _decoded(intake: DecodingIntake, record: Record) -> Record:
+    with contextlib.suppress(BadEvent):
+        return await intake.decoded(record)
+    return record
 
 
 def _is_meant(record: Record, text: str, lenient: Intake) -> bool:
@@ -62,10 +70,10 @@ def _is_meant(record: Record, text: str, lenient: Intake) -> bool:
 
 
 async def _fate(
-    servers: Servers, intake: Intake, record: Record, *, is_read: bool
+    servers: Servers, intake: DecodingIntake, record: Record, *, is_read: bool
 ) -> dict[str, Any]:
     try:
-        event = None if record.value is None else intake.read(record)
+        event = await intake.load(record)
     except BadEvent as error:
         return {"fate": "bad", "reason": str(error)}
     if event is None:

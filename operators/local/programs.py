@@ -29,6 +29,7 @@ except ImportError:
 
 _HERE = Path(__file__).parent
 _JAVA_PACKAGES = ["openjdk=21", "maven=3"]
+_APICURIO = "2.3.1.Final"
 _console = Console(stderr=True)
 
 
@@ -55,8 +56,23 @@ def kafka_jars() -> Path:
         if empty:
             with tempfile.TemporaryDirectory() as scratch:
                 shutil.copy(pom, scratch)
-                _run_maven(Path(scratch), folder)
+                goal = ["dependency:copy-dependencies", "-DincludeScope=runtime"]
+                _run_maven("Apache Kafka", goal, Path(scratch), folder)
     return folder
+
+
+def registry_jar() -> Path:
+    folder = cache_folder() / f"apicurio-{_APICURIO}"
+    with filling(folder) as empty:
+        if empty:
+            with tempfile.TemporaryDirectory() as scratch:
+                artifact = f"io.apicurio:apicurio-registry-app:{_APICURIO}:tar.gz:all"
+                goal = ["dependency:copy", f"-Dartifact={artifact}"]
+                _run_maven("Apicurio Registry", goal, Path(scratch), folder)
+            (archive,) = folder.glob("*.tar.gz")
+            shutil.unpack_archive(archive, folder, filter="data")
+            archive.unlink()
+    return folder / f"apicurio-registry-app-{_APICURIO}-runner.jar"
 
 
 def conda_prefix(name: str, specs: list[str]) -> Path:
@@ -118,7 +134,7 @@ async def _install(specs: list[str], prefix: Path) -> None:
     await rattler.install(records, prefix, cache_dir=downloads, show_progress=sys.stderr.isatty())
 
 
-def _run_maven(project: Path, target: Path) -> None:
+def _run_maven(name: str, goal: list[str], project: Path, target: Path) -> None:
     environment = dict(os.environ)
     maven = shutil.which("mvn")
     if maven is None or shutil.which("java") != str(java()):
@@ -126,13 +142,12 @@ def _run_maven(project: Path, target: Path) -> None:
         maven = str(home.parents[1] / "bin" / "mvn")
         environment["JAVA_HOME"] = str(home)
         environment["MAVEN_OPTS"] = f"{_trust(home, project)} {os.environ.get('MAVEN_OPTS', '')}"
-    goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={target}"]
-    _console.print(f"Fetching Apache Kafka with Maven into {target}")
+    _console.print(f"Fetching {name} with Maven into {target}")
     errors = []
     with (
         _console.status("Starting Maven") as status,
         subprocess.Popen(
-            [maven, "--batch-mode", "--strict-checksums", *goal],
+            [maven, "--batch-mode", "--strict-checksums", *goal, f"-DoutputDirectory={target}"],
             cwd=project,
             env=environment,
             stdout=subprocess.PIPE,
@@ -141,13 +156,13 @@ def _run_maven(project: Path, target: Path) -> None:
         ) as process,
     ):
         for line in process.stdout or ():
-            if name := re.search(r"[\w.-]+\.jar", line):
-                status.update(name[0])
+            if jar := re.search(r"[\w.-]+\.jar", line):
+                status.update(jar[0])
             if "ERROR" in line or not line.startswith("["):
                 errors.append(line.strip())
     if process.returncode:
         raise SteplineError(
-            "Maven could not fetch Kafka. Check the network, and the mirrors and proxies in "
+            f"Maven could not fetch {name}. Check the network, and the mirrors and proxies in "
             "~/.m2/settings.xml. It said: " + " ".join(errors[:3])
         )
 

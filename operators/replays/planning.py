@@ -22,8 +22,9 @@ from stepline.schemas import settings
 from stepline.schemas.definitions import App
 from stepline.schemas.errors import BadEvent, Damaged, SteplineError
 from stepline.schemas.support import clock, scratch
-from stepline.schemas.wire import Event, Intake, Record
+from stepline.schemas.wire import Event, Record
 from stepline.state.store import UNFINISHED, StoredTask
+from stepline.tools.formats.decoding import DecodingIntake
 
 from . import launching, selection
 from .selection import Selection
@@ -78,7 +79,7 @@ class Plan:
             app.agent_id(name),
             app.kafka_names(name),
         )
-        self._intake = Intake(self._id, self._agent)
+        self._intake = DecodingIntake(self._id, self._agent)
         self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts: Counter[str] = Counter()
         self._usage: Counter[str] = Counter()
@@ -121,7 +122,7 @@ class Plan:
             self._since_ms -= int(self._agent.deduplicate_seconds * 1000)
             await self._history.read_endings(self._since_ms)
         async for batch in reader.scan(self._ranges, skip_damaged=True):
-            await self._take(list(filter(None, map(self._read, batch))))
+            await self._take([event for record in batch if (event := await self._read(record))])
             self._progress("events", len(batch))
         if self._version and self.to_run:
             await self._look_for_workers(self._version)
@@ -141,11 +142,13 @@ class Plan:
                 return record.timestamp
         return 0
 
-    def _read(self, record: Record) -> Event | None:
+    async def _read(self, record: Record) -> Event | None:
         kind = "not_selected"
+        with contextlib.suppress(BadEvent):
+            record = await self._intake.decoded(record)
         if self._chosen.key in (None, record.key_text):
             try:
-                event = None if record.value is None else self._intake.read(record)
+                event = await self._intake.load(record)
                 insert = "INSERT OR IGNORE INTO events VALUES (?, NULL)"
                 if event and self._database.execute(insert, (event.task_id,)).rowcount:
                     return event

@@ -20,11 +20,13 @@ from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import clock, exact_json
 from stepline.schemas.support.logs import SILENT
 from stepline.schemas.wire import Record, task_ids
+from stepline.schemas.wire.records import bytes_to_json
 from stepline.state.journal import Journal, codec
 from stepline.state.journal.entries import STEP_KINDS, Asked, Ended, Entry
 from stepline.state.store import Claim, Snapshot, StoredTask, Wake
 from stepline.tools.calls import ReadyTool
 from stepline.tools.catalogue import Catalogue
+from stepline.tools.kinds.publish_tool import Message
 from stepline.tools.questions import full_request
 from stepline.tools.recording import Recording
 
@@ -60,6 +62,8 @@ class Result:
     #: How its children ended, and what became of each later event.
     children: list["Result"] = field(default_factory=list)
     later: list["Result"] = field(default_factory=list)
+    #: What it would have published, once each: the `topic`, `key`, `value` and `id`.
+    published: list[dict[str, Any]] = field(default_factory=list)
 
 
 def is_in_outage(result: Result) -> bool:
@@ -127,11 +131,12 @@ class Simulation:
         record = Record(
             *(self.app.sources(name)[0], 0, 0, now),
             key.encode() if key else None,
-            exact_json.dumps(data),
+            data if isinstance(data, bytes) else exact_json.dumps(data),
             [(header, text.encode()) for header, text in headers.items() if text],
         )
         async with self._prepared(name) as (catalogue, program):
-            if (event := program.intake.read(record)) is None:
+            record = record if isinstance(data, bytes) else program.intake.from_json(record)
+            if (event := await program.intake.load(record)) is None:
                 return Result("filtered")
             first = stored_tasks.new_task(event, program.version, now=now).first_entry
             state = Checkpoint(StoredTask(Snapshot(event.task_id), [first]))
@@ -148,9 +153,15 @@ class Simulation:
             if self.describe_first:
                 await catalogue.start([name])
             self.replace_tools(catalogue.tools)
-            catalogue.on_foreign = self.replace_tools
+            catalogue.on_foreign, catalogue.outlet = self.replace_tools, self._note_published
             self._programs.clear()
             yield catalogue, await self._program(catalogue, name)
+
+    async def _note_published(self, message: Message, _: object) -> None:
+        published, key = self._results[message.context.task_id].published, message.key
+        about = {"topic": message.destination.topic, "key": bytes_to_json(key)}
+        noted = about | {"value": message.data, "id": message.context.idempotency_key}
+        published += [noted] * (noted not in published)
 
     async def _program(self, catalogue: Catalogue, name: str) -> Program:
         if name not in self._programs:
@@ -206,7 +217,7 @@ class Simulation:
                 await self._send_signal(at, *item)
                 continue
             program = next(iter(self._programs.values()))
-            if event := program.intake.read(item):
+            if event := program.intake.read(program.intake.from_json(item)):
                 new = stored_tasks.new_task(event, program.version, now=at)
                 await tasks.start(event.task_id, new, [new.first_entry], 1)
 

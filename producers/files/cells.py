@@ -6,6 +6,8 @@ from typing import Any
 from stepline.schemas.support import exact_json
 
 _NUMBER = re.compile(r"([+-]?)0*(\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)", re.ASCII)
+# Such as a date, of which empty text is none.
+_FORMATTED = "formatted"
 _BOOLEANS = {"true": True, "false": False}
 _HOW_TO_WRITE = {
     "integer": "a whole number, without separators",
@@ -25,7 +27,9 @@ class Typing:
         event: dict[str, Any] = {}
         for column, cell in row.items():
             name, types = self._columns.get(column, (column, set()))
-            if "string" in types or not types & _HOW_TO_WRITE.keys():
+            if types >= {"null", _FORMATTED} and not cell.strip():
+                event[name] = None
+            elif "string" in types or not types & _HOW_TO_WRITE.keys():
                 event[name] = cell
             elif cell.strip():
                 event[name] = _typed(name, cell.strip(), types)
@@ -42,6 +46,7 @@ def _types(schema: Any) -> set[str]:
     stated = schema.get("type", [])
     own = {*([stated] if isinstance(stated, str) else stated)}
     own |= {"null"} if schema.get("nullable") else set()
+    own |= {_FORMATTED} if "format" in schema else set()
     return own.union(*map(_types, schema.get("anyOf", ())))
 
 

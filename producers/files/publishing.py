@@ -13,7 +13,8 @@ from typing import Any
 from stepline.producers import outgoing
 from stepline.producers.kafka import Outgoing, Sender
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support import Shape, exact_json, scratch
+from stepline.schemas.support import exact_json, scratch
+from stepline.tools.formats.encoding import Encoder
 
 from . import formats
 from .cells import Typing
@@ -36,21 +37,21 @@ class Source:
     batch: str = ""
     user: str | None = None
     tenant: str | None = None
-    shape: Shape | None = None
+    encoder: Encoder | None = None
 
     def records(self, *, with_ids: bool = True) -> Iterator[Outgoing]:
         is_table = self.format in ("csv", "tsv")
-        typing = Typing(self.shape.schema) if self.shape and is_table else None
+        codec = self.encoder.codec if self.encoder else None
+        typing = Typing(codec.json_schema) if codec and is_table else None
         with scratch.database("seen (content BLOB PRIMARY KEY, times) WITHOUT ROWID") as seen:
             for line, event in formats.read_events(self.path, self.format):
                 try:
                     event = typing.apply(event) if typing else event
-                    if self.shape:
-                        self.shape.parse(event)
+                    value = self.encoder.encode(event) if self.encoder else event
                     event_id = self._field(event, self.id)
                     if with_ids and event_id is None:
                         event_id = self._content_id(seen, event)
-                    yield self._record(event, event_id)
+                    yield self._record(event, value, event_id)
                 except (ValueError, SteplineError) as error:
                     raise SteplineError(f"{self.path}:{line}: {error}") from None
 
@@ -73,9 +74,9 @@ class Source:
         ).fetchone()
         return f"{content}-{times}"
 
-    def _record(self, event: Any, event_id: Any) -> Outgoing:
+    def _record(self, event: Any, value: Any, event_id: Any) -> Outgoing:
         who: dict[str, Any] = {"user": self.user, "tenant": self.tenant, "event_id": event_id}
-        record = outgoing.event_record(self.topic, event, key=self._field(event, self.key), **who)
+        record = outgoing.event_record(self.topic, value, key=self._field(event, self.key), **who)
         if len(record.value or b"") + len(record.key or b"") > MAX_RECORD_BYTES:
             raise ValueError(f"the event is over {MAX_RECORD_BYTES} bytes. Send a reference.")
         return record

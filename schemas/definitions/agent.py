@@ -22,6 +22,7 @@ from .keywords import AgentKeys
 from .limits import Budget
 from .memory import Memory
 from .model import Model
+from .publishing import OutputDestination
 from .records import RecordList
 from .signatures import hints_of
 from .tool import Tool
@@ -75,6 +76,10 @@ class Agent(parts.Definition):
     id: parts.Name | None = None
     version: str | None = Field(default=None, coerce_numbers_to_str=True)
     start: Annotated[str | datetime, PlainValidator(_start)] | None = None
+    value_schema: parts.CodecFile | None = None
+    key_schema: parts.CodecFile | None = None
+    decoder: parts.Function | None = None
+    debezium: bool = False
     event_id: list[parts.Pointer] = []
     event_schema: parts.ShapeOrFile | None = None
     filter: Annotated[Expression, parts.rule(*parts.EVENT_VARIABLES)] | None = None
@@ -96,6 +101,7 @@ class Agent(parts.Definition):
     output_schema: parts.ShapeSource | None = None
     verdict_schema: parts.ShapeSource | None = None
     fallback: Fallback | None = None
+    publish: OutputDestination | None = None
     capture: bool = False
     max_output_retries: int = Field(default=2, ge=0)
     max_tool_calls: int | None = Field(default=None, ge=0)
@@ -168,6 +174,20 @@ class Agent(parts.Definition):
             raise ValueError("'debounce_seconds' goes with neither 'latest_only' nor 'records'")
         if self.stop_stale_writes and not self.hold_key_while_waiting:
             raise ValueError("'stop_stale_writes' needs hold_key_while_waiting; keep that on")
+        return self
+
+    @model_validator(mode="after")
+    def _its_formats_fit_together(self) -> Self:
+        if self.decoder and self.value_schema:
+            raise ValueError("give either 'decoder' or 'value_schema'")
+        if inspect.iscoroutinefunction(self.decoder):
+            raise ValueError("the decoder must be a plain function, not an async one")
+        if (
+            self.publish
+            and self.publish.topic in self.topics
+            and not (self.publish.when or self.filter)
+        ):
+            raise ValueError("it would read its own output for ever; add 'when' or a 'filter'")
         return self
 
     @property

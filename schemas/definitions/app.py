@@ -29,6 +29,7 @@ from .parts import (
     Secret,
     SigningSecret,
 )
+from .publishing import Destination
 from .sources import McpServer
 from .tool import Tool
 
@@ -189,8 +190,8 @@ class App(Definition):
             tools = {tool: self.tools[tool] for tool in agent.tools}
             if agent.handler and any(tool.delegate or tool.next_event for tool in tools.values()):
                 raise ValueError(
-                    f"agent '{name}' has a handler, which uses task.delegate and task.next_event "
-                    "in place of such tools"
+                    f"agent '{name}' has a handler or a durable agent; in a handler, use "
+                    "task.delegate and task.next_event in place of such tools"
                 )
             stops = agent.stop_stale_writes
             for stopped in stops if isinstance(stops, list) else ():
@@ -268,6 +269,11 @@ class App(Definition):
         own = self._callable_by(self.agents[name])
         return [*own, *(helper for tool in own for helper in self.tools[tool].helpers)]
 
+    def destinations(self, name: str) -> list[Destination]:
+        """The user's own topics that an agent writes."""
+        by_tools = (self.tools[tool].publish for tool in self.tools_used_by(name))
+        return [to for to in (self.agents[name].publish, *by_tools) if to]
+
     def downstream_of(self, name: str, tool: Tool | None = None) -> str:
         """The service whose quotas and Retry-After a tool shares."""
         tool = tool or self.tools[name]
@@ -305,4 +311,4 @@ class App(Definition):
         """A handler's steps and a child can do anything, so they count as writing."""
         tools = [self.tools[tool] for tool in self.tools_used_by(name)]
         writes = any(tool.effect == "write" or tool.delegate for tool in tools)
-        return bool(self.agents[name].handler) or writes
+        return bool(self.agents[name].handler or self.agents[name].publish) or writes

@@ -25,6 +25,8 @@ def declare(reads: ToolKeys, writes: ToolKeys) -> dict[str, Tool]:
         if isinstance(given, str):
             raise DefinitionError(f"`{effect}s` takes a list of tools, as in ['{given}'].")
         for name in given:
+            if not isinstance(name, str):
+                raise DefinitionError(f"`{effect}s` takes the tools' names, as text.")
             if name in tools:
                 raise DefinitionError(f"The tool '{name}' is listed twice. Give it one effect.")
             keys = given[name] if isinstance(given, Mapping) else None

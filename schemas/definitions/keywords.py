@@ -50,6 +50,10 @@ class AgentKeys(TypedDict, total=False):
     id: str | None
     version: str | float | None
     start: str | date | None
+    value_schema: str | Path | None
+    key_schema: str | Path | None
+    decoder: Callable[..., Any] | str | None
+    debezium: bool
     event_id: Sequence[str]
     event_schema: Schema | Path | None
     filter: Rule | None
@@ -71,6 +75,7 @@ class AgentKeys(TypedDict, total=False):
     output_schema: Schema | None
     verdict_schema: Schema | None
     fallback: Block | None
+    publish: Block | None
     capture: bool
     max_output_retries: int
     max_tool_calls: int | None
@@ -123,6 +128,7 @@ class ToolKeys(FunctionKeys, total=False):
     python: Callable[..., Any] | str | None
     mcp: Block | str | None
     smtp: Block | None
+    publish: Block | None
     delegate: str | None
     next_event: Block | None
     parameters: Mapping[str, Any] | None

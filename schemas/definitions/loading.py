@@ -88,6 +88,7 @@ class _File:
         except MarkedYAMLError as error:
             # The library's own message quotes the line, which may hold a secret.
             problem = re.sub(r" with value .*", "", error.problem or "", flags=re.DOTALL)
+            problem += "; put quotes around text that begins with *" * ("alias" in problem)
             line = error.problem_mark.line + 1
             raise DefinitionError(f"{self._path}:{line}: invalid YAML: {problem}") from None
         except (YAMLError, ValueError) as error:

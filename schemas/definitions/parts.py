@@ -23,6 +23,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
+from stepline.schemas import formats
+from stepline.schemas.errors import DefinitionError
 from stepline.schemas.settings import NAME_PATTERN
 from stepline.schemas.support import exact_json, expressions, hosts, secrets, shapes
 from stepline.schemas.support.json_schemas import SchemaFile
@@ -87,7 +89,8 @@ def import_object(reference: str) -> Any:
 def _function(value: Any) -> Any:
     function = import_object(value) if isinstance(value, str) else value
     if not callable(function):
-        raise ValueError("expected a function, or module:function")
+        hint = "; wrap a framework's agent in durable()" * (type(function).__name__ == "Agent")
+        raise ValueError(f"expected a function, or module:function{hint}")
     return function
 
 
@@ -127,6 +130,17 @@ def _shape_or_file(value: Any, info: ValidationInfo) -> Any:
     source = SchemaFile(**options)
     shapes.check_schema(source)
     return source
+
+
+def _codec(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, formats.Codec):
+        return value
+    if not isinstance(value, str | Path):
+        raise ValueError("expected the path of an .avsc, .proto or .json file")
+    try:
+        return formats.from_file(value, _beside_the_app(Path(), info))
+    except DefinitionError as error:
+        raise ValueError(str(error)) from None
 
 
 def _header_value(value: Any) -> str:
@@ -183,6 +197,7 @@ ShapeSource = Annotated[dict[str, Any] | type[BaseModel] | str, PlainValidator(_
 ShapeOrFile = Annotated[
     dict[str, Any] | type[BaseModel] | SchemaFile | str | Path, PlainValidator(_shape_or_file)
 ]
+CodecFile = Annotated[formats.Codec, PlainValidator(_codec, json_schema_input_type=str)]
 LocalPath = Annotated[Path, AfterValidator(_beside_the_app)]
 HttpUrl = Annotated[str, AfterValidator(lambda text: hosts.check_url(text))]
 HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]

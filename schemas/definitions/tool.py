@@ -36,13 +36,14 @@ from .access import Auth, Scope
 from .contract import Contract
 from .keywords import FunctionKeys, ToolKeys
 from .openapi.operations import IN_PATH, Described
+from .publishing import Destination
 from .records import Records
 from .signatures import Signature, description_of, name_of
 from .sources import McpTarget, Operation, Smtp
 
 _REQUEST_LINE = re.compile(r"(GET|POST|PUT|PATCH|DELETE) +(https?://\S+)")
 _CACHE_SECONDS = 30
-_KINDS = ("http", "python", "mcp", "smtp", "delegate", "next_event")
+_KINDS = ("http", "python", "mcp", "smtp", "publish", "delegate", "next_event")
 _KEYS_OF_SOME_KINDS = {
     **dict.fromkeys(("auth", "cache", "job", "optional", "timeout_seconds"), _KINDS[:4]),
     "headers": ["http"],
@@ -50,16 +51,16 @@ _KEYS_OF_SOME_KINDS = {
     "body": ["http"],
     "form": ["http"],
     "reply": ["http", "mcp"],
-    "parameters": ["http", "mcp", "delegate"],
+    "parameters": ["http", "mcp", "publish", "delegate"],
     "contract": ["http", "mcp", "python"],
     "records": ["http", "mcp", "python"],
-    "idempotent": ["http", "mcp", "python"],
+    "idempotent": ["http", "mcp", "python", "publish"],
     "idempotency_header": ["http", "mcp", "python"],
     "idempotency_parameter": ["http", "mcp", "python"],
 }
 _KEYS_OF_WRITES = {
     *("idempotent", "idempotent_for_seconds", "lookup", "approval"),
-    *("business_key", "business_key_seconds", "smtp"),
+    *("business_key", "business_key_seconds", "smtp", "publish"),
 }
 Template = Annotated[
     Any, AfterValidator(lambda v: secrets.remember_named(exact_json.loads(exact_json.dumps(v))))
@@ -133,7 +134,7 @@ class NextEvent(parts.Definition):
 
 
 class Tool(parts.Definition):
-    """What an agent may call: a request, a function, an MCP tool, a mail, an agent or a wait."""
+    """What an agent may call: a request, function, MCP tool, mail, topic, agent or wait."""
 
     name: parts.Name | None = None
     description: str = ""
@@ -144,6 +145,7 @@ class Tool(parts.Definition):
     python: parts.Function | None = None
     mcp: McpTarget | None = None
     smtp: Smtp | None = None
+    publish: Destination | None = None
     delegate: parts.Name | None = None
     next_event: NextEvent | None = None
 
@@ -195,6 +197,10 @@ class Tool(parts.Definition):
         if "mcp" in given or "smtp" in given:
             # A server's own hints are not trusted to say that a call is harmless.
             return {"effect": "write", **given}
+        if given.get("publish"):
+            # A repeat has the same ID, however late it is sent.
+            repeats = {"idempotent": True, "idempotent_for_seconds": parts.MAX_SECONDS}
+            return {"effect": "write", **repeats, **given}
         if given.get("delegate") or given.get("next_event") is not None:
             return {"effect": "read", **given}
         if "openapi" in given:

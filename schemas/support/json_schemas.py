@@ -69,6 +69,11 @@ class SchemaFile:
         self.base_uri = self._folder_uri + ("" if named else place)
         self._retrieved: dict[str, Any] = {}
 
+    @property
+    def used(self) -> dict[str, Any]:
+        """By name, the other schemas that checking this one has led to."""
+        return {uri.removeprefix(self._folder_uri): each for uri, each in self._retrieved.items()}
+
     def retrieve(self, uri: str) -> Any:
         if uri not in self._retrieved:
             schema = self._find(uri)

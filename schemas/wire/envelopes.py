@@ -6,9 +6,9 @@ from typing import Any
 from stepline.schemas.errors import BadEvent, JsonError
 from stepline.schemas.support import exact_json
 
+from . import framing
 from .records import Record
 
-_CONFLUENT_PREFIX_BYTES = 5
 _REQUIRED_ATTRIBUTES = ("specversion", "id", "source", "type")
 
 
@@ -18,6 +18,22 @@ def text_headers(record: Record) -> dict[str, str]:
         for name, value in record.headers
         if value is not None
     }
+
+
+def refuse_other_framing(record: Record) -> None:
+    """Avro's bytes for 25 are also JSON's for 2, so only an object or an array is taken as JSON."""
+    is_decoded = record.origin and (record.value or b"")[:1] != b"\0"
+    found = None if is_decoded else framing.split(record, "value")
+    if found and found[1][:1] not in (b"{", b"["):
+        raise _needs_registry(found[0])
+
+
+def _needs_registry(schema_id: object) -> BadEvent:
+    return BadEvent(
+        "unsupported_encoding",
+        f"The value names schema {schema_id} of a schema registry, and is no JSON object or "
+        "array. Set STEPLINE_SCHEMA_REGISTRY to read Avro or Protobuf.",
+    )
 
 
 def unwrap(record: Record) -> tuple[Any, dict[str, Any]]:
@@ -42,17 +58,12 @@ def unwrap(record: Record) -> tuple[Any, dict[str, Any]]:
 def _parse(value: bytes) -> Any:
     if not value:
         raise BadEvent("not_json", "The value is empty. Publish a JSON document.")
-    framed = value[0] == 0 and len(value) > _CONFLUENT_PREFIX_BYTES
+    framed = value[0] == 0 and len(value) > framing.PREFIX_BYTES
     try:
-        return exact_json.loads(value[_CONFLUENT_PREFIX_BYTES:] if framed else value)
+        return exact_json.loads(value[framing.PREFIX_BYTES :] if framed else value)
     except JsonError as error:
         if framed:
-            schema_id = int.from_bytes(value[1:_CONFLUENT_PREFIX_BYTES])
-            raise BadEvent(
-                "unsupported_encoding",
-                f"The value names schema {schema_id} of a schema registry, but what follows is "
-                f"not JSON ({error}). Stepline has no Avro or Protobuf decoder; publish JSON.",
-            ) from None
+            raise _needs_registry(int.from_bytes(value[1 : framing.PREFIX_BYTES])) from None
         raise BadEvent("not_json", f"The value is not usable JSON: {error}.") from None
 
 

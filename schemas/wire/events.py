@@ -97,7 +97,8 @@ class Intake:
 
     def read(self, record: Record) -> Event | None:
         """The event, or None if the filter passes it over. Raises BadEvent."""
-        self._check_size(record)
+        self.check_size(record)
+        envelopes.refuse_other_framing(record)
         data, attributes = envelopes.unwrap(record)
         # The filter comes first: a shared topic carries events that this agent's schema rejects.
         seen = _variables(record, data, attributes)
@@ -147,7 +148,7 @@ class Intake:
             problem = brief(str(error)) if isinstance(error, ShapeError) else describe(error)
             raise BadEvent("invalid_event", f"The event breaks event_schema: {problem}") from None
 
-    def _check_size(self, record: Record) -> None:
+    def check_size(self, record: Record) -> None:
         if record.size > self._agent.max_event_bytes:
             raise BadEvent(
                 "too_large",
@@ -199,6 +200,4 @@ def _label(
 
 
 def _positional_id(record: Record) -> str:
-    # The fingerprint keeps a recreated topic's records apart from those at the same offsets.
-    fingerprint = hashlib.sha256(b"%d:%b" % (record.timestamp, record.value or b"")).hexdigest()
-    return f"{record.topic}:{record.partition}:{record.offset}:{fingerprint[:12]}"
+    return f"{record.topic}:{record.partition}:{record.offset}:{record.fingerprint}"

@@ -1,9 +1,10 @@
 """A Kafka record, and its lossless form in JSON."""
 
 import base64
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # Text where the bytes are UTF-8, else {"base64": ...}.
 JsonBytes = str | dict[str, str] | None
@@ -24,6 +25,13 @@ def bytes_from_json(stored: JsonBytes) -> bytes | None:
     return stored.encode() if isinstance(stored, str) else base64.b64decode(stored["base64"])
 
 
+class Origin(NamedTuple):
+    """What a decoded record keeps of the one on Kafka."""
+
+    fingerprint: str
+    key: bytes | None
+
+
 @dataclass(slots=True)
 class Record:
     topic: str
@@ -33,6 +41,18 @@ class Record:
     key: bytes | None = None
     value: bytes | None = None
     headers: Sequence[tuple[str, bytes | None]] = ()
+    origin: Origin | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Keeps a recreated topic's records apart from those at the same offsets."""
+        if self.origin:
+            return self.origin.fingerprint
+        return hashlib.sha256(b"%d:%b" % (self.timestamp, self.value or b"")).hexdigest()[:12]
+
+    @property
+    def key_on_kafka(self) -> bytes | None:
+        return self.origin.key if self.origin else self.key
 
     @property
     def position(self) -> dict[str, Any]:
@@ -55,6 +75,9 @@ class Record:
             stored["value"] = bytes_to_json(self.value)
         if self.headers:
             stored["headers"] = [[name, bytes_to_json(value)] for name, value in self.headers]
+        if self.origin:
+            key = bytes_to_json(self.origin.key)
+            stored["decoded_from"] = {"fingerprint": self.origin.fingerprint, "key": key}
         return stored
 
     @classmethod
@@ -62,4 +85,6 @@ class Record:
         place = (stored["topic"], stored["partition"], stored["offset"], stored["timestamp"])
         key, value = bytes_from_json(stored.get("key")), bytes_from_json(stored.get("value"))
         headers = [(name, bytes_from_json(text)) for name, text in stored.get("headers", ())]
-        return cls(*place, key, value, headers)
+        was = stored.get("decoded_from")
+        origin = Origin(was["fingerprint"], bytes_from_json(was["key"])) if was else None
+        return cls(*place, key, value, headers, origin)

@@ -9,10 +9,17 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+from stepline.agents.frameworks.durable import Durable
 from stepline.agents.models.prompts import Prompt, ToolCall, Turn, texts_of
 from stepline.operators.trials import rehearsal, stand_ins
 from stepline.operators.trials.simulated_tasks import Checkpoint
-from stepline.operators.trials.simulation import Result, Simulation, identity_headers, with_memory
+from stepline.operators.trials.simulation import (
+    Result,
+    Simulation,
+    agent_name,
+    identity_headers,
+    with_memory,
+)
 from stepline.schemas.definitions import foreign
 from stepline.schemas.definitions.app import App
 from stepline.schemas.definitions.loading import load_app
@@ -107,6 +114,10 @@ async def simulate_async(
                 stand_ins.replace(real[name], fake, failed_assertions.append)
 
     loaded = app if isinstance(app, App) else load_app(app)
+    if model and isinstance(loaded.agents[agent_name(loaded, agent)].handler, Durable):
+        raise SteplineError(
+            "A `durable` agent asks its own model. Give it its framework's fake one."
+        )
     known = [*loaded.tools, *foreign.DECLARED]
     for name in (name for name in tools or () if name not in known):
         raise SteplineError(f"The app has no tool '{name}'. It has: {', '.join(known)}.")

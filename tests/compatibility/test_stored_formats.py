@@ -14,6 +14,7 @@ import jsonschema
 import pytest
 
 from stepline import SteplineError
+from stepline.agents import stored_tasks
 from stepline.consumers import preflight
 from stepline.operators.trials.simulated_tasks import Checkpoint
 from stepline.producers.kafka.reader import record_of
@@ -21,6 +22,7 @@ from stepline.schemas import publication
 from stepline.schemas.definitions.app import App
 from stepline.schemas.support import clock
 from stepline.schemas.wire.records import Record
+from stepline.state.journal import codec
 from stepline.state.store import Snapshot, StoredTask
 from stepline.testing import simulate_async
 from stepline.tools.jobs import Mailbox
@@ -262,3 +264,10 @@ async def test_a_task_whose_steps_rest_on_the_first_formats_order_of_replay_resu
     entries = [line.encode() for line in (stored["entries"][0], *lines)]
     journal = Checkpoint(StoredTask(Snapshot(stored["task_id"]), entries))
     assert (await simulate_async(app, journal=journal)).output == "ab"
+
+
+def test_a_decoded_event_of_format_3_opens_without_a_registry():
+    line = (Path(__file__).parent / "v3/decoded-event.json").read_bytes()
+    event = stored_tasks.stored_event("a-00-0", codec.decode(line))
+    assert (event.data, event.record.key) == ({"n": 25}, b"7")
+    assert event.record.key_on_kafka == b"\0\0\0\0\2\x0e"

@@ -31,6 +31,7 @@ class ReadyAttempt:
         try:
             with secrets.in_use(self.context.token), self.permit.sending():
                 arguments = tool.with_key(call.arguments, call.idempotency_key)
+                options |= {"variables": call.variables, "event_key": call.event.record.key}
                 reply = await tool.invoker.invoke(Attempt(arguments, self.context, **options))
                 reply.body = files.masked(secrets.scrub(reply.body))
                 reply.files = reply.files and files.masked(reply.files)

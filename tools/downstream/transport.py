@@ -43,7 +43,7 @@ def build_request(
 
 
 @cache
-def _proxy_for(scheme: str, host: str) -> str | None:
+def proxy_for(scheme: str, host: str) -> str | None:
     if host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host):
         return None
     return urllib.request.getproxies().get(scheme)
@@ -70,7 +70,7 @@ class Transport:
         self, request: httpx.Request, timeout: float, max_bytes: int = MAX_REPLY_BYTES
     ) -> Reply:
         """Send a request that may safely arrive twice, on pooled connections."""
-        proxy = _proxy_for(request.url.scheme, request.url.host)
+        proxy = proxy_for(request.url.scheme, request.url.host)
         if proxy not in self._pools:
             self._pools[proxy] = self._new_pool(
                 verify=self.tls,
@@ -104,7 +104,7 @@ class Transport:
                 sent = True
 
         request.extensions["trace"] = trace
-        proxy = _proxy_for(request.url.scheme, request.url.host)
+        proxy = proxy_for(request.url.scheme, request.url.host)
         try:
             async with httpx.AsyncHTTPTransport(verify=self.tls, proxy=proxy) as transport:
                 return await _exchange(transport, request, timeout, max_bytes)

@@ -20,6 +20,9 @@ class Attempt:
     url: str | None = None
     # A write passes this, to be called just before anything is sent.
     last_check: Callable[[], None] | None = None
+    # What a rule of the tool can see, and the key of the task's event.
+    variables: Callable[[], dict[str, Any]] = dict
+    event_key: bytes | None = None
 
 
 @dataclass(slots=True)

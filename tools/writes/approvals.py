@@ -9,7 +9,7 @@ from stepline.schemas.wire import task_ids
 from stepline.state.journal.entries import Answered, Asked
 from stepline.state.redis.meters import Window
 from stepline.tools import questions, recording
-from stepline.tools.calls import Call, ReadyTool
+from stepline.tools.calls import PUBLISH_PATH, Call, ReadyTool
 
 _HOUR_MS = 3_600_000
 
@@ -98,7 +98,7 @@ async def _too_many_writers(call: Call) -> str | None:
     """An agent whose writes come back as events would otherwise answer itself for ever."""
     key, limit = call.event.record.key, call.agent.max_writing_tasks_per_hour
     meters = call.run.journal.store.meters
-    if not (key and limit and meters):
+    if not (key and limit and meters) or call.path == PUBLISH_PATH:
         return None
     event = call.event
     agent_id = task_ids.split(event.task_id)[0]

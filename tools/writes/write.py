@@ -6,7 +6,7 @@ from typing import Any
 from stepline.schemas import errors
 from stepline.schemas.support import brief
 from stepline.state.journal.entries import STALE, Absent, Doubt, Intent, Result, Unsent
-from stepline.tools.calls import FALLBACK_PATH, Call, ReadyTool
+from stepline.tools.calls import Call, ReadyTool
 from stepline.tools.downstream import attempts
 from stepline.tools.policy import gates
 
@@ -67,7 +67,7 @@ class Write:
 
     async def _refuse_if_stale(self) -> None:
         call = self._call
-        stops = call.agent.stops_when_stale(call.name) and call.path != FALLBACK_PATH
+        stops = call.agent.stops_when_stale(call.name) and not call.is_closing
         if stops and await call.relatives.has_newer_event():
             await approvals.withdraw(call)
             raise errors.StepFailed("A newer event has come, so nothing was sent.", cause=STALE)
@@ -138,7 +138,7 @@ class Write:
             resending = bool(self._intents.doubtful)
             if resending and not self._may_resend():
                 raise _CannotResend("the server no longer keeps its idempotency key")
-            if not resending and self._call.path != FALLBACK_PATH:
+            if not resending and not self._call.is_closing:
                 # It may have waited since these were first checked.
                 gates.refuse_write_on_unconfirmed_data(self._call.run.journal)
                 await self._refuse_if_stale()

@@ -1,0 +1,233 @@
+"""Avro. fastavro reads and writes the bytes, and each single value takes our JSON form."""
+
+import io
+import json
+from functools import cached_property, partial
+from typing import Any
+
+import fastavro
+from fastavro import _read_py
+from fastavro.read import LOGICAL_READERS
+
+from stepline.schemas.errors import ShapeError
+
+from . import scalars, times
+from .codec import Codec, Place, Source, converted, misfit, require_fields
+from .scalars import Form
+
+VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
+# A logical type of our own, so that fastavro's stay as they are for the rest of the process.
+_OURS = "stepline"
+_PRIMITIVES = {
+    "null": scalars.NULL,
+    "boolean": scalars.BOOLEAN,
+    "string": scalars.TEXT,
+    "int": scalars.integer(32),
+    "long": scalars.integer(64),
+    "float": scalars.FLOAT,
+    "double": scalars.DOUBLE,
+    "bytes": scalars.BYTES,
+}
+_NUMBER = {"type": "number"}
+
+
+def _read_marked(data: Any, schema: Any, _: Any) -> Any:
+    return schema[_OURS].form.read(data)
+
+
+for _type in ("int", "long", "float", "double", "bytes", "fixed", "record"):
+    LOGICAL_READERS[f"{_type}-{_OURS}"] = _read_marked
+
+
+class _Mark:
+    """Carries a form through fastavro, which copies schemas but leaves this alone."""
+
+    def __init__(self, form: Form) -> None:
+        self.form = form
+
+
+def _special_form(schema: dict[str, Any]) -> Form | None:
+    kind, logical, connect = schema["type"], schema.get("logicalType"), schema.get("connect.name")
+    if kind in ("int", "long"):
+        time = times.AVRO.get(str(logical)) or times.CONNECT.get(str(connect))
+        fit = _PRIMITIVES[kind].write
+        return time and time._replace(write=lambda value: fit(time.write(value)))
+    if kind in ("bytes", "fixed") and logical == "decimal":
+        scale, limits = int(schema.get("scale", 0)), (schema["precision"], schema.get("size", 0))
+        read = partial(scalars.read_decimal, scale=scale)
+        return Form(read, lambda value: scalars.write_decimal(value, scale, *limits)[0], _NUMBER)
+    if kind == "fixed":
+        return scalars.UUID if logical == "uuid" and schema["size"] == 16 else scalars.BYTES
+    if kind == "record" and connect == VARIABLE_DECIMAL:
+        return Form(
+            lambda parts: scalars.read_decimal(scalars.BYTES.write(parts["value"]), parts["scale"]),
+            lambda value: dict(zip(("value", "scale"), scalars.write_decimal(value), strict=True)),
+            _NUMBER,
+        )
+    return _PRIMITIVES[kind] if kind in ("float", "double", "bytes") else None
+
+
+def _marked(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_marked, schema))
+    if schema in ("float", "double", "bytes"):
+        schema = {"type": schema}
+    if not isinstance(schema, dict):
+        return schema
+    result = {name: value for name, value in schema.items() if name != "logicalType"}
+    for nested in result.keys() & {"items", "values"}:
+        result[nested] = _marked(result[nested])
+    if "fields" in result:
+        result["fields"] = [{**field, "type": _marked(field["type"])} for field in result["fields"]]
+    if form := _special_form(schema):
+        result |= {"logicalType": _OURS, _OURS: _Mark(form)}
+    return result
+
+
+class Avro(Codec):
+    content_type = "application/avro"
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._named: dict[str, Any] = {}
+        self._is_recursive = False
+        self._empty: dict[str, bool | None] = {}
+        try:
+            for each in (*source.all_references().values(), source):
+                self._schema = fastavro.parse_schema(_marked(json.loads(each.text)), self._named)
+            self._takes_no_bytes(self._schema)
+        except Exception as error:  # fastavro raises many kinds.
+            raise ValueError(f"this is no usable Avro schema: {error!r}"[:300]) from None
+        if not (isinstance(self._schema, dict) and "__named_schemas" in self._schema):
+            # Only a record remembers the types that it names. One around it adds no bytes.
+            wrapper = {
+                "type": "record",
+                "name": "_",
+                "fields": [{"name": "_", "type": self._schema}],
+            }
+            self._whole = wrapper | {"__fastavro_parsed": True, "__named_schemas": self._named}
+        else:
+            self._whole = self._schema
+
+    def _resolved(self, schema: Any) -> Any:
+        if isinstance(schema, str):
+            return self._named.get(schema) or {"type": schema}
+        return schema
+
+    def _takes_no_bytes(self, schema: Any) -> bool:
+        """Also finds recursion, and refuses arrays that a few bytes could make endless."""
+        schema = self._resolved(schema)
+        if isinstance(schema, list):
+            for branch in schema:
+                self._takes_no_bytes(branch)
+            return False
+        if schema["type"] == "array" and self._takes_no_bytes(schema["items"]):
+            raise ValueError("an array's items hold nothing")
+        if schema["type"] == "map":
+            self._takes_no_bytes(schema["values"])
+        if "fields" not in schema:
+            return bool(schema["type"] == "null" or schema.get("size") == 0)
+        if (name := schema["name"]) not in self._empty:
+            self._empty[name] = None
+            each = [self._takes_no_bytes(field["type"]) for field in schema["fields"]]
+            self._empty[name] = all(each)
+        self._is_recursive |= self._empty[name] is None
+        return bool(self._empty[name])
+
+    def decode(self, raw: bytes) -> Any:
+        # The compiled reader would overflow the stack on deep nesting, and kill the process.
+        read: Any = (_read_py if self._is_recursive else fastavro).schemaless_reader
+        stream = io.BytesIO(raw)
+        try:
+            data = read(stream, self._whole)
+        except RecursionError:
+            raise ValueError("it nests too deeply") from None
+        except EOFError:
+            raise ValueError("it ends too soon") from None
+        except Exception as error:
+            raise ValueError(f"it does not fit the schema ({type(error).__name__})") from None
+        if extra := len(raw) - stream.tell():
+            raise ValueError(f"{extra} bytes are left over")
+        return data if self._whole is self._schema else data["_"]
+
+    def encode(self, data: Any) -> bytes:
+        stream, datum = io.BytesIO(), self._datum(data, self._schema, ())
+        whole = datum if self._whole is self._schema else {"_": datum}
+        fastavro.schemaless_writer(stream, self._whole, whole)
+        return stream.getvalue()
+
+    def _datum(self, value: Any, schema: Any, place: Place) -> Any:
+        schema = self._resolved(schema)
+        if isinstance(schema, list):
+            return self._branch(value, schema, place)
+        kind = schema["type"]
+        if form := self._form(schema):
+            datum = converted(form.write, value, place)
+            if kind == "fixed" and len(datum) != schema["size"]:
+                raise misfit(place, f"{schema['size']} bytes", value)
+            return datum
+        if kind == "enum":
+            if value not in schema["symbols"]:
+                raise misfit(place, f"one of {', '.join(schema['symbols'])}", value)
+            return value
+        if kind == "array":
+            if not isinstance(value, list):
+                raise misfit(place, "an array", value)
+            return [self._datum(v, schema["items"], (*place, n)) for n, v in enumerate(value)]
+        if kind == "map":
+            if not isinstance(value, dict):
+                raise misfit(place, "an object", value)
+            return {k: self._datum(v, schema["values"], (*place, k)) for k, v in value.items()}
+        types = {field["name"]: field["type"] for field in schema["fields"]}
+        require_fields(value, types, _required(schema), place)
+        return {k: self._datum(v, types[k], (*place, k)) for k, v in value.items()}
+
+    def _branch(self, value: Any, union: list[Any], place: Place) -> tuple[str, Any]:
+        faults = []
+        for schema in map(self._resolved, union):
+            try:
+                return schema.get("name", schema["type"]), self._datum(value, schema, place)
+            except ShapeError as fault:
+                faults += [fault] * (schema["type"] != "null")
+        nearest = max(faults, key=lambda fault: len(fault.problems[0].place), default=None)
+        raise nearest or misfit(place, "null", value)
+
+    @staticmethod
+    def _form(schema: dict[str, Any]) -> Form | None:
+        return schema[_OURS].form if _OURS in schema else _PRIMITIVES.get(schema["type"])
+
+    @cached_property
+    def json_schema(self) -> dict[str, Any]:
+        return self._described(self._schema, ())
+
+    def _described(self, schema: Any, within: tuple[str, ...]) -> dict[str, Any]:
+        schema = self._resolved(schema)
+        if isinstance(schema, list):
+            return {"anyOf": [self._described(branch, within) for branch in schema]}
+        if form := self._form(schema):
+            return form.json_schema
+        if schema["type"] == "enum":
+            return {"type": "string", "enum": schema["symbols"]}
+        if schema["type"] == "array":
+            return {"type": "array", "items": self._described(schema["items"], within)}
+        if schema["type"] == "map":
+            values = self._described(schema["values"], within)
+            return {"type": "object", "additionalProperties": values}
+        if schema["name"] in within:
+            return {"type": "object"}
+        properties = {
+            field["name"]: self._described(field["type"], (*within, schema["name"]))
+            | ({"description": field["doc"]} if field.get("doc") else {})
+            for field in schema["fields"]
+        }
+        closed = {"required": _required(schema), "additionalProperties": False}
+        return {"type": "object", "properties": properties, **closed}
+
+
+def _required(record: dict[str, Any]) -> list[str]:
+    return [
+        field["name"]
+        for field in record["fields"]
+        if "default" not in field
+        and not (isinstance(field["type"], list) and "null" in field["type"])
+    ]

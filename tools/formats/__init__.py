@@ -1,0 +1,1 @@
+"""Reads and writes records in a company's own formats, with its schema registry."""
