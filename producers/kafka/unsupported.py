@@ -136,6 +136,8 @@ def member_id(consumer: AIOKafkaConsumer) -> str:
 
 def set_fetch_wait(consumer: AIOKafkaConsumer, ms: int) -> None:
     consumer._fetcher._fetch_max_wait_ms = ms
+    # Its loop would also wake five times a second, which was the largest cost of an idle agent.
+    consumer._fetcher._fetcher_timeout = max(ms / 1000, 0.2)
 
 
 async def offset_after_batch(admin: AIOKafkaAdminClient, tp: TopicPartition, offset: int) -> int:

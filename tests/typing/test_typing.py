@@ -28,6 +28,8 @@ CHECKERS = {
 @pytest.mark.parametrize("checker", CHECKERS)
 def test_documented_uses_pass_and_mistakes_are_caught(tmp_path, checker):
     shutil.copy(USES, tmp_path)
+    users_own = "from pydantic_ai import Agent\n\ndesk = Agent()\n"
+    (tmp_path / "with_pydantic_ai.py").write_text(users_own)
     for page in PAGES:
         for number, source in enumerate(blocks(page, "python")):
             (tmp_path / f"page_{page.stem.replace('-', '_')}_{number}.py").write_text(source)
