@@ -25,7 +25,7 @@ from stepline.state.store import CANCEL
 from stepline.tools.calls import FALLBACK_PATH, PUBLISH_PATH, task_variables
 from stepline.tools.kinds.functions import on_exception
 from stepline.tools.policy.gates import first_unconfirmed
-from stepline.tools.writes.intents import unknown_writes
+from stepline.tools.writes.intents import Intents, unknown_writes
 
 from . import admission
 from .handler import defaults
@@ -106,17 +106,20 @@ class Runner:
             await self._end_if_unconfirmed(context)
             raise
         await self._end_if_unconfirmed(context)
-        await self._publish(context, output)
-        memory, terms = context.memory, context.agent.memory
+        memory, terms, changes = context.memory, context.agent.memory, None
         if memory and terms and terms.after_task and not self._event.delegation:
             events = self._event.all_data
             changes = memory.evaluate(terms.after_task, memory.data, output=output, events=events)
+        # Between the two, so that a task which fails does neither.
+        output = await self._publish(context, output)
+        if memory and changes is not None:
             await memory.remember("/remembered", changes)
         return output
 
-    async def _publish(self, context: Context, output: Any) -> None:
+    async def _publish(self, context: Context, output: Any) -> Any:
+        """Returns the output as it was sent, which an earlier run may have done."""
         if not (context.agent.publish and self._program.output_tool):
-            return
+            return output
         gateway, when = context.gateway, context.agent.publish.when
         name, tool = self._program.output_tool
         arguments = {"output": output}
@@ -124,7 +127,7 @@ class Runner:
             variables = task_variables(self._run, self._event, gateway.results) | arguments
             try:
                 if when and not expressions.holds(when, variables):
-                    return
+                    return output
                 tool.invoker.check(arguments)
             except ExpressionError as error:
                 raise StepFailed(f"publish.when failed: {error}.", cause="invalid_output") from None
@@ -133,6 +136,8 @@ class Runner:
                 raise StepFailed(reason, cause="invalid_output") from None
         key = gateway.identify(PUBLISH_PATH, arguments)
         await gateway.call(PUBLISH_PATH, 0, name, arguments, key, foreign=tool)
+        sent = Intents(self._journal, PUBLISH_PATH).get(entries.Intent)
+        return sent.arguments["output"] if sent else output
 
     async def _end_if_unconfirmed(self, context: Context) -> None:
         failure = first_unconfirmed(self._journal)

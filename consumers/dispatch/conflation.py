@@ -21,7 +21,8 @@ async def has_newer(
     for record in list(itertools.islice(waiting, _LOOKED_AT)):
         with contextlib.suppress(BadEvent, RegistryUnavailable):
             later = await program.intake.load(record)
-            if later and not await store.read(later.task_id, last_entry=0):
+            is_same_key = later and later.record.key == event.record.key
+            if later and is_same_key and not await store.read(later.task_id, last_entry=0):
                 return True
     for task_id in (await store.locate(event.task_id)).key_queue[1:][-_LOOKED_AT:]:
         # A task that an operator queued has an entry beside its event.

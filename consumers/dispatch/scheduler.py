@@ -11,6 +11,7 @@ from stepline.agents.driver import Placed
 from stepline.consumers.group.progress import Progress
 from stepline.schemas.support import log, stack
 from stepline.schemas.wire import Record
+from stepline.schemas.wire.framing import without_schema
 
 from .lanes import Lanes
 
@@ -54,7 +55,12 @@ class Scheduler:
         self.no_woken_left = asyncio.Event()
 
     def offer(self, record: Record, progress: Progress) -> None:
-        delivery = _Delivery(record, progress, record.key or object(), self._work.tenant_of(record))
+        delivery = _Delivery(
+            record,
+            progress,
+            without_schema(record.key or b"") or object(),
+            self._work.tenant_of(record),
+        )
         progress.hold(record.size)
         self._lanes.add(delivery.lane, delivery)
 
@@ -93,11 +99,11 @@ class Scheduler:
 
     def waiting_with(self, key: bytes) -> Iterator[Record]:
         """The key's records that have been fetched but not started, newest first."""
-        return (delivery.record for delivery in reversed(self._lanes.waiting(key)))
+        return (delivery.record for delivery in reversed(self._lanes.waiting(without_schema(key))))
 
     def next_with(self, key: bytes) -> list[Record]:
         """The key's fetched records that can take their places now, oldest first."""
-        return [delivery.record for delivery in self._lanes.next_in_line(key)]
+        return [delivery.record for delivery in self._lanes.next_in_line(without_schema(key))]
 
     def close(self) -> None:
         self._closed = True

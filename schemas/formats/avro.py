@@ -6,18 +6,18 @@ from functools import cached_property, partial
 from typing import Any
 
 import fastavro
-from fastavro import _read_py
 from fastavro.read import LOGICAL_READERS
 
 from stepline.schemas.errors import ShapeError
 
-from . import scalars, times
+from . import avro_bytes, scalars, times
 from .codec import Codec, Place, Source, converted, misfit, require_fields
 from .scalars import Form
 
 VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
 # A logical type of our own, so that fastavro's stay as they are for the rest of the process.
 _OURS = "stepline"
+_INEXACT = {"double": 1, "float": 2}
 _PRIMITIVES = {
     "null": scalars.NULL,
     "boolean": scalars.BOOLEAN,
@@ -28,7 +28,6 @@ _PRIMITIVES = {
     "double": scalars.DOUBLE,
     "bytes": scalars.BYTES,
 }
-_NUMBER = {"type": "number"}
 
 
 def _read_marked(data: Any, schema: Any, _: Any) -> Any:
@@ -55,14 +54,16 @@ def _special_form(schema: dict[str, Any]) -> Form | None:
     if kind in ("bytes", "fixed") and logical == "decimal":
         scale, limits = int(schema.get("scale", 0)), (schema["precision"], schema.get("size", 0))
         read = partial(scalars.read_decimal, scale=scale)
-        return Form(read, lambda value: scalars.write_decimal(value, scale, *limits)[0], _NUMBER)
+        return Form(
+            read, lambda value: scalars.write_decimal(value, scale, *limits)[0], scalars.NUMBER
+        )
     if kind == "fixed":
         return scalars.UUID if logical == "uuid" and schema["size"] == 16 else scalars.BYTES
     if kind == "record" and connect == VARIABLE_DECIMAL:
         return Form(
             lambda parts: scalars.read_decimal(scalars.BYTES.write(parts["value"]), parts["scale"]),
             lambda value: dict(zip(("value", "scale"), scalars.write_decimal(value), strict=True)),
-            _NUMBER,
+            scalars.NUMBER,
         )
     return _PRIMITIVES[kind] if kind in ("float", "double", "bytes") else None
 
@@ -78,10 +79,19 @@ def _marked(schema: Any) -> Any:
     for nested in result.keys() & {"items", "values"}:
         result[nested] = _marked(result[nested])
     if "fields" in result:
-        result["fields"] = [{**field, "type": _marked(field["type"])} for field in result["fields"]]
+        result["fields"] = list(map(_marked_field, result["fields"]))
     if form := _special_form(schema):
         result |= {"logicalType": _OURS, _OURS: _Mark(form)}
     return result
+
+
+def _marked_field(field: dict[str, Any]) -> dict[str, Any]:
+    """Its default is set aside. fastavro's checks of one would fail for a marked type."""
+    own = {name: value for name, value in field.items() if name != "default"}
+    return own | {
+        "type": _marked(field["type"]),
+        _OURS: [field["default"]] if "default" in field else [],
+    }
 
 
 class Avro(Codec):
@@ -90,12 +100,9 @@ class Avro(Codec):
     def __init__(self, source: Source) -> None:
         self.source = source
         self._named: dict[str, Any] = {}
-        self._is_recursive = False
-        self._empty: dict[str, bool | None] = {}
         try:
             for each in (*source.all_references().values(), source):
                 self._schema = fastavro.parse_schema(_marked(json.loads(each.text)), self._named)
-            self._takes_no_bytes(self._schema)
         except Exception as error:  # fastavro raises many kinds.
             raise ValueError(f"this is no usable Avro schema: {error!r}"[:300]) from None
         if not (isinstance(self._schema, dict) and "__named_schemas" in self._schema):
@@ -114,41 +121,8 @@ class Avro(Codec):
             return self._named.get(schema) or {"type": schema}
         return schema
 
-    def _takes_no_bytes(self, schema: Any) -> bool:
-        """Also finds recursion, and refuses arrays that a few bytes could make endless."""
-        schema = self._resolved(schema)
-        if isinstance(schema, list):
-            for branch in schema:
-                self._takes_no_bytes(branch)
-            return False
-        if schema["type"] == "array" and self._takes_no_bytes(schema["items"]):
-            raise ValueError("an array's items hold nothing")
-        if schema["type"] == "map":
-            self._takes_no_bytes(schema["values"])
-        if "fields" not in schema:
-            return bool(schema["type"] == "null" or schema.get("size") == 0)
-        if (name := schema["name"]) not in self._empty:
-            self._empty[name] = None
-            each = [self._takes_no_bytes(field["type"]) for field in schema["fields"]]
-            self._empty[name] = all(each)
-        self._is_recursive |= self._empty[name] is None
-        return bool(self._empty[name])
-
     def decode(self, raw: bytes) -> Any:
-        # The compiled reader would overflow the stack on deep nesting, and kill the process.
-        read: Any = (_read_py if self._is_recursive else fastavro).schemaless_reader
-        stream = io.BytesIO(raw)
-        try:
-            data = read(stream, self._whole)
-        except RecursionError:
-            raise ValueError("it nests too deeply") from None
-        except EOFError:
-            raise ValueError("it ends too soon") from None
-        except Exception as error:
-            raise ValueError(f"it does not fit the schema ({type(error).__name__})") from None
-        if extra := len(raw) - stream.tell():
-            raise ValueError(f"{extra} bytes are left over")
-        return data if self._whole is self._schema else data["_"]
+        return avro_bytes.read(raw, self._schema, self._named)
 
     def encode(self, data: Any) -> bytes:
         stream, datum = io.BytesIO(), self._datum(data, self._schema, ())
@@ -180,11 +154,41 @@ class Avro(Codec):
             return {k: self._datum(v, schema["values"], (*place, k)) for k, v in value.items()}
         types = {field["name"]: field["type"] for field in schema["fields"]}
         require_fields(value, types, _required(schema), place)
-        return {k: self._datum(v, types[k], (*place, k)) for k, v in value.items()}
+        given = {k: self._datum(v, types[k], (*place, k)) for k, v in value.items()}
+        return self._with_defaults(given, schema)
+
+    def _with_defaults(self, given: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+        missing = (field for field in record["fields"] if field["name"] not in given)
+        return given | {
+            field["name"]: self._default(next(iter(field[_OURS]), None), field["type"])
+            for field in missing
+        }
+
+    def _default(self, stated: Any, schema: Any) -> Any:
+        """A schema states bytes as Latin-1, and a union's default for its first branch."""
+        if isinstance(schema, list) and stated is not None:
+            schema = schema[0]
+        if stated is None:
+            return None
+        schema = self._resolved(schema)
+        kind = schema["type"]
+        if kind in ("bytes", "fixed"):
+            return stated.encode("latin-1")
+        if kind == "array":
+            return [self._default(item, schema["items"]) for item in stated]
+        if kind == "map":
+            return {key: self._default(item, schema["values"]) for key, item in stated.items()}
+        if "fields" in schema:
+            types = {field["name"]: field["type"] for field in schema["fields"]}
+            given = {name: self._default(item, types[name]) for name, item in stated.items()}
+            return self._with_defaults(given, schema)
+        return float(stated) if kind in ("float", "double") else stated
 
     def _branch(self, value: Any, union: list[Any], place: Place) -> tuple[str, Any]:
         faults = []
-        for schema in map(self._resolved, union):
+        branches = list(map(self._resolved, union))
+        # A number goes where it keeps the most digits.
+        for schema in sorted(branches, key=lambda each: _INEXACT.get(each["type"], 0)):
             try:
                 return schema.get("name", schema["type"]), self._datum(value, schema, place)
             except ShapeError as fault:
@@ -228,6 +232,5 @@ def _required(record: dict[str, Any]) -> list[str]:
     return [
         field["name"]
         for field in record["fields"]
-        if "default" not in field
-        and not (isinstance(field["type"], list) and "null" in field["type"])
+        if not field[_OURS] and not (isinstance(field["type"], list) and "null" in field["type"])
     ]

@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from stepline.schemas.support import exact_json
 
@@ -27,7 +28,8 @@ _SCALARS = {
     Field.CPPTYPE_UINT32: scalars.integer(32, signed=False),
     Field.CPPTYPE_UINT64: scalars.integer(64, signed=False),
 }
-_NUMBER = {"type": "number"}
+# Empty messages take two bytes each, however many zeros they stand for.
+_MOST_FIELDS = 500_000
 _FREE_FORM = {f"google.protobuf.{name}" for name in ("Struct", "Value", "ListValue")}
 
 
@@ -64,10 +66,10 @@ _WELL_KNOWN = {
     "google.type.Decimal": Form(
         lambda m: scalars.spelled(scalars.to_decimal(m.value or 0)),
         lambda value: {"value": f"{scalars.to_decimal(value):f}"},
-        _NUMBER,
+        scalars.NUMBER,
     ),
     "confluent.type.Decimal": Form(
-        lambda m: scalars.read_decimal(m.value, m.scale), _write_decimal, _NUMBER
+        lambda m: scalars.read_decimal(m.value, m.scale), _write_decimal, scalars.NUMBER
     ),
 }
 
@@ -102,23 +104,33 @@ def _map_parts(field: Any) -> Any:
     return kind.fields if kind and kind.GetOptions().map_entry else None
 
 
-def _data(message: Any) -> Any:
+def _data(message: Any, budget: list[int]) -> Any:
     kind = message.DESCRIPTOR
     if form := _single_value(kind):
         return form.read(message)
     if kind.full_name in _FREE_FORM:
         return json_format.MessageToDict(message)
+    budget[0] -= len(kind.fields)
+    if budget[0] < 0:
+        raise ValueError("its JSON would be too large")
     data: dict[str, Any] = {}
+    for unread in UnknownFieldSet(message):  # Those of a newer schema are passed over.
+        if field := kind.fields_by_number.get(unread.field_number):
+            if field.is_repeated or not (field.enum_type and unread.wire_type == 0):
+                raise ValueError(f"the field {field.name} has another type")
+            data[field.name] = unread.data
     for field in kind.fields:
         if field.has_presence and not message.HasField(field.name):
             continue
         value = getattr(message, field.name)
         if parts := _map_parts(field):
-            data[field.name] = {_key_text(k): _item(parts[1], value[k]) for k in sorted(value)}
+            data[field.name] = {
+                _key_text(k): _item(parts[1], value[k], budget) for k in sorted(value)
+            }
         elif field.is_repeated:
-            data[field.name] = [_item(field, item) for item in value]
+            data[field.name] = [_item(field, item, budget) for item in value]
         else:
-            data[field.name] = _item(field, value)
+            data[field.name] = _item(field, value, budget)
     return data
 
 
@@ -126,8 +138,8 @@ def _key_text(key: Any) -> str:
     return key if isinstance(key, str) else exact_json.dumps(key).decode()
 
 
-def _item(field: Any, value: Any) -> Any:
-    return _data(value) if field.message_type else _scalar(field).read(value)
+def _item(field: Any, value: Any, budget: list[int]) -> Any:
+    return _data(value, budget) if field.message_type else _scalar(field).read(value)
 
 
 def _message(kind: Any, value: Any, place: Place) -> Any:
@@ -232,26 +244,32 @@ class Protobuf(Codec):
         pool, files = descriptor_pool.DescriptorPool(), protoc.files_of(source)
         for file in files:
             pool.Add(file)
-        self._by_selector: dict[bytes, Protobuf] = {}
+        self._named: dict[str, Protobuf] = {}
+        self._by_selector: dict[bytes, set[str]] = {b"\0": set()}
         self._kind: Any = None
-        for path, name in _messages(files[-1].message_type, (), files[-1].package):
-            own = self if path == (0,) else copy.copy(self)
-            own._kind = pool.FindMessageTypeByName(name)
-            own.selector = b"".join(map(_varint, (len(path), *path)))
-            self._by_selector[own.selector] = own
+        # Confluent's Java client counts nested messages without the entries of maps; Python's with.
+        for counts_maps in (True, False):
+            for path, name in _messages(files[-1].message_type, (), files[-1].package, counts_maps):
+                own = self._named[name] = self if path == (0,) else copy.copy(self)
+                own._kind = pool.FindMessageTypeByName(name)
+                own.selector = b"".join(map(_varint, (len(path), *path)))
+                self._by_selector.setdefault(own.selector, set()).add(name)
         if self._kind is None:
             raise ValueError("this Protobuf schema has no message")
         self.selector = b"\0"  # The short form for the first message.
-        self._by_selector[self.selector] = self
+        self._by_selector[self.selector].add(self._kind.full_name)
 
     def selected(self, framed: bytes) -> tuple[Codec, int]:
-        for selector, codec in self._by_selector.items():
+        for selector, names in self._by_selector.items():
+            if framed.startswith(selector) and len(names) == 1:
+                return self._named[min(names)], len(selector)
             if framed.startswith(selector):
-                return codec, len(selector)
+                either = " or ".join(sorted(names))
+                raise ValueError(f"it may be {either}; declare nested messages before map fields")
         raise ValueError("it names no message of the schema")
 
     def named(self, message: str) -> Codec:
-        names = {codec._kind.full_name: codec for codec in self._by_selector.values()}
+        names = self._named
         for name, codec in names.items():
             if message in (name, name.removeprefix(f"{codec._kind.file.package}.")):
                 return codec
@@ -261,7 +279,7 @@ class Protobuf(Codec):
         try:
             message = message_factory.GetMessageClass(self._kind).FromString(raw)
             if message.IsInitialized():
-                return _data(message)
+                return _data(message, [max(_MOST_FIELDS, len(raw))])
         except (DecodeError, json_format.Error):
             raise ValueError(f"it is no {self._kind.full_name}") from None
         raise ValueError("a required field is missing")
@@ -275,10 +293,10 @@ class Protobuf(Codec):
 
 
 def _messages(
-    listed: Any, above: tuple[int, ...], prefix: str
+    listed: Any, above: tuple[int, ...], prefix: str, counts_maps: bool
 ) -> Iterator[tuple[tuple[int, ...], str]]:
-    """Confluent counts nested messages as the text has them, so without the entries of maps."""
-    for index, kind in enumerate(kind for kind in listed if not kind.options.map_entry):
+    for index, kind in enumerate(k for k in listed if counts_maps or not k.options.map_entry):
         name = f"{prefix}.{kind.name}".lstrip(".")
-        yield (*above, index), name
-        yield from _messages(kind.nested_type, (*above, index), name)
+        if not kind.options.map_entry:
+            yield (*above, index), name
+            yield from _messages(kind.nested_type, (*above, index), name, counts_maps)

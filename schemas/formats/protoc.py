@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import signal
 import subprocess
 import sys
 import tempfile
@@ -76,6 +77,8 @@ def _compile(folder: Path, *arguments: str) -> list[FileDescriptorProto]:
         ended = subprocess.run(
             [*command, *arguments], cwd=folder, capture_output=True, timeout=_SECONDS, check=False
         )
+        if -ended.returncode in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
+            raise OSError("the Protobuf compiler was killed")
         if ended.returncode:
             said = " ".join(ended.stderr.decode(errors="replace").splitlines()[:3])
             raise ValueError(f"this is no usable Protobuf schema: {said}")

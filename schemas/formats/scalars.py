@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stepline.schemas.support.exact_json import SpelledFloat
 
+NUMBER = {"type": "number"}
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MOST_DIGITS = 1000
 _SINGLE = struct.Struct("f")
@@ -136,8 +137,8 @@ def write_decimal(
 NULL = _as_it_is(type(None), "null", "null")
 BOOLEAN = _as_it_is(bool, "boolean", "true or false")
 TEXT = _as_it_is(str, "string", "text")
-DOUBLE = Form(_read_double, _write_double, {"type": "number"})
-FLOAT = Form(_read_float, _write_float, {"type": "number"})
+DOUBLE = Form(_read_double, _write_double, NUMBER)
+FLOAT = Form(_read_float, _write_float, NUMBER)
 BYTES = Form(
     lambda raw: base64.b64encode(raw).decode(),
     _write_bytes,

@@ -11,7 +11,7 @@ _EPOCH = date(1970, 1, 1).toordinal()
 # The calendar repeats after this, which reaches the years that stand for "never" in databases.
 _CYCLE_DAYS, _CYCLE_YEARS = 146_097, 400
 _DATE = r"(?P<year>[+-]?\d{4,10})-(?P<month>\d\d)-(?P<day>\d\d)"
-_TIME = r"(?P<hour>\d{2,3}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:\.(?P<part>\d+))?)?"
+_TIME = r"(?P<hour>[01]\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:\.(?P<part>\d+))?)?"
 _ZONE = r"(?:Z|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>[0-5]\d))"
 
 

@@ -22,8 +22,7 @@ def text_headers(record: Record) -> dict[str, str]:
 
 def refuse_other_framing(record: Record) -> None:
     """Avro's bytes for 25 are also JSON's for 2, so only an object or an array is taken as JSON."""
-    is_decoded = record.origin and (record.value or b"")[:1] != b"\0"
-    found = None if is_decoded else framing.split(record, "value")
+    found = None if record.origin else framing.split(record, "value")
     if found and found[1][:1] not in (b"{", b"["):
         raise _needs_registry(found[0])
 

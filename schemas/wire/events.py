@@ -102,7 +102,7 @@ class Intake:
         data, attributes = envelopes.unwrap(record)
         # The filter comes first: a shared topic carries events that this agent's schema rejects.
         seen = _variables(record, data, attributes)
-        is_tick = self._agent.schedule is not None and record.topic not in self._agent.topics
+        is_tick = self.is_tick(record)
         if not (is_tick or self._wanted(seen)):
             return None
         self.typed(data)
@@ -116,6 +116,9 @@ class Intake:
         task_id = task_ids.make(self._agent_id, record.key, attributes.get("source", ""), event_id)
         task_type = _label("task_type", self._agent.task_type, seen)
         return Event(task_id, event_id, record, data, attributes, self._identity(seen), task_type)
+
+    def is_tick(self, record: Record) -> bool:
+        return self._agent.schedule is not None and record.topic not in self._agent.topics
 
     def tenant_of(self, record: Record) -> str | None:
         """Asked of every record before its turn, so it reads the value only if it must."""

@@ -28,3 +28,8 @@ def split(record: Record, part: Literal["key", "value"]) -> tuple[SchemaId, byte
     if len(raw) >= PREFIX_BYTES and raw[0] == 0:
         return int.from_bytes(raw[1:PREFIX_BYTES]), raw[PREFIX_BYTES:]
     return None
+
+
+def without_schema(key: bytes) -> bytes:
+    """The same for one key under two schemas, whose records must not pass each other."""
+    return b"\0" + key[PREFIX_BYTES:] if len(key) > PREFIX_BYTES and key[0] == 0 else key

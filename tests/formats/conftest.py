@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import tempfile
 from pathlib import Path
@@ -31,7 +32,7 @@ class Front:
 
     def __init__(self, url):
         self.real = url
-        self.status = None
+        self.status = self.slow = None
         self.authorization = None
         self.guids = {}
         self.paths = []
@@ -40,6 +41,7 @@ class Front:
         self.paths.append(path := request.raw_path)
         if self.authorization not in (None, request.headers.get("Authorization")):
             return web.json_response({"error_code": 401, "message": "Unauthorized"}, status=401)
+        await asyncio.sleep(0.5 * (path == self.slow))
         if self.status:
             return web.Response(status=self.status)
         if path.startswith("/schemas/guids/"):

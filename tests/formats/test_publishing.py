@@ -1,5 +1,6 @@
 """What tasks, the command and the client put on a company's own topics."""
 
+import itertools
 import json
 from datetime import date
 from decimal import Decimal
@@ -185,3 +186,15 @@ async def test_the_command_and_the_client(stage, registry):
 def test_an_agent_may_not_feed_itself_for_ever():
     with pytest.raises(ValueError, match="its own output"):
         App.model_validate(app(handler=echo, publish={"topic": "in"}))
+
+
+async def test_the_outcome_and_the_topic_agree():
+    to, runs = {"topic": "out"}, itertools.count()
+    result = await simulated({}, handler=echo, publish=to, memory={"after_task": {"a": "output.a"}})
+    assert (result.cause, result.published) == ("memory_error", [])
+
+    async def differs_each_time(task):
+        return next(runs)
+
+    result = await simulated({}, {"crash_after": 1}, handler=differs_each_time, publish=to)
+    assert (result.crashes, result.output, [m["value"] for m in result.published]) == (1, 0, [0])

@@ -222,6 +222,22 @@ async def test_without_a_registry_framed_bytes_are_not_guessed_at(framed):
         await intake().load(framed)
 
 
+async def test_nor_is_a_value_whose_key_has_a_schema_file(tmp_path):
+    (key := tmp_path / "key.avsc").write_text('"long"')
+    framed = on_kafka(b"2", b"2", [("__value_schema_id", b"\1" + bytes(16))])
+    with pytest.raises(BadEvent, match="Set STEPLINE_SCHEMA_REGISTRY"):
+        await intake(key_schema=key).load(framed)
+
+
+async def test_a_key_keeps_its_order_when_its_schema_changes(stage, registry, front):
+    schemas = [record("Key", id="long") | {"doc": f"{stage.topic} {n}"} for n in (1, 2)]
+    keys = [by_confluent(registry, stage.topic, each, {"id": 7}, "key") for each in schemas]
+    front.slow = f"/schemas/ids/{int.from_bytes(keys[0][1:5])}"
+    await stage.publish(0, 1, key=keys.__getitem__)
+    await stage.run(app(handler=echo))
+    assert [outcome["output"] for outcome in await stage.messages("outcomes", 2)] == [0, 1]
+
+
 async def test_a_schema_file_and_a_decoder(tmp_path):
     (schema := tmp_path / "link.avsc").write_text(json.dumps(record("L", next=["null", "L"])))
     (key := tmp_path / "key.avsc").write_text('"long"')

@@ -132,6 +132,7 @@ def test_protobuf_keeps_zeros_names_and_numbers():
         ({"small": 1e39}, "/small"),
         ({"price": "much"}, "/price"),
         ({"at": "2026-01-31T09:00:00"}, "/at"),
+        ({"at": "2026-01-31T99:00:00Z"}, "/at"),
         ({"day": "2026-02-30"}, "/day"),
         ({"lines": [{"sku": "a", "side": "HOLD"}]}, "/lines/0/side"),
         ({"counts": {"a": "1"}}, "/counts/a"),
@@ -157,8 +158,12 @@ def test_no_digit_and_no_choice_is_dropped_in_silence():
 def test_a_few_bytes_cannot_hold_a_worker_up_or_kill_it():
     with pytest.raises(ValueError, match="nests too deeply"):
         avro(record("Link", next=["null", "Link"])).decode(b"\2" * 1_000_000)
-    with pytest.raises(ValueError, match="items hold nothing"):
-        avro({"type": "array", "items": record("Empty", nothing="null")})
+    with pytest.raises(ValueError, match="does not fit"):
+        avro({"type": "array", "items": "null"}).decode(written("long", 2**62))
+    fields = "".join(f"int32 f{n} = {n};" for n in range(1, 51))
+    wide = f'syntax = "proto3"; message All {{ repeated W w = 1; }} message W {{ {fields} }}'
+    with pytest.raises(ValueError, match="too large"):
+        compiled(Source("PROTOBUF", wide)).decode(b"\x0a\0" * 11_000)
     with pytest.raises(ValueError, match="ends too soon"):
         avro({"type": "array", "items": "int"}).decode(written("long", 2**62))
     with pytest.raises(ValueError, match="1 bytes are left over"):
@@ -185,3 +190,43 @@ def test_files_with_imports_and_references(tmp_path):
     (tmp_path / "common/id.json").write_text('{"type": "integer"}')
     with pytest.raises(ShapeError, match="at /id"):
         from_file("b.json", tmp_path).encode({"id": "7"})
+
+
+@pytest.mark.parametrize(
+    ("schema", "raw"),
+    [
+        ({"type": "enum", "name": "E", "symbols": ["A", "B"]}, b"\1"),
+        (["int", "null"], b"\1"),
+        ("int", written("long", 2**31)),
+        ("long", b"\xff" * 12 + b"\1"),
+        ("boolean", b"\2"),
+    ],
+)
+def test_damaged_avro_is_no_plausible_value(schema, raw):
+    with pytest.raises(ValueError, match="does not fit"):
+        avro(schema).decode(raw)
+
+
+def test_protobuf_is_not_read_as_another_type_or_message():
+    with pytest.raises(ValueError, match="wide has another type"):
+        protobuf().decode(b"\x20\5")
+    line = protobuf().named("Everything.Line")
+    assert [protobuf().selected(index)[0] for index in (b"\4\0\0", b"\4\0\2")] == [line, line]
+    text = 'syntax = "proto2"; message O { map<int32, int32> m = 1; message A {} message B {}'
+    codec = compiled(Source("PROTOBUF", text + " enum E { X = 0; } optional E e = 2; }"))
+    assert codec.decode(b"\x10\7") == {"e": 7, "m": {}}
+    with pytest.raises(ValueError, match=r"it may be O\.A or O\.B"):
+        codec.selected(b"\4\0\2")
+
+
+def test_avro_defaults_and_unions_of_numbers():
+    inner = record("Inner", raw="bytes")
+    stated = [("double", 0), ("float", "NaN"), (MONEY, "\u0001"), (inner, {"raw": "\u00ff"})]
+    fields = [{"name": f"f{n}", "type": t, "default": d} for n, (t, d) in enumerate(stated)]
+    codec = avro({"type": "record", "name": "R", "fields": fields})
+    assert list(codec.decode(codec.encode({})).values()) == [0, "NaN", 0.0001, {"raw": "/w=="}]
+    codec = avro(["float", "double", "long"])
+    assert [codec.decode(codec.encode(n)) for n in (1234567.891, 2**60 + 1)] == [
+        1234567.891,
+        2**60 + 1,
+    ]

@@ -27,11 +27,11 @@ class DecodingIntake(Intake):
         self._registry, self._lookups = Registry.if_set(), Lookups()
         has_own = agent.value_schema or agent.key_schema or agent.decoder or agent.debezium
         self._may_decode = bool(has_own or self._registry)
-        self._decoder_takes = list(inspect.signature(f).parameters) if (f := self._decoder) else []
-
-    @property
-    def _decoder(self) -> Any:
-        return self._agent.decoder
+        decoder: Any = agent.decoder
+        self._decoder = decoder
+        self._decoder_takes: list[str] = []
+        with contextlib.suppress(TypeError, ValueError):  # There is none, or it is a builtin.
+            self._decoder_takes = list(inspect.signature(decoder).parameters)
 
     async def load(self, record: Record) -> Event | None:
         """None for a tombstone, or if the filter passes it over. Raises as `decoded` does."""
@@ -60,10 +60,7 @@ class DecodingIntake(Intake):
         return self._with(dataclasses.replace(record, origin=origin), _AS_IT_IS, _AS_IT_IS)
 
     def _decoded(self, record: Record) -> Record:
-        if not self._may_decode or record.origin or record.value is None:
-            return record
-        is_tick = self._agent.schedule is not None and record.topic not in self._agent.topics
-        if is_tick:
+        if not self._may_decode or record.origin or record.value is None or self.is_tick(record):
             return record
         self.check_size(record)
         return self._with(record, self._key(record), self._value(record))
@@ -89,6 +86,7 @@ class DecodingIntake(Intake):
             return _read(self._agent.value_schema, record.value or b"", "value")
         if self._registry and (found := framing.split(record, "value")):
             return self._by_registry(self._registry, *found, "value")
+        envelopes.refuse_other_framing(record)
         return _AS_IT_IS
 
     def _key(self, record: Record) -> Any:
@@ -145,7 +143,6 @@ def _read(codec: Codec, raw: bytes, part: str, schema_id: framing.SchemaId | Non
 
 
 def _as_change(record: Record) -> Record:
-    envelopes.refuse_other_framing(record)
     payload = debezium.payload(envelopes.unwrap(record)[0])
     record.key = record.key and debezium.readable_key(record.key)
     if payload is None:  # The tombstone that follows a delete, in an envelope.

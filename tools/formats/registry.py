@@ -51,11 +51,12 @@ class Registry:
         # Asked for a larger ID, a registry says only that it has no such path.
         is_possible = not isinstance(schema_id, int) or schema_id < 2**31
         found = await self._ask(f"schemas/{kind}/{schema_id}") if is_possible else None
-        return await self._compiled(found) if found else None
+        return None if found is None else await self._compiled(found)
 
     async def latest(self, subject: str) -> tuple[int, Codec] | None:
         found = await self._ask(f"{_path(subject)}/versions/latest")
-        return (found["id"], await self._compiled(found)) if found else None
+        codec = None if found is None else await self._compiled(found)
+        return (found["id"], codec) if codec else None
 
     async def has(self, subject: str) -> bool:
         return bool(await self._ask(f"{_path(subject)}/versions?deleted=true"))
@@ -83,6 +84,8 @@ class Registry:
             raise RegistryUnavailable(f"a schema cannot be compiled here: {error}") from None
 
     async def _source(self, found: dict[str, Any], seen: dict[str, Source | None]) -> Source:
+        if not (isinstance(found, dict) and isinstance(found.get("schema"), str)):
+            raise RegistryUnavailable(f"the schema registry gives no schema. {_FIXES[404]}")
         references = {}
         for reference in found.get("references") or ():
             path = f"{_path(reference['subject'])}/versions/{reference['version']}?deleted=true"
