@@ -70,7 +70,10 @@ class Registry:
             references.append({"name": name, "subject": name, "version": found["version"]})
         body = {"schema": source.text, "schemaType": source.kind, "references": references}
         if (found := await self._ask(_path(subject), body)) is None and register:
-            await self._ask(f"{_path(subject)}/versions", body)
+            try:
+                await self._ask(f"{_path(subject)}/versions", body)
+            except RegistryUnavailable:  # Of two clients that add one text at once, one may fail.
+                await self._ask(f"{_path(subject)}/versions", body)
             if (found := await self._ask(_path(subject), body)) is None:
                 raise RegistryUnavailable(f"the schema registry does not list {subject} yet")
         return dict(found) if found else None
