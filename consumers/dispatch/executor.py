@@ -111,7 +111,9 @@ class Executor(Driver):
         for head in (await store.locate(event.task_id)).key_queue[:1]:
             if await self.drive(head) is Denied.BUSY:
                 return Denied.BUSY
-        return Denied.PARKED if await store.status(event.task_id) in UNFINISHED else Left.FINISHED
+        if (stored := await store.read(event.task_id, last_entry=0)) is None:
+            return Denied.LOST  # Redis has lost it meanwhile, so only Kafka has the event.
+        return Denied.PARKED if stored.snapshot.status in UNFINISHED else Left.FINISHED
 
     async def _queue_fetched(self, key: bytes, most: int) -> None:
         """Give a key's fetched records their places in Redis early. Their own turns still come."""

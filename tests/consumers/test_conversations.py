@@ -6,8 +6,9 @@ import signal
 import pytest
 
 from stepline import SteplineError
+from stepline.consumers.dispatch.executor import Executor
 from tests.agents.relatives.programs import does, team
-from tests.support.apps import model_app, read_tool, write_tool
+from tests.support.apps import app, model_app, read_tool, write_tool
 from tests.support.waiting import until
 from tests.support.world import calls, says
 
@@ -209,3 +210,22 @@ async def test_a_signal_that_cannot_be_taken_is_refused(stage):
     ):
         with pytest.raises(SteplineError, match=words):
             await stage.client.signal(task_id, name, data)
+
+
+async def test_an_answer_is_not_lost_if_redis_is_emptied_as_it_is_about_to_join(stage, monkeypatch):
+    bring = Executor._bring_to_its_taker
+
+    async def after_a_loss(*arguments):
+        monkeypatch.setattr(Executor, "_bring_to_its_taker", bring)
+        await empty_redis(stage)
+        return await bring(*arguments)
+
+    async def handle(task):
+        return await task.next_event(LONG)
+
+    await stage.publish("question", key="k")
+    await stage.run(app(handler=handle))
+    await stage.lag_is_zero()
+    monkeypatch.setattr(Executor, "_bring_to_its_taker", after_a_loss)
+    await stage.publish("answer", key="k")
+    assert [o["output"] for o in (await stage.outcomes(1, seconds=40)).values()] == ["answer"]

@@ -26,6 +26,8 @@ from tests.support.waiting import until
 _GIVE_UP_SECONDS = checker.PROGRESS_SECONDS + 5
 # More than three workers have slots.
 _EVENTS_HIT = 160
+# Beyond this, events would be late only because they come faster than the machine can run them.
+_MOST_UNFINISHED = 400
 
 
 def choose_faults(count, seed):
@@ -87,6 +89,7 @@ class Story:
     async def strike(self, fault, count):
         with contextlib.suppress(TimeoutError):
             await until(self._is_working, _GIVE_UP_SECONDS)
+            await until(self._has_caught_up, _GIVE_UP_SECONDS)
         if fault in OF_SOME_EVENTS:
             await self._hit_some_events(fault, count)
         else:
@@ -99,6 +102,10 @@ class Story:
             await getattr(self._faults, fault)()
             self.server_faults += [(began, time.time())] * (fault in OF_SERVERS)
         self.done[fault] += 1
+
+    def _has_caught_up(self):
+        self._cluster.supervise()
+        return len(self.events) - len(self.ended_at) <= _MOST_UNFINISHED
 
     async def _is_working(self):
         """So that a fault meets tasks, and not a worker that is still starting."""
