@@ -116,7 +116,8 @@ class _Document:
             version = 3 if re.search(r"""syntax\s*=\s*["']proto3""", text) else 2
             form, schema = f"application/vnd.google.protobuf;version={version}", text
         payload = {"schemaFormat": form, "schema": schema}
-        return {"contentType": codec.content_type, "payload": payload}
+        named = {"name": codec.message_name} if codec.message_name else {}
+        return named | {"contentType": codec.content_type, "payload": payload}
 
     def _component(self, name: str, schema: Json) -> Json:
         """A schema's references start from the whole document here."""

@@ -1,7 +1,7 @@
 # Reads prices as Avro, and puts a Protobuf alert on `alerts` when one has moved 10% since the last.
 # With the addresses that `stepline dev --registry` prints, and a CSV with Symbol, Date and Price:
 #   stepline publish prices prices.csv --schema price.avsc --key symbol --create
-#   stepline run registry.yaml
+#   MODEL_URL=http://127.0.0.1:8080/v1 stepline run registry.yaml
 agents:
   watch:
     topics: [prices]

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 import shutil
 import sys
 from collections.abc import Callable
@@ -177,7 +178,7 @@ def asyncapi(app: "App", title: str) -> None:
     """Print an AsyncAPI 3 document of all that the app reads and writes on Kafka."""
     from stepline.operators.asyncapi import document
 
-    click.echo(to_json(document(app, title)))
+    click.echo(json.dumps(json.loads(to_json(document(app, title))), indent=2))
 
 
 COMMANDS = (init, try_event, asyncapi)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import fastavro
 from fastavro.read import LOGICAL_READERS
 
 from stepline.schemas.errors import ShapeError
+from stepline.schemas.support import describe
 
 from . import avro_bytes, scalars, times
 from .codec import Codec, Place, Source, converted, misfit, require_fields
@@ -52,10 +54,13 @@ def _special_form(schema: dict[str, Any]) -> Form | None:
         fit = _PRIMITIVES[kind].write
         return time and time._replace(write=lambda value: fit(time.write(value)))
     if kind in ("bytes", "fixed") and logical == "decimal":
-        scale, limits = int(schema.get("scale", 0)), (schema["precision"], schema.get("size", 0))
+        scale, limits = schema.get("scale", 0), (schema.get("precision"), schema.get("size", 0))
+        if not (type(scale) is int and type(limits[0]) is int):
+            raise ValueError("a decimal's precision and scale must be whole numbers")
+        sizes: Any = limits
         read = partial(scalars.read_decimal, scale=scale)
         return Form(
-            read, lambda value: scalars.write_decimal(value, scale, *limits)[0], scalars.NUMBER
+            read, lambda value: scalars.write_decimal(value, scale, *sizes)[0], scalars.NUMBER
         )
     if kind == "fixed":
         return scalars.UUID if logical == "uuid" and schema["size"] == 16 else scalars.BYTES
@@ -104,7 +109,10 @@ class Avro(Codec):
             for each in (*source.all_references().values(), source):
                 self._schema = fastavro.parse_schema(_marked(json.loads(each.text)), self._named)
         except Exception as error:  # fastavro raises many kinds.
-            raise ValueError(f"this is no usable Avro schema: {error!r}"[:300]) from None
+            # Some go on to quote the schema, with our marks in it.
+            problem = str(error) if isinstance(error, ValueError) else describe(error)
+            problem = re.sub(r"(\{'type': '\w+')[^\n]*|\{.*", r"\1", problem)
+            raise ValueError(f"this is no usable Avro schema: {problem}") from None
         if not (isinstance(self._schema, dict) and "__named_schemas" in self._schema):
             # Only a record remembers the types that it names. One around it adds no bytes.
             wrapper = {

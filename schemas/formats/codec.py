@@ -32,6 +32,8 @@ class Codec:
     content_type: str
     #: What follows the schema's ID in a framed record, before the data.
     selector = b""
+    #: Which of its messages, if a schema has several.
+    message_name = ""
 
     @property
     def json_schema(self) -> dict[str, Any]:

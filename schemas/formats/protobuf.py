@@ -35,8 +35,6 @@ _FREE_FORM = {f"google.protobuf.{name}" for name in ("Struct", "Value", "ListVal
 
 def _in_nanoseconds(form: Form, *, same_sign: bool) -> Form:
     def write(value: Any) -> dict[str, int]:
-        if type(value) is int:  # A number would not say what it counts.
-            value = None
         count = form.write(value)
         sign = -1 if same_sign and count < 0 else 1
         seconds, nanos = divmod(sign * count, 10**9)
@@ -252,6 +250,7 @@ class Protobuf(Codec):
             for path, name in _messages(files[-1].message_type, (), files[-1].package, counts_maps):
                 own = self._named[name] = self if path == (0,) else copy.copy(self)
                 own._kind = pool.FindMessageTypeByName(name)
+                own.message_name = name
                 own.selector = b"".join(map(_varint, (len(path), *path)))
                 self._by_selector.setdefault(own.selector, set()).add(name)
         if self._kind is None:

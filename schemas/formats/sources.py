@@ -32,8 +32,17 @@ def from_file(reference: str | Path, folder: str | Path = ".") -> Codec:
     path = Path(folder, name).resolve()
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
-    codec = compiled(_source_in(path))
-    return codec.named(message) if message else codec
+    try:
+        codec = compiled(_source_in(path))
+        return codec.named(message) if message else codec
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"{path.name}, or a file that it imports, is not UTF-8; save it so"
+        ) from None
+    except ValueError as error:
+        raise ValueError(
+            str(error) if path.name in str(error) else f"{path.name}: {error}"
+        ) from None
 
 
 def _source_in(path: Path) -> Source:

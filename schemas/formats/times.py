@@ -5,7 +5,7 @@ import re
 from datetime import date
 from typing import Any
 
-from .scalars import Form, integer
+from .scalars import Form
 
 _EPOCH = date(1970, 1, 1).toordinal()
 # The calendar repeats after this, which reaches the years that stand for "never" in databases.
@@ -51,8 +51,6 @@ def _form(read: Any, pattern: str, digits: int, example: str, format: str | None
         if isinstance(value, str) and (found := re.fullmatch(pattern, value, re.ASCII)):
             with contextlib.suppress(ValueError):
                 return _count(found, digits)
-        if type(value) is int:
-            return int(integer(64).write(value))
         raise ValueError(f"text like {example}")
 
     described = {"format": format} if format else {"description": f"Like {example}"}

@@ -133,6 +133,7 @@ def test_protobuf_keeps_zeros_names_and_numbers():
         ({"price": "much"}, "/price"),
         ({"at": "2026-01-31T09:00:00"}, "/at"),
         ({"at": "2026-01-31T99:00:00Z"}, "/at"),
+        ({"day": 20200420}, "/day"),
         ({"day": "2026-02-30"}, "/day"),
         ({"lines": [{"sku": "a", "side": "HOLD"}]}, "/lines/0/side"),
         ({"counts": {"a": "1"}}, "/counts/a"),
@@ -230,3 +231,17 @@ def test_avro_defaults_and_unions_of_numbers():
         1234567.891,
         2**60 + 1,
     ]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b'{"type": "bytes", "logicalType": "decimal", "precision": "9"}', "whole numbers"),
+        (b'{"type": "RECORD", "fields": [{"name": "a", "type": "double"}]}', "RECORD'$"),
+        ('"int"'.encode("utf-16"), "is not UTF-8"),
+    ],
+)
+def test_a_bad_schema_file_is_named(tmp_path, content, problem):
+    (tmp_path / "a.avsc").write_bytes(content)
+    with pytest.raises(ValueError, match=rf"^a\.avsc.*{problem}"):
+        from_file("a.avsc", tmp_path)

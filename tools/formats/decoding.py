@@ -19,6 +19,11 @@ from .lookups import Lookups, NotKnownYet
 from .registry import VARIABLE, Registry
 
 _AS_IT_IS: Any = object()
+_LOOKS = {
+    b"\0": "If it names a schema of a registry, remove that setting.",
+    b"{": "If it is JSON, remove that setting.",
+    b"O": "If it is an Avro container file, give its records one by one.",
+}
 
 
 class DecodingIntake(Intake):
@@ -139,7 +144,8 @@ def _read(codec: Codec, raw: bytes, part: str, schema_id: framing.SchemaId | Non
     except ValueError as error:
         schema = f"{part}_schema" if schema_id is None else f"schema {schema_id}"
         reason = f"The {part} cannot be read by {schema}: {brief(str(error))}."
-        raise BadEvent("undecodable", reason) from None
+        looks = _LOOKS.get(raw[:1]) if schema_id is None else None
+        raise BadEvent("undecodable", f"{reason} {looks}" if looks else reason) from None
 
 
 def _as_change(record: Record) -> Record:

@@ -37,7 +37,7 @@ class Encoder:
             return found is not None
         try:
             if (latest := await self._registry.latest(self.subject)) is None:
-                raise ValueError("the registry does not have it")
+                raise ValueError("the registry does not have it; subjects are usually TOPIC-value")
             self.codec = latest[1].named(self._message) if self._message else latest[1]
         except ValueError as error:
             raise RegistryUnavailable(f"cannot use the subject {self.subject}: {error}") from None
