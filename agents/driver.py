@@ -15,7 +15,7 @@ from typing import Any
 
 from stepline.schemas import errors
 from stepline.schemas.errors import CodeChanged
-from stepline.schemas.support import Logger
+from stepline.schemas.support import Logger, private
 from stepline.schemas.wire import Event
 from stepline.state.journal import Journal
 from stepline.state.journal.entries import EVENT, OUTCOME, Ended, TakenOver
@@ -146,7 +146,7 @@ class Driver:
             self.observe(journal, event, first_new)
             return left
         except errors.UnusableJournal as error:
-            self.log.error("task stopped", task_id=claim.task_id, reason=str(error))
+            self.log.error("task stopped", task_id=claim.task_id, reason=private(str(error)))
             await self._release(journal, _RECHECK_UNUSABLE_MS, f"stopped: {error}")
             return Left.STOPPED
         except errors.Unavailable as error:
@@ -216,7 +216,7 @@ class Driver:
                 wait.once_parked(partial(self.call_back, journal.claim.task_id))
         if has_moved or not trouble:  # Otherwise it has only looked whether the service is back.
             self.counts["waits"] += 1
-            run.log.info("waiting", reason=reason)
+            run.log.info("waiting", reason=private(reason))
         return Left.PARKED
 
     async def _release(self, journal: Journal, after_ms: int, reason: str) -> None:

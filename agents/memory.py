@@ -7,17 +7,26 @@ from typing import Any
 from stepline.schemas.definitions.memory import Memory
 from stepline.schemas.errors import ExpressionError, JsonError, StepFailed
 from stepline.schemas.support import Expression, exact_json, expressions, secrets
-from stepline.schemas.wire import Event, task_ids
+from stepline.schemas.wire import Event
 from stepline.schemas.wire.messages import FORMAT_VERSION
+from stepline.state.journal import sharing
 from stepline.state.journal.entries import Entry, Remembered
 from stepline.state.runs import Run
 from stepline.state.store import MemoryWrite
 
 Data = dict[str, Any]
+_USERS_KEPT = 1000
 
 
 def write_of(key: bytes, stored: Data) -> MemoryWrite:
-    return MemoryWrite(key, stored["revision"], exact_json.dumps(stored), stored["keep_ms"])
+    value, users = exact_json.dumps(stored), stored.get("users", ())
+    return MemoryWrite(key, stored["revision"], value, stored["keep_ms"], users)
+
+
+def blank(stored: Data, now: int) -> Data:
+    """What stands in place of an erased memory, and outranks every copy of it."""
+    at = max(now, stored["revision"] + 1)
+    return {"version": FORMAT_VERSION, "revision": at, "keep_ms": stored["keep_ms"], "erased": at}
 
 
 def stored_in(entry: Entry) -> Data | None:
@@ -36,8 +45,7 @@ class TaskMemory:
         self._changing = asyncio.Lock()
 
     async def stored(self) -> Data:
-        agent_id = task_ids.split(self._event.task_id)[0]
-        raw = await self._run.journal.store.recall(agent_id, self._key)
+        raw = await sharing.recall(self._run.journal, self._key)
         return dict(exact_json.load_stored(raw or b"{}"))
 
     def evaluate(self, rules: Mapping[str, Expression], memory: Data, **more: Any) -> Data:
@@ -101,10 +109,15 @@ class TaskMemory:
         place, newest = [event.record.timestamp, event.record.offset], stored.get("newest", [])
         out_of_turn = journal.generation > 1 or journal.replay is not None
         is_stale = out_of_turn and stored.get("task_id") != event.task_id and place <= newest
+        if erased_at := stored.get("erased"):  # What the task read before then must not return.
+            is_stale |= any(
+                isinstance(e, Remembered) and e.at <= erased_at for e in journal.history
+            )
         is_news = data != stored.get("data")
         entry.data = data
         if is_stale or event.delegation or not (is_news or place > newest):
             return await self._run.record(entry)
+        users = stored.get("users", [])
         stored = {
             "version": FORMAT_VERSION,
             "revision": max(journal.now_ms(), stored.get("revision", 0) + 1),
@@ -113,6 +126,10 @@ class TaskMemory:
             "keep_ms": int(terms.keep_seconds * 1000),
             "data": data,
         }
+        if event.identity.user and is_news:
+            users = [*(user for user in users if user != event.subject), event.subject]
+        stored |= {"users": users[-_USERS_KEPT:]} if users else {}
+        stored |= {"erased": erased_at} if erased_at else {}
         # Unchanged data is stored too, so that a retry of an older event sees that it is older.
         if is_news:
             entry.stored = stored

@@ -21,9 +21,8 @@ def new_task(event: Event, version: str, max_queue: int = 0, now: int = 0) -> Ne
     if event.delegation:
         created.delegation, created.format = event.delegation, NEWEST_FORMAT
     fingerprint, trace_id = exact_json.digest(event.data)[:16], (event.parent or [""])[0]
-    return NewTask(
-        event.id, event.queue_key, fingerprint, codec.encode(created), max_queue, trace_id, created
-    )
+    stored = (codec.encode(created), max_queue, trace_id, created)
+    return NewTask(event.id, event.queue_key, fingerprint, *stored, event.subject, event.record)
 
 
 def stored_event(task_id: str, first: Entry | None) -> Event:

@@ -8,7 +8,7 @@ import orjson
 import psutil
 import uvloop
 
-from benchmarks import chart, comparisons, limits, peers
+from benchmarks import chart, comparisons, limits, peers, privacy
 from benchmarks.rig import Figures, running, services
 from stepline.operators.local.servers import local_servers
 
@@ -33,6 +33,8 @@ WORKLOADS = {
     "records": (limits.records, "audit", 0),
     "history": (limits.history, "steps", 0),
     "inbox": (limits.inbox, "asking", 0),
+    "encryption": (privacy.encryption, "steps", 0),
+    "erasure": (privacy.erasure, "steps", 0),
     "publish": (limits.publish, "steps", 0),
 }
 

@@ -58,6 +58,7 @@ class Rig:
         )
         self.children: list[Child] = []
         self.worker: Child
+        self.tasks_per_user = 0
 
     def start(self, *arguments: str) -> Child:
         log = self._servers.folder / f"process{next(_numbers)}.log"
@@ -85,8 +86,13 @@ class Rig:
 
     async def publish(self, event: Figures | bytes, keys: Iterable[bytes]) -> None:
         value, rest = event if isinstance(event, bytes) else orjson.dumps(event), iter(keys)
-        while batch := [Outgoing("events", key, value) for key in itertools.islice(rest, 2000)]:
-            self._published += len(await self._sender.send_all(batch))
+        while batch := list(enumerate(itertools.islice(rest, 2000), self._published)):
+            records = [Outgoing("events", key, value, self._headers(n)) for n, key in batch]
+            self._published += len(await self._sender.send_all(records))
+
+    def _headers(self, number: int) -> list[tuple[str, bytes]]:
+        each = self.tasks_per_user
+        return [("stepline-user", b"user%d" % (number // each))] if each else []
 
     async def timed(self, count: int, event: Figures | bytes) -> tuple[float, float]:
         """Seconds and the last worker's CPU seconds, from the first publish to the last commit."""

@@ -66,6 +66,8 @@ def facts(app: App, name: str) -> dict[str, Any]:
         "version": app.agent_version(name),
         "topics": app.sources(name),
         "kafka": dataclasses.asdict(app.kafka_names(name)),
+        "deduplicate_seconds": agent.deduplicate_seconds,
+        "plain_topics": app.plain_topics,
         "models": {model.name: model.price_facts for model in agent.models},
     }
 

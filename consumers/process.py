@@ -4,6 +4,7 @@ from stepline.producers.kafka import Reader, Sender
 from stepline.state.redis.store import RedisStore
 
 from .dispatch.quarantine import Quarantine
+from .keeper import Keeper
 from .pulse import Pulse
 from .room import Room
 
@@ -17,4 +18,5 @@ class Process:
         self.quarantine = Quarantine()
         self.pulse = Pulse(store)
         self.room = Room(store, self.pulse)
+        self.keeper = Keeper(store, reader, sender, self.pulse)
         self.kafka_answered_at = 0.0

@@ -14,8 +14,9 @@ from stepline.producers.kafka import Reader, Sender, reading, topics
 from stepline.schemas import settings
 from stepline.schemas.definitions import App
 from stepline.schemas.errors import KafkaIsSlow, SteplineError
-from stepline.schemas.support import log
+from stepline.schemas.support import log, logs
 from stepline.state.redis.store import RedisStore
+from stepline.state.vault.master import MasterKeys
 from stepline.tools.catalogue import Catalogue
 
 from . import preflight
@@ -78,7 +79,12 @@ async def run_shadow_worker(app: App, names: Collection[str], stop: asyncio.Even
             return
         log.info("started", worker=process.name, versions={p.name: p.version for p in programs})
         for program in programs:
-            replayer = Replayer(program, process, stop.is_set, only_shadow=True)
+            replayer = Replayer(
+                program,
+                process,
+                lambda: stop.is_set() or bool(process.keeper.problem),
+                only_shadow=True,
+            )
             _in_background(replayer.run(), stack)
         await stop.wait()
 
@@ -94,11 +100,15 @@ async def _load(
 ) -> tuple[list[Program], RedisStore]:
     settings.kafka_servers()  # A missing address is reported before any tool starts.
     redis_url = settings.redis_url()
+    logs.withhold_data(bool(MasterKeys()))
+    stack.callback(logs.withhold_data, False)
     catalogue = await stack.enter_async_context(contextlib.aclosing(Catalogue(app)))
     await catalogue.start(names)
     programs = [Program(catalogue, name) for name in names]
     store = await RedisStore.open(redis_url, settings.namespace(), patient=True)
     stack.push_async_callback(store.aclose)
+    for program in programs:
+        program.intake.vault = store.vault
     return programs, store
 
 
@@ -124,6 +134,8 @@ async def _connect(
             sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
             process = Process(settings.process_name(), store, reader, sender)
             _in_background(process.pulse.run(), stack)
+            await process.keeper.check()
+            _in_background(process.keeper.run(), stack)
             return process
     return None
 

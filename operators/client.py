@@ -24,9 +24,12 @@ from . import (
     skipping,
     task_lists,
 )
+from .privacy import erasing, exporting
+from .privacy.inventory import Subject
 from .reports import Report
 from .servers import Servers
 
+Key = str | bytes
 _YES_OR_NO = ("approval", "confirmation", "budget")
 
 
@@ -246,6 +249,18 @@ class Client:
     async def retry(self, task_id: str, *, by: str) -> int:
         """Go on from the step that ended a task, as a new generation. Returns its number."""
         return await retrying.retry(self._servers, task_id, by)
+
+    async def plan_erasure(self, *, user: str | None = None, key: Key | None = None) -> Report:
+        """What `erase` would remove, and what would remain."""
+        return await erasing.plan(self._servers, Subject.named(user, key))
+
+    async def erase(self, *, by: str, user: str | None = None, key: Key | None = None) -> Report:
+        """Erase a user, or a key's memory and its tasks without a user. Returns a receipt."""
+        return await erasing.erase(self._servers, Subject.named(user, key), by)
+
+    async def export(self, *, user: str | None = None, key: Key | None = None) -> Report:
+        """All that Stepline holds on a user or an event key. It reads the agents' topics whole."""
+        return await exporting.export(self._servers, Subject.named(user, key))
 
     async def _open_request(
         self, task_id: str, kinds: tuple[str, ...], request_id: str | None, group: str | None

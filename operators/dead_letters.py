@@ -7,10 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection
 from typing import Any
 
-from stepline.schemas.errors import SteplineError
+from stepline.producers.kafka import archive
+from stepline.schemas.errors import Altered, Erased, SteplineError
 from stepline.schemas.support import clock, exact_json, scratch
 from stepline.schemas.wire import Record
+from stepline.schemas.wire.events import stated_subject
 from stepline.state.redis.control import Control
+from stepline.state.vault.vault import Vault
 
 from . import retrying
 from .replays import launching
@@ -23,8 +26,30 @@ _RATE = 50
 _NOTE_IF_NEW = "INSERT OR IGNORE INTO seen VALUES (?)"
 
 
-def letter_in(agent_id: str, record: Record) -> Letter:
-    letter = exact_json.load_stored(record.value or b"")
+async def _opened(vault: Vault, record: Record) -> Letter:
+    try:
+        letter: Letter = exact_json.load_stored(await vault.open_message(record.value or b""))
+    except Altered as error:
+        return dict(exact_json.load_stored(record.value or b"")) | {"reason": str(error)}
+    if label := archive.label_of(record):
+        await vault.seal_of(label)
+    elif letter["record"]:
+        original = Record.from_json(letter["record"])
+        if await vault.covers(stated_subject(original), original):
+            raise Erased
+    return letter
+
+
+async def letters_in(servers: Servers, agent_id: str, records: list[Record]) -> list[Letter]:
+    """Those of erased subjects are left out."""
+    found = []
+    for record in records:
+        with contextlib.suppress(Erased):
+            found.append(_identified(agent_id, record, await _opened(servers.store.vault, record)))
+    return found
+
+
+def _identified(agent_id: str, record: Record, letter: Letter) -> Letter:
     origin = [*letter["position"].values(), (letter["record"] or {}).get("timestamp")]
     own = {
         "id": f"{agent_id}:{record.partition}:{record.offset}",
@@ -46,7 +71,7 @@ def _control(servers: Servers, letter: Letter) -> Control:
 async def _is_redriven(servers: Servers, letter: Letter) -> bool:
     if letter["task_id"] is None:
         return await _control(servers, letter).was_redriven(letter["event"])
-    stored = await servers.store.read(letter["task_id"], last_entry=0)
+    stored = await servers.store.read_sealed(letter["task_id"], 0)
     return stored is None or stored.snapshot.generation != letter["generation"]
 
 
@@ -63,7 +88,7 @@ async def _open_letters(
     for agent_id, facts in (await servers.agents(agent)).items():
         with scratch.database("seen (event PRIMARY KEY)") as seen:
             async for batch in reader.scan(await reader.bounds([facts["kafka"]["dead_letters"]])):
-                letters = [letter_in(agent_id, record) for record in batch]
+                letters = await letters_in(servers, agent_id, batch)
                 letters = [x for x in letters if cause in (None, x["cause"])]
                 letters = [x for x in letters if seen.execute(_NOTE_IF_NEW, (x["event"],)).rowcount]
                 states = await asyncio.gather(*(is_open(servers, x) for x in letters))
@@ -93,8 +118,8 @@ async def one(servers: Servers, letter_id: str) -> Letter:
     if match := re.fullmatch(r"([\w-]+):(\d{1,9}):(\d{1,18})", letter_id):
         for agent_id, facts in (await servers.agents(match[1])).items():
             reader, topic = await servers.reader(), facts["kafka"]["dead_letters"]
-            if record := await reader.at(topic, int(match[2]), int(match[3])):
-                letter = letter_in(agent_id, record)
+            record = await reader.at(topic, int(match[2]), int(match[3]))
+            for letter in await letters_in(servers, agent_id, [record] if record else []):
                 return letter | {
                     "is_open": await is_open(servers, letter),
                     "is_redriven": await _is_redriven(servers, letter),

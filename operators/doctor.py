@@ -11,13 +11,14 @@ from aiokafka.errors import KafkaError
 from stepline.agents.program import Program
 from stepline.consumers import preflight
 from stepline.consumers.output.user_topics import encoder_for
-from stepline.producers.kafka import Reader, reading, topics, unsupported
+from stepline.producers.kafka import Reader, key_log, reading, topics, unsupported
 from stepline.schemas import settings
 from stepline.schemas.definitions import App
 from stepline.schemas.definitions.signatures import CallContext
 from stepline.schemas.errors import BadEvent, GrantGone, SteplineError, Uncertain
 from stepline.schemas.support import clock, hosts, secrets
 from stepline.schemas.wire import envelopes
+from stepline.schemas.wire.subjects import NOBODY
 from stepline.state.redis.store import RedisStore
 from stepline.tools.catalogue import Catalogue
 from stepline.tools.formats.decoding import DecodingIntake
@@ -57,9 +58,11 @@ async def examine(app: App, report: Callable[[Finding], None]) -> None:
         reader = await doctor.attempt("Kafka", doctor.kafka())
         for name in app.agents if reader else ():
             await doctor.attempt(f"agent {name}", doctor.agent(name, reader, store))
+        if store and reader:
+            await doctor.attempt("encryption", doctor.encryption(store, reader))
         await doctor.attempt("registry", doctor.registry())
         for name in app.agents if reader else ():
-            await doctor.attempt(f"events of {name}", doctor.formats(name, reader))
+            await doctor.attempt(f"events of {name}", doctor.formats(name, reader, store))
         if catalogue := await doctor.attempt("tools", doctor.catalogue()):
             for name in app.agents:
                 await doctor.models(name, catalogue)
@@ -154,6 +157,18 @@ class _Doctor:
             elif topic not in own and kept_ms > window_ms:
                 yield "warning", _TOO_LONG.format(topic)
 
+    async def encryption(self, store: RedisStore, reader: Reader) -> None:
+        vault, topic = store.vault, settings.keys_topic(store.vault.namespace)
+        await vault.refresh()
+        if not (vault.is_on or vault.master):
+            return
+        await (vault.seal_for(NOBODY) if vault.is_on else vault.master.wrap(bytes(32), "doctor"))
+        if topic not in await topics.partition_counts(reader.admin):
+            await topics.create_missing(reader.admin, {topic: key_log.CONFIG}, 1, only_check=True)
+        elif await _topic_setting(reader, topic, "cleanup.policy") not in ("compact", None):
+            raise SteplineError(f"{topic} would lose data keys. Set its cleanup.policy to compact.")
+        self._say("ok", "encryption", "The master key works.")
+
     async def registry(self) -> None:
         if registry := Registry.if_set():
             await registry.check()
@@ -163,10 +178,10 @@ class _Doctor:
                 text = f"A worker will try to add this schema to the subject {encoder.subject}."
                 self._say("warning", f"topic {to.topic}", text)
 
-    async def formats(self, name: str, reader: Reader) -> None:
+    async def formats(self, name: str, reader: Reader, store: RedisStore | None) -> None:
         """Decodes the newest record of each partition."""
         agent = self._app.agents[name]
-        intake = DecodingIntake(self._app.agent_id(name), agent)
+        intake = DecodingIntake(self._app.agent_id(name), agent, store.vault if store else None)
         existing = await topics.partition_counts(reader.admin)
         bounds = await reader.bounds(filter(existing.get, agent.topics))
         newest = {tp: offsets[-1:] for tp, offsets in bounds.items()}
@@ -209,9 +224,13 @@ class _Doctor:
         self._say("ok", f"tool {name}", f"{', and '.join(checked)}. It was not called.")
 
 
-async def _retention_ms(reader: Reader, topic: str) -> float | None:
-    asked = ConfigResource(ConfigResourceType.TOPIC, topic, {"retention.ms": None})
+async def _topic_setting(reader: Reader, topic: str, name: str) -> str | None:
+    asked = ConfigResource(ConfigResourceType.TOPIC, topic, {name: None})
     ((error, *_, entries),) = (await reader.admin.describe_configs([asked]))[0].resources
-    if error or not entries:
+    return None if error or not entries else str(entries[0][1])
+
+
+async def _retention_ms(reader: Reader, topic: str) -> float | None:
+    if (value := await _topic_setting(reader, topic, "retention.ms")) is None:
         return None
-    return float("inf") if int(entries[0][1]) < 0 else int(entries[0][1])
+    return float("inf") if int(value) < 0 else int(value)

@@ -81,6 +81,6 @@ async def _of_agent(servers: Servers, agent_id: str, facts: dict[str, Any]) -> d
 async def _outages(servers: Servers, agent_id: str) -> list[str]:
     """Why the latest of the tasks that are parked in an outage wait."""
     newest = await servers.store.indexes(agent_id).newest("outage", 0, _OUTAGES_PER_BUCKET)
-    tasks = await asyncio.gather(*(servers.store.read(t, last_entry=0) for at, t in newest if at))
+    tasks = await asyncio.gather(*(servers.store.glance(t) for at, t in newest if at))
     reasons = Counter(task.snapshot.reason for task in tasks if task and task.snapshot.reason)
     return [reason for reason, _ in reasons.most_common(_OUTAGES_SHOWN)]

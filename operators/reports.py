@@ -8,8 +8,7 @@ from typing import Any
 
 from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.replays import generations
-from stepline.producers.kafka import Reader
-from stepline.schemas.errors import SteplineError, UnusableJournal
+from stepline.schemas.errors import Erased, SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json
 from stepline.schemas.wire import Event, task_ids
 from stepline.schemas.wire.records import bytes_from_json
@@ -27,7 +26,8 @@ from stepline.state.journal.entries import (
     Unreadable,
 )
 from stepline.state.redis.store import Location, RedisStore
-from stepline.state.store import CANCEL, FORMAT_VERSION, UNFINISHED, Claim, StoredTask
+from stepline.state.store import CANCEL, UNFINISHED, Claim, StoredTask
+from stepline.state.vault import seals
 from stepline.tools.questions import full_request
 
 from . import overview
@@ -48,7 +48,7 @@ async def find(servers: Servers, reference: str) -> list[str]:
         for task_id in await servers.store.indexes(agent_id).beginning_with(
             task_ids.event_prefix(reference)
         ):
-            stored = await servers.store.read(task_id, last_entry=0)
+            stored = await servers.store.read_sealed(task_id, 0)
             # A marker has only the hash.
             if stored and stored.snapshot.event_id in (reference, ""):
                 found.add(task_id)
@@ -65,7 +65,7 @@ async def find(servers: Servers, reference: str) -> list[str]:
 async def summary(servers: Servers, task_id: str, *, archived: bool = False) -> Report | None:
     """With `archived`, what has left Redis is read from Kafka."""
     store = servers.store
-    stored = await (read(servers, task_id) if archived else store.read(task_id, last_entry=0))
+    stored = await (read(servers, task_id) if archived else store.glance(task_id))
     return _summarise(stored, await store.locate(task_id)) if stored else None
 
 
@@ -90,18 +90,21 @@ async def read(servers: Servers, task_id: str) -> StoredTask:
         raise SteplineError(f"There is no task {task_id}. `stepline tasks list` shows them.")
     if not stored.entries and stored.snapshot.archive:
         (facts,) = (await servers.agents(task_ids.split(task_id)[0])).values()
-        await _unarchive(await servers.reader(), facts["kafka"], stored)
+        try:
+            await _unarchive(servers, facts["kafka"], stored)
+        except Erased as error:
+            stored.is_erased, stored.snapshot.reason = True, str(error)
     return stored
 
 
-async def _unarchive(reader: Reader, topics: dict[str, str], stored: StoredTask) -> None:
-    snapshot = stored.snapshot
+async def _unarchive(servers: Servers, topics: dict[str, str], stored: StoredTask) -> None:
+    snapshot, reader = stored.snapshot, await servers.reader()
     if snapshot.status == "skipped":
         record = await reader.at(topics["skipped"], *map(int, snapshot.archive.split(":")))
         ending = exact_json.loads(record.value or b"") if record else None
     else:
         stored.entries = await generations.journal_of(
-            reader, topics["journals"], snapshot.task_id, stored
+            reader, servers.store.vault, topics["journals"], snapshot.task_id, stored
         )
         ending = _outcome([_readable(raw, 0) for raw in stored.entries[-1:]])
     if ending:
@@ -117,6 +120,8 @@ async def _unarchive(reader: Reader, topics: dict[str, str], stored: StoredTask)
 async def journal_of(servers: Servers, task_id: str) -> tuple[Event, Journal]:
     """To read only: its claim owns nothing."""
     stored, store = await read(servers, task_id), servers.store
+    if stored.is_erased:
+        raise Erased("The task's subject has been erased.")
     if not stored.entries:
         raise SteplineError(
             "The task has no journal: it was skipped, or Kafka's retention took it."
@@ -147,12 +152,17 @@ async def details(servers: Servers, task_id: str) -> Report:
         **await _relatives(servers, stored, entries),
         "outcome": _outcome(entries),
         "requests": await open_requests(servers.store, stored, location),
-        "journal": [
-            {"path": e.path, "kind": e.KIND, "value": codec.value_of(e)}
-            | {"duration_ms": e.duration_ms, "usage": e.usage, "at": clock.to_text(e.at)}
-            for e in entries
-        ],
+        "journal": list(map(_shown, entries)),
     }
+
+
+def journal_in(entries: list[bytes]) -> list[Report]:
+    return [_shown(_readable(raw, index)) for index, raw in enumerate(entries)]
+
+
+def _shown(entry: Entry) -> Report:
+    took = {"duration_ms": entry.duration_ms, "usage": entry.usage, "at": clock.to_text(entry.at)}
+    return {"path": entry.path, "kind": entry.KIND, "value": codec.value_of(entry)} | took
 
 
 async def _relatives(servers: Servers, stored: StoredTask, entries: list[Entry]) -> Report:
@@ -191,7 +201,7 @@ def requests_of(stored: StoredTask) -> list[Report]:
     task_id = stored.snapshot.task_id
     asked = exact_json.load_stored(stored.snapshot.requests or "[]")
     asked = [Asked(**request) for request in asked if request["id"] not in stored.signals]
-    if not asked or CANCEL in stored.signals:
+    if not asked or stored.damage or CANCEL in stored.signals:
         return []
     event = stored_event(task_id, _readable(stored.entries[0], 0))
     return [dict(full_request(task_ids.split(task_id)[0], event, item)) for item in asked]
@@ -244,8 +254,10 @@ def _summarise(stored: StoredTask, where: Location) -> Report:
 def _standing(stored: StoredTask, where: Location) -> tuple[str, str]:
     snapshot = stored.snapshot
     status, reason = snapshot.status, snapshot.reason
-    if snapshot.format > FORMAT_VERSION:
+    if snapshot.format > seals.FORMAT_VERSION:
         return status, "a newer release of Stepline stored it, and only such a worker can run it"
+    if stored.is_erased and status in UNFINISHED:
+        return (status, "its subject is being erased; if that was cut off, run `stepline erase`")
     if CANCEL in stored.signals:
         reason = "it will be cancelled once a worker has seen its calls in flight end"
     if status == "queued" and where.key_queue:

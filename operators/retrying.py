@@ -2,7 +2,7 @@
 
 from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.replays import generations
-from stepline.schemas.errors import SteplineError, UnusableJournal
+from stepline.schemas.errors import Erased, SteplineError, UnusableJournal
 from stepline.schemas.wire import task_ids
 from stepline.state.journal import codec
 from stepline.state.journal.entries import CallFailure, Ended, Retried
@@ -17,6 +17,10 @@ async def retry(servers: Servers, task_id: str, by: str, only_after: int | None 
     """Returns the new generation. With `only_after`, nothing follows any other generation."""
     stored = await reports.read(servers, task_id)
     status, generation = stored.snapshot.status, stored.snapshot.generation
+    if stored.is_erased:
+        raise Erased("The task's subject has been erased.")
+    if stored.damage:
+        raise SteplineError(stored.damage)
     if status not in RETRIABLE:
         raise SteplineError(
             f"The task is {status}. Only one that failed, was cancelled or had "

@@ -5,7 +5,7 @@ import contextlib
 from typing import Any
 
 from stepline.consumers.recovery import orders
-from stepline.producers.kafka import Reader, Sender, reading
+from stepline.producers.kafka import Reader, Sender, key_log, reading
 from stepline.schemas import settings
 from stepline.schemas.errors import SteplineError
 from stepline.state.redis.store import RedisStore
@@ -23,6 +23,17 @@ class Servers:
         self._reader: Reader | None = None
         self._sender: Sender | None = None
         self._connecting = asyncio.Lock()
+        store.vault.save_keys = self._save_keys
+
+    @property
+    def sender(self) -> Sender:
+        if self._sender is None:
+            self._sender = Sender(self._kafka or settings.kafka_servers())
+            self._stack.push_async_callback(self._sender.aclose)
+        return self._sender
+
+    async def _save_keys(self, keys: dict[str, str | None]) -> None:
+        await key_log.write_keys(self.sender, self.store.vault.namespace, keys)
 
     async def reader(self) -> Reader:
         async with self._connecting:
@@ -35,12 +46,9 @@ class Servers:
         """If Kafka is out of reach from here, a worker does this."""
         with contextlib.suppress(SteplineError, TimeoutError):
             (facts,) = (await self.agents(agent_id)).values()
-            if self._sender is None:
-                self._sender = Sender(self._kafka or settings.kafka_servers())
-                self._stack.push_async_callback(self._sender.aclose)
             async with asyncio.timeout(_COPY_SECONDS):
                 control, topic = self.store.control(agent_id), facts["kafka"]["journals"]
-                await orders.copy(control, self._sender, topic)
+                await orders.copy(control, self.sender, topic)
 
     async def agents(self, only: str | None = None) -> dict[str, dict[str, Any]]:
         """By ID, what workers have registered. `only` is a name or an ID."""

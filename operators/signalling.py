@@ -8,7 +8,7 @@ from typing import Any
 from stepline.agents.relatives import signals
 from stepline.agents.stored_tasks import stored_event
 from stepline.consumers.recovery import orders
-from stepline.schemas.errors import JsonError, SteplineError, UnusableJournal
+from stepline.schemas.errors import Erased, JsonError, SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json, secrets
 from stepline.schemas.wire import task_ids
 from stepline.state.journal import codec
@@ -61,6 +61,8 @@ async def send(servers: Servers, task_id: str, name: str, data: Any, by: str) ->
 
 async def _too_late(servers: Servers, task_id: str) -> SteplineError:
     status = (await reports.details(servers, task_id))["status"]
+    if (await reports.read(servers, task_id)).is_erased:
+        return Erased("The task's subject has been erased.")
     if status in UNFINISHED:
         return SteplineError("Its event is joining the task before it. Turn to that task instead.")
     return SteplineError(f"The task is already {status}.")
@@ -69,10 +71,13 @@ async def _too_late(servers: Servers, task_id: str) -> SteplineError:
 async def _copy_to_kafka(
     servers: Servers, stored: StoredTask | None, name: str, request: dict[str, Any]
 ) -> None:
-    with contextlib.suppress(UnusableJournal):  # A rebuild could not restore the task either.
+    with contextlib.suppress(
+        UnusableJournal, Erased
+    ):  # A rebuild could not restore the task either.
         if stored and stored.entries:
             task_id, generation = stored.snapshot.task_id, stored.snapshot.generation
             position = stored_event(task_id, codec.decode(stored.entries[0], 0)).record.position
             control = servers.store.control(agent_id := task_ids.split(task_id)[0])
-            await orders.note_signal(control, task_id, generation, position, name, request)
+            seal = await servers.store.seal_of(task_id)
+            await orders.note_signal(control, task_id, generation, position, name, request, seal)
             await servers.copy_orders(agent_id)

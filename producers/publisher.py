@@ -16,11 +16,13 @@ from stepline.schemas.errors import SteplineError
 from stepline.schemas.support import Shape, clock, exact_json
 from stepline.schemas.wire.events import TRACEPARENT
 from stepline.schemas.wire.records import bytes_to_json
+from stepline.state.vault.master import MasterKeys
 from stepline.tools.formats.encoding import Encoder
 
 from . import outgoing
 from .kafka import Reader, Sender, reading, topics
 from .kafka.reader import Ranges
+from .unsealer import Unsealer
 
 # Allows for clocks that differ. Earlier records are searched only if nothing comes soon.
 _SKEW_MS = 5000
@@ -50,12 +52,15 @@ class Publisher:
         self._known_topics: set[str] = set()
         self._encoders: dict[object, Encoder] = {}
         self._checking = asyncio.Lock()
+        self._unsealer: Unsealer | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._sender.aclose()
+        if self._unsealer:
+            await self._unsealer.__aexit__()
 
     async def publish(
         self,
@@ -127,7 +132,15 @@ class Publisher:
         watched = [names.outcomes, names.skipped, names.dead_letters]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout), reading(self._servers) as reader:
-                return await _await_answer(reader, watched, receipt)
+                answer = await _await_answer(reader, watched, receipt)
+                if "sealed" in answer and MasterKeys():
+                    self._unsealer = self._unsealer or Unsealer(
+                        self._servers, namespace=self._namespace
+                    )
+                    answer = await self._unsealer.unseal(answer)
+                if "status" not in answer:
+                    raise SteplineError(f"The event became a dead letter: {answer['reason']}")
+                return answer
         raise SteplineError(
             f"'{agent}' has given no outcome for {receipt.event_id} in {timeout:g} s. The event is "
             "published; its task may be waiting, it may be filtered, or no worker may be running."
@@ -185,7 +198,7 @@ async def _answer_in(reader: Reader, ranges: Ranges, receipt: Receipt) -> dict[s
             message = exact_json.load_stored(record.value or b"")
             if "status" not in message:
                 if message["position"] == position and not message["task_id"]:
-                    raise SteplineError(f"The event became a dead letter: {message['reason']}")
+                    return dict(message)
             elif message["position"] == position or (message["event_id"], message["key"]) == named:
                 answer = message
     return answer

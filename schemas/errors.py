@@ -33,6 +33,17 @@ class Damaged(SteplineError):
     """A batch of records on Kafka cannot be decoded."""
 
 
+class Erased(SteplineError):
+    """The data belongs to a subject that has been erased."""
+
+    def __init__(self, message: str = "Its subject has been erased.") -> None:
+        super().__init__(message)
+
+
+class Altered(SteplineError):
+    """Sealed data was changed, or moved to where it does not belong."""
+
+
 class ExpressionError(SteplineError):
     """A rule could not be evaluated, for instance because a field is missing."""
 
@@ -107,6 +118,10 @@ class KafkaIsSlow(Unavailable):
 
 class RegistryUnavailable(Unavailable):
     """A schema cannot be had for now."""
+
+
+class Locked(Unavailable):
+    """A master key or a data key that is needed cannot be had for now."""
 
 
 class Held(Unavailable):

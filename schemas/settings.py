@@ -78,6 +78,11 @@ def namespace() -> str:
     return value
 
 
+def keys_topic(namespace: str) -> str:
+    """Holds the wrapped data keys and the erasures of all agents."""
+    return f"{namespace}.stepline.keys".lstrip(".")
+
+
 @dataclass(frozen=True)
 class KafkaNames:
     group: str

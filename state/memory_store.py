@@ -7,6 +7,7 @@ from stepline.schemas.support import clock
 
 from .redis.meters import Meters
 from .store import Append, Claim, Ending, NewTask, StoredTask, Wake
+from .vault.seals import UNSEALED, Seal
 
 
 class MemoryStore:
@@ -73,7 +74,11 @@ class MemoryStore:
         new: bytes | None,
         keep_ms: int = 0,
         replicas: int | None = None,
+        seal: Seal = UNSEALED,
     ) -> bytes | None:
         if await self.get(name) in (old, new):
             self.shared[name] = (new, self.now_ms() + (keep_ms or float("inf")))
         return await self.get(name)
+
+    async def note_shared(self, task_id: str, seal: Seal, name: str, keep_ms: int) -> None:
+        pass

@@ -5,8 +5,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
 
+from stepline.schemas.wire import Record
+from stepline.schemas.wire.subjects import NOBODY
+
 from .redis.drift import Drift
 from .redis.meters import Meters
+from .vault.seals import UNSEALED, Seal
 
 # That of tasks and of most entries, so that the releases before can still run them.
 FORMAT_VERSION = 2
@@ -29,10 +33,11 @@ class Denied(StrEnum):
     FULL = "full"  # There is no room for it, so the event was not stored.
     NEWER = "newer"  # It was stored in a format that this release does not know.
     GONE = "gone"
+    ERASED = "erased"  # Its event came before an erasure of its subject.
     LOST = "lost"  # The store has lost data, and must be recovered first.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Claim:
     """One attempt by one worker to own a task. The token is never used again."""
 
@@ -40,6 +45,8 @@ class Claim:
     worker: str
     token: str
     lease_ms: int
+    # The task's, once the claim has succeeded.
+    seal: Seal = field(default=UNSEALED, compare=False)
 
 
 @dataclass(slots=True)
@@ -54,6 +61,8 @@ class NewTask:
     trace_id: str = ""
     # The first entry before it was encoded.
     created: Any = None
+    subject: str = NOBODY
+    record: Record | None = None
 
 
 @dataclass(slots=True)
@@ -64,6 +73,8 @@ class MemoryWrite:
     version: int
     value: bytes
     keep_ms: int
+    # The subjects of the users whose tasks have written it.
+    users: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -101,6 +112,8 @@ class Snapshot:
     stalls_after: int = 0
     # Once only its marker is left: `PARTITION:OFFSET` of its journal, or of its skip, on Kafka.
     archive: str = ""
+    # The label of its seal. Tasks of formats before 4 may have none.
+    subject: str = ""
 
 
 @dataclass(slots=True)
@@ -108,6 +121,9 @@ class StoredTask:
     snapshot: Snapshot
     entries: list[bytes]
     signals: dict[str, bytes] = field(default_factory=dict)
+    # An erased task shows no entries. `damage` says which sealed part was refused.
+    is_erased: bool = False
+    damage: str = ""
 
 
 class Trouble(StrEnum):
@@ -188,7 +204,7 @@ class Store(Protocol):
         """None if the task is unknown, or queued behind the one that asks."""
 
     async def get(self, name: str) -> bytes | None:
-        """Read a value that tasks share, such as a business key."""
+        """Read a value that tasks share, such as a business key. May raise Erased."""
 
     async def swap(
         self,
@@ -197,5 +213,9 @@ class Store(Protocol):
         new: bytes | None,
         keep_ms: int = 0,
         replicas: int | None = None,
+        seal: Seal = UNSEALED,
     ) -> bytes | None:
         """Replace a shared value if it is still `old`. Returns what it is afterwards."""
+
+    async def note_shared(self, task_id: str, seal: Seal, name: str, keep_ms: int) -> None:
+        """Have a shared value erased with the task's subject."""

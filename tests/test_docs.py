@@ -228,6 +228,27 @@ def test_the_schema_file_and_the_own_topics(yaml_of, tmp_path):
     ]
 
 
+async def test_a_kms_sealed_outcomes_and_an_erasure(stage, monkeypatch):
+    def encrypt(Plaintext, KeyId, EncryptionContext):
+        held[blob := str(len(held)).encode(), KeyId, str(EncryptionContext)] = Plaintext
+        return {"CiphertextBlob": blob}
+
+    def decrypt(CiphertextBlob, KeyId, EncryptionContext):
+        return {"Plaintext": held[CiphertextBlob, KeyId, str(EncryptionContext)]}
+
+    held, client = {}, SimpleNamespace(encrypt=encrypt, decrypt=decrypt)
+    master = python_of("docs/encryption.md", 1)["AwsKey"](client, "alias/stepline")
+    monkeypatch.setitem(sys.modules, "kms", SimpleNamespace(master=master))
+    monkeypatch.setenv("STEPLINE_ENCRYPTION_KEY", "kms:master")
+    await stage.run(app(handler=echo))
+    for user in ("c-17", "c-18"):
+        await stage.publish(user, headers=[("stepline-user", user.encode())])
+    await stage.outcomes(2)
+    assert await python_of("docs/erasing.md")["forget"]("c-17") == []
+    outputs = python_of("docs/encryption.md")["outputs"](await stage.records("outcomes"))
+    assert [output async for output in outputs] == ["c-18"]
+
+
 def test_every_command_and_route_is_documented():
     text = (ROOT / "docs/operating.md").read_text() + (ROOT / "docs/console.md").read_text()
     listed = set(re.findall("`([^`]+)`", text.replace("```", "")))

@@ -28,6 +28,7 @@ _REFUSALS = frozenset(
         *("unknown_tool", "invalid_arguments", "unbound_argument", "missing_prerequisite"),
         *("repeated_call", "writes_blocked", "over_budget", "no_identity", "host_not_allowed"),
         *("rejected", "expired", "abandoned", "no_business_key", "stale", "out_of_scope"),
+        "erased",
     }
 )
 

@@ -1,14 +1,17 @@
 """Waits for a long job that a tool has created, without holding anything."""
 
+import contextlib
 from typing import Any
 
 from stepline.schemas import errors
 from stepline.schemas.definitions import DAY
 from stepline.schemas.definitions.tool import Job, JobCheck
 from stepline.schemas.support import brief, exact_json, expressions
+from stepline.state.journal import Journal, sharing
 from stepline.state.journal.entries import JobCreated
 from stepline.state.runs import Wait
 from stepline.state.store import Store
+from stepline.state.vault.seals import UNSEALED, Seal
 
 from .calls import Call
 
@@ -29,21 +32,25 @@ class Mailbox:
         self._name = "job:" + exact_json.digest(tool, str(job_id))[:32]
         self._keep_ms = int((job.deadline_seconds + 30 * DAY) * 1000)
 
-    async def deliver(self, result: Any) -> None:
+    async def deliver(self, result: Any, seal: Seal = UNSEALED) -> None:
         """Keep the first result, and wake whoever waits for it."""
-        await self._store.swap(self._name, None, exact_json.dumps([result]), self._keep_ms)
+        with contextlib.suppress(errors.Erased):
+            value = exact_json.dumps([result])
+            await self._store.swap(self._name, None, value, self._keep_ms, seal=seal)
         for task_id in (await self._store.get(f"{self._name}:tasks") or b"").split():
             await self._store.signal(task_id.decode(), self._name, b"null")
 
-    async def collect(self, task_id: str) -> list[Any]:
+    async def collect(self, journal: Journal) -> list[Any]:
         """The result in a list of one, or an empty list and a signal when it comes."""
-        name = f"{self._name}:tasks"
+        name, task_id = f"{self._name}:tasks", journal.claim.task_id
+        await sharing.claim(journal, self._name, self._keep_ms)
         waiting = await self._store.get(name)
         while task_id.encode() not in (waiting or b"").split():
             joined = (waiting or b"") + b" " + task_id.encode()
             waiting = await self._store.swap(name, waiting, joined, self._keep_ms)
-        stored = await self._store.get(self._name) or b"[]"
-        return list(exact_json.load_stored(stored))
+        with contextlib.suppress(errors.Erased):  # A task of another subject had the same job.
+            return list(exact_json.load_stored(await sharing.get(journal, self._name) or b"[]"))
+        return []
 
 
 async def wait_for(call: Call, job: Job, created: JobCreated) -> Any:
@@ -60,7 +67,7 @@ async def wait_for(call: Call, job: Job, created: JobCreated) -> Any:
     deadline = await run.waiting.deadline(path, job.deadline_seconds)
     if job.callback:
         mailbox = Mailbox(journal.store, call.name, job, job_id)
-        for result in await mailbox.collect(call.event.task_id):
+        for result in await mailbox.collect(journal):
             return result
 
     reason, wake_at = f"waiting for job {brief(str(job_id))} of {call.name}", deadline

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepline.schemas.definitions import Model
 from stepline.schemas.errors import Dropped, PromptTooLarge, StepFailed, Uncertain
-from stepline.schemas.support import brief
+from stepline.schemas.support import brief, private
 from stepline.schemas.wire import Event
 from stepline.schemas.wire.files import UNSUPPORTED
 from stepline.state.journal.entries import Entry, ModelTurn, TurnFailure
@@ -87,7 +87,9 @@ class ModelSteps:
                     is_unfit = isinstance(error, Uncertain) or error.cause in _UNFIT
                     if not (waits and is_unfit):
                         raise
-                    self.run.log.warning("fallback failed", step=path, reason=brief(str(error)))
+                    self.run.log.warning(
+                        "fallback failed", step=path, reason=private(brief(str(error)))
+                    )
                 else:
                     for passed, other in enumerate(models[: number - 1], 1):
                         other.breaker.forget(self.run, _path_on(passed, path))

@@ -12,7 +12,7 @@ from stepline.consumers.output.outbox import Outbox
 from stepline.consumers.output.task_output import TaskOutput
 from stepline.consumers.process import Process
 from stepline.schemas import settings
-from stepline.schemas.errors import BadEvent, RegistryUnavailable, Unavailable
+from stepline.schemas.errors import BadEvent, Erased, Locked, RegistryUnavailable, Unavailable
 from stepline.schemas.support import log
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import Journal
@@ -45,7 +45,9 @@ class Executor(Driver):
         super().__init__(program, process.store, process.name, log.bind(agent=program.name))
         self.process = process
         self.scheduler = Scheduler(self, program.agent.max_in_flight)
-        self.outbox = Outbox(process.sender, program.name, program.names)
+        self._vault = vault = process.store.vault
+        terms = (program.name, program.names, vault.namespace, program.app.plain_topics)
+        self.outbox = Outbox(process.sender, *terms)
         self.peers = WorkerPeers(program, process, self.outbox, self._queue_fetched)
         self.rewinds = Rewinds(process.store.control(program.id))
         self._announcer = Announcer(program, self.outbox)
@@ -65,9 +67,18 @@ class Executor(Driver):
                 return await self._handle(record, placed)
             except BadEvent as bad:
                 if not self.rewinds.was_read(record):
-                    await self.outbox.dead_letter(record, bad.cause, str(bad))
+                    seal = await self._vault.seal_for(
+                        self.program.intake.subject_of(record), record
+                    )
+                    await self.outbox.dead_letter(record, seal, bad.cause, str(bad))
                     self.counts["dead_letters"] += 1
                 return True
+        except Erased:
+            self.counts["erased"] += 1
+            return True
+        except Locked as error:
+            self.stalls.note(Stall.ENCRYPTION, str(error))
+            return False
         except RegistryUnavailable as error:
             self.stalls.note(Stall.REGISTRY, str(error))
             return False
@@ -81,11 +92,11 @@ class Executor(Driver):
             self.counts["tombstones" if record.value is None else "filtered"] += 1
             return True
         if self.rewinds.was_read(record):
-            if self.rewinds.is_covered(record) or await self.process.store.read(
-                event.task_id, last_entry=0
-            ):
+            if self.rewinds.is_covered(record) or await self.process.store.status(event.task_id):
                 self.counts["already_finished"] += 1
                 return True
+            if await self._vault.covers(event.subject, record):
+                raise Erased
             self.stalls.note(Stall.OFFSETS_SET_BACK, _REWOUND.format(settings.app_reference()))
             return False
         await self.process.room.take(record.size)
@@ -96,12 +107,14 @@ class Executor(Driver):
             self.gate.note_refused(record)
         elif left is Denied.PARKED and self.gate.parked:  # It may be behind one of those.
             self.gate.note_parked()
+        if left is Denied.ERASED:
+            raise Erased
         if left is Denied.CONFLICT:
             raise BadEvent("id_conflict", _CONFLICT)
         if left is Denied.FINISHED:
             self.counts["already_finished"] += 1
         if left in (Denied.PARKED, Left.PARKED, Left.STOPPED):
-            await self.outbox.parked(event)
+            await self.outbox.parked(event, await self._vault.seal_for(event.subject, record))
             return True
         return left in (Denied.FINISHED, Left.FINISHED)
 
@@ -124,20 +137,28 @@ class Executor(Driver):
                 event = await self.program.intake.load(record)
             except BadEvent:
                 continue
-            except RegistryUnavailable:
+            except Unavailable:
                 return
             if event:
                 new = stored_tasks.new_task(event, self.program.version, self.max_key_queue)
                 claim = self.new_claim(event.task_id)
                 # Should it be free to run, the heartbeat lets it go, as no run has this claim.
-                placed = await self.process.store.claim(claim, 0, new)
+                try:
+                    placed = await self.process.store.claim(claim, 0, new)
+                except Unavailable:
+                    return
                 if placed in (Denied.FULL, Denied.LOST):
                     return
-                most -= placed not in (Denied.FINISHED, Denied.CONFLICT)
+                most -= placed not in (Denied.FINISHED, Denied.CONFLICT, Denied.ERASED)
 
     async def resume(self, task_id: str) -> None:
         self.stir()
-        await self.drive(task_id)
+        try:
+            await self.drive(task_id)
+        except Locked as error:
+            self.stalls.note(Stall.ENCRYPTION, str(error))
+        except Unavailable as error:
+            self.note_undelivered(str(error))
 
     def tenant_of(self, record: Record) -> str | None:
         return self.program.intake.tenant_of(record)

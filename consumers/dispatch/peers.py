@@ -13,7 +13,7 @@ from stepline.consumers.output.outbox import Outbox
 from stepline.consumers.process import Process
 from stepline.consumers.replays import generations
 from stepline.producers.kafka import topics
-from stepline.schemas.errors import SteplineError, Unavailable
+from stepline.schemas.errors import Erased, SteplineError, Unavailable
 from stepline.schemas.support import clock, describe, exact_json
 from stepline.schemas.wire import Event, task_ids
 from stepline.schemas.wire.messages import Skip
@@ -84,7 +84,11 @@ class WorkerPeers(Peers):
         for name in (name for name in app.agents if stored and app.agent_id(name) == agent_id):
             topic = app.kafka_names(name).journals
             try:
-                found = await generations.journal_of(self._reader, topic, task_id, stored)
+                found = await generations.journal_of(
+                    self._reader, self._store.vault, topic, task_id, stored
+                )
+            except Erased:
+                found = []
             except _KAFKA_FAULTS as error:
                 raise Unavailable(f"{topic} cannot be read: {describe(error)}") from None
             return stored and StoredTask(stored.snapshot, found, stored.signals)

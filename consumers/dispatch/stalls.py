@@ -17,6 +17,7 @@ class Stall(StrEnum):
     REDIS = "redis"
     KAFKA = "kafka"
     REGISTRY = "registry"
+    ENCRYPTION = "encryption"
     MISSING_TOPIC = "missing_topic"
     DAMAGED_BATCH = "damaged_batch"
     OFFSETS_SET_BACK = "offsets_set_back"
@@ -25,8 +26,8 @@ class Stall(StrEnum):
 
     @property
     def service(self) -> str:
-        if self is Stall.REGISTRY:
-            return "registry"
+        if self in (Stall.REGISTRY, Stall.ENCRYPTION):
+            return self.value
         if self in (Stall.KAFKA, Stall.MISSING_TOPIC, Stall.DAMAGED_BATCH):
             return "kafka"
         return "redis" if self in (Stall.REDIS, Stall.REDIS_FULL, Stall.REDIS_EVICTED) else "agent"

@@ -13,7 +13,7 @@ from stepline.consumers.pulse import UNASKED_SECONDS
 from stepline.consumers.recovery import orders
 from stepline.producers.kafka import topics
 from stepline.schemas.errors import Unavailable
-from stepline.schemas.support import clock, stack
+from stepline.schemas.support import clock, private, stack
 
 from .executor import Executor
 from .stalls import Stall
@@ -66,7 +66,9 @@ class Supervisor:
         by_operator = flags.get("paused")
         reason = by_operator and f"{by_operator['by']} paused it. {by_operator['reason']}".strip()
         is_news, self.is_lost = not (intact or self.is_lost), not intact
-        self.paused = reason if intact else f"{_LOST} {self.remedy}"
+        locked = self._process.keeper.problem
+        self.paused = reason or locked if intact else f"{_LOST} {self.remedy}"
+        self._stalls.set(Stall.ENCRYPTION, locked)
         self._stalls.set(Stall.OPERATOR, reason if intact else None)
         self._stalls.set(Stall.REDIS_LOST, None if intact else self.paused)
         self._executor.scheduler.set_paused(self.paused is not None)
@@ -82,7 +84,7 @@ class Supervisor:
     def waits_in_slots(self) -> list[str]:
         runs = filter(None, self._executor.runs.values())
         reasons = Counter(filter(None, (run.waiting.held_up_by for run in runs)))
-        return [reason for reason, _ in reasons.most_common(_REASONS_SHOWN)]
+        return [private(reason) for reason, _ in reasons.most_common(_REASONS_SHOWN)]
 
     async def run(self) -> None:
         has_news, judged_at = True, 0.0
@@ -154,6 +156,7 @@ class Supervisor:
             "running": len(self._executor.runs),
             "held_up": [self.paused] if self.paused else [*reasons, *self.waits_in_slots],
             "member": self.member_id,
+            "master_key": self._process.store.vault.master.first,
             "version": self._program.version,
             "clock_skew_seconds": clock.skew_seconds() if clock.skew_warning() else 0,
         }

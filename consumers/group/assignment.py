@@ -16,6 +16,7 @@ from stepline.producers.kafka.reader import poll, record_of
 from stepline.schemas.errors import Damaged
 from stepline.schemas.support import clock, describe
 from stepline.schemas.wire import Record
+from stepline.state.vault.seals import UNSEALED
 
 from . import positions
 from .progress import Progress
@@ -234,7 +235,7 @@ class Assignment:
     async def _report(self, tp: TopicPartition, offset: int, cause: str, reason: str) -> None:
         self._log.error(cause.replace("_", " "), reason=reason)
         await self._executor.outbox.dead_letter(
-            Record(tp.topic, tp.partition, offset), cause, reason
+            Record(tp.topic, tp.partition, offset), UNSEALED, cause, reason
         )
 
     async def _keep_committing(self) -> None:

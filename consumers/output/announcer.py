@@ -39,7 +39,7 @@ class Announcer:
         )
         for request in (full_request(self._agent, event, item) for item in asked):
             if not journal.get(f"{request.id}/published"):
-                await self._outbox.request(event, request)
+                await self._outbox.request(event, journal.claim.seal, request)
                 await journal.append(Note(path=f"{request.id}/published"))
             if self._webhook and not journal.get(f"{request.id}/posted"):
                 await self._post_or_wait(run, self._webhook, request)

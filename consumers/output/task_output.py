@@ -25,7 +25,7 @@ class TaskOutput(Output):
         self._outbox = outbox
         self._announcer = announcer
         self._journal = journal
-        self._event = event
+        self._event, self._seal = event, journal.claim.seal
         self._turn = asyncio.Lock()
         marks = (entry.index for entry in reversed(journal.history) if isinstance(entry, Published))
         self._entries_sent = next(marks, 0)
@@ -57,14 +57,16 @@ class TaskOutput(Output):
                 data = archive.encode(journal.raw)
                 start = self._bytes_on_kafka() if self._bytes_sent is None else self._bytes_sent
                 piece = self._piece(data, start, is_final=False)
-                await self._outbox.journal(self._event, data, piece)
+                await self._outbox.journal(self._event, self._seal, data, piece)
                 await self._save_memory(count)
                 self._bytes_sent, self._entries_sent = len(data), count
 
     async def _save_memory(self, count: int) -> None:
         new = self._journal.history[self._entries_sent : count]
         if stored := next(filter(None, map(stored_in, reversed(new))), None):
-            await self._outbox.memory(self._event, exact_json.dumps(stored))
+            await self._outbox.memory(
+                self._event.record.key or b"", self._seal, exact_json.dumps(stored)
+            )
 
     async def parked(self, run: Run) -> None:
         journal, event = self._journal, self._event
@@ -80,13 +82,13 @@ class TaskOutput(Output):
             failed = ended.outcome
             task = failed.model_dump(include={"task_id", "generation", "event_id"})
             await self._outbox.dead_letter(
-                event.record, str(failed.cause), str(failed.reason), **task
+                event.record, self._seal, str(failed.cause), str(failed.reason), **task
             )
         if ended.status == "skipped":
             place = await self._outbox.skip(event, message)
         else:
             data, trail = archive.encode(journal.raw), audit.unpublished(event, journal.history)
             piece = self._piece(data, 0, is_final=True)
-            place = await self._outbox.outcome(event, message, data, piece, trail)
+            place = await self._outbox.outcome(event, self._seal, message, data, piece, trail)
         await self._save_memory(len(journal.raw))
         return place

@@ -73,13 +73,12 @@ class History:
             await self._reader.bounds([self._names.journals], since_ms)
         ):
             for record in batch:
-                if record.key == ORDERS_KEY:
-                    continue
-                if (piece := Piece.of(record)).is_final and piece.start == 0:
-                    place, task_id = (
-                        f"{record.partition}:{record.offset}",
-                        (record.key or b"").decode(),
-                    )
-                    update = "UPDATE endings SET archive = ? WHERE task = ? AND generation = ?"
-                    self._database.execute(update, (place, task_id, piece.generation))
+                if record.key != ORDERS_KEY:
+                    place = f"{record.partition}:{record.offset}"
+                    self.note_archive((record.key or b"").decode(), Piece.of(record), place)
             self._progress("journals", len(batch))
+
+    def note_archive(self, task_id: str, piece: Piece, place: str) -> None:
+        if piece.is_final and piece.start == 0:
+            update = "UPDATE endings SET archive = ? WHERE task = ? AND generation = ?"
+            self._database.execute(update, (place, task_id, piece.generation))

@@ -5,6 +5,7 @@ from typing import Any
 from stepline.producers.kafka import Outgoing, Sender, archive
 from stepline.schemas.support import clock, exact_json
 from stepline.state.redis.control import Control
+from stepline.state.vault.seals import UNSEALED, Seal
 
 Order = dict[str, Any]
 VERSION = 3
@@ -31,14 +32,15 @@ async def note_signal(
     position: dict[str, Any],
     name: str,
     request: Order,
+    seal: Seal,
 ) -> None:
     """A cancellation is the signal of that name."""
     about = {"task_id": task_id, "generation": generation, "position": position, "name": name}
-    await _add(control, {"kind": "signal", "at": clock.now_ms(), **about, "request": request})
+    await _add(control, {"kind": "signal", "at": clock.now_ms(), **about, "request": request}, seal)
 
 
-async def _add(control: Control, order: Order) -> None:
-    await control.add_order(exact_json.dumps({"version": VERSION} | order))
+async def _add(control: Control, order: Order, seal: Seal = UNSEALED) -> None:
+    await control.add_order(seal.close_message(exact_json.dumps({"version": VERSION} | order)))
 
 
 async def copy(control: Control, sender: Sender, topic: str) -> None:

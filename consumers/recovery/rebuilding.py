@@ -5,6 +5,7 @@ A journal reaches Kafka before each write is sent, so a task that has none there
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -21,19 +22,21 @@ from stepline.consumers.replays import generations
 from stepline.producers.kafka import Reader, archive, topics
 from stepline.producers.kafka.archive import Piece
 from stepline.schemas.definitions import App
-from stepline.schemas.errors import BadEvent, SteplineError, UnusableJournal
+from stepline.schemas.errors import Altered, BadEvent, Erased, SteplineError, UnusableJournal
 from stepline.schemas.support import clock, exact_json, scratch
-from stepline.schemas.wire import Event, Record
+from stepline.schemas.wire import Event, Record, subjects
 from stepline.schemas.wire.messages import FORMAT_VERSION
 from stepline.state.journal import codec
 from stepline.state.journal.entries import Ended, Entry, Intent, Joined, Replayed
 from stepline.state.redis.leases import while_holding
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import CANCEL, Ending
+from stepline.state.vault import seals
+from stepline.state.vault.vault import BELL
 from stepline.tools.formats.decoding import DecodingIntake
 from stepline.tools.writes import business_keys
 
-from . import history, orders
+from . import history, keys, orders
 from .history import History, PastEnding, Progress
 
 _TABLES = (
@@ -53,7 +56,8 @@ async def is_lost(store: RedisStore, reader: Reader, app: App, name: str, who: s
 async def survey(
     store: RedisStore, reader: Reader, app: App, name: str, progress: Progress
 ) -> dict[str, int]:
-    """What a rebuild would restore."""
+    """What a rebuild would restore. The data keys come back at once, as this needs them."""
+    await keys.restore(store, reader)
     with scratch.database(*history.TABLES, *_TABLES) as database:
         return await _Rebuild(store, reader, app, name, database, progress, writes=False).run()
 
@@ -103,6 +107,8 @@ async def _rebuild_all(
         await store.capacity.forget_evictions()
     # A write that was cleared before this is on Kafka by then, or can no longer be sent.
     await asyncio.sleep(app.tool_execution.send_within_seconds + 0.5)
+    await keys.restore(store, reader)
+    await store.bells.ring(BELL)
     for name in names:
         with scratch.database(*history.TABLES, *_TABLES) as database:
             counts.update(await _Rebuild(store, reader, app, name, database, progress).run())
@@ -128,8 +134,9 @@ class _Rebuild:
         self._id, self._names = app.agent_id(name), app.kafka_names(name)
         self._version, self._intake = (
             app.agent_version(name),
-            DecodingIntake(self._id, app.agents[name]),
+            DecodingIntake(self._id, app.agents[name], self._store.vault),
         )
+        self._vault = self._store.vault
         self._window_ms = int(app.agents[name].deduplicate_seconds * 1000)
         self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts = Counter(finished=0, unfinished=0, memory_changes=0, unreadable=0)
@@ -138,6 +145,7 @@ class _Rebuild:
         self._signals: dict[tuple[str, str], orders.Order] = {}
 
     async def run(self) -> dict[str, int]:
+        await self._vault.seal_for(subjects.NOBODY)  # Raises Locked without the master key.
         await self._restore_memories()
         await self._history.read_endings()
         await self._read_journals()
@@ -202,18 +210,22 @@ class _Rebuild:
 
     async def _restore_memories(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.memory])):
-            writes = (memory.write_of(r.key, _message(r)) for r in batch if r.key and r.value)
+            # Those that are sealed go back as they are.
+            stored = ((r.key, _message(r, seals.FORMAT_VERSION)) for r in batch if r.value)
+            writes = (memory.write_of(key, message) for key, message in stored if key)
             if self.writes:
-                await asyncio.gather(*(self._store.restore_memory(self._id, w) for w in writes))
+                await asyncio.gather(
+                    *(self._store.shared.restore_memory(self._id, w) for w in writes)
+                )
             self._counts["memory_changes"] += len(batch)
 
     async def _read_journals(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.journals])):
             for record in batch:
-                if record.key == archive.ORDERS_KEY:
-                    self._take_order(_message(record, orders.VERSION))
-                    continue
-                await self._take_piece((record.key or b"").decode(), Piece.of(record), record)
+                if record.key != archive.ORDERS_KEY:
+                    await self._take_piece((record.key or b"").decode(), Piece.of(record), record)
+                elif order := await self._opened(record, orders.VERSION):
+                    self._take_order(order)
             self._progress("journals", len(batch))
         for task_id, generation in self._sql(
             "SELECT task, max(generation) FROM pieces GROUP BY task"
@@ -221,7 +233,12 @@ class _Rebuild:
             await self._take_journal(task_id, generation, self._assembled(task_id), "")
 
     async def _take_piece(self, task_id: str, piece: Piece, record: Record) -> None:
-        data, place = record.value or b"", f"{record.partition}:{record.offset}"
+        place = f"{record.partition}:{record.offset}"
+        try:
+            data = await archive.content(self._vault, record)
+        except (Erased, Altered) as error:
+            self._counts["unreadable"] += isinstance(error, Altered)
+            return self._history.note_archive(task_id, piece, place)
         if len(data) < piece.total or not piece.is_final:
             # The same event can make a new task once the old one has been forgotten.
             self._sql(
@@ -237,10 +254,10 @@ class _Rebuild:
                 (task_id, *piece[:3], data, place if piece.is_final else None),
             )
             if not piece.is_final or piece.start + len(data) < piece.total:
-                return
+                return None
             data = self._assembled(task_id)[: piece.total]
             if len(data) < piece.total:
-                return
+                return None
             (place,) = self._sql(
                 "SELECT place FROM pieces WHERE task = ? ORDER BY start", (task_id,)
             ).fetchone()
@@ -264,10 +281,14 @@ class _Rebuild:
         try:
             first, last = (codec.decode(raw[at], at) for at in (0, -1))
             event = stored_tasks.stored_event(task_id, first)
+            if await self._vault.covers(event.subject, event.record):
+                return
             if self.writes and (b'"business_key":' in data or b'"kind":"memory"' in data):
                 await self._restore_effects(event, [codec.decode(line, 1) for line in raw])
             if f'"kind":"{Joined.KIND}"'.encode() in data:
                 self._note_joined([codec.decode(line, 1) for line in raw])
+        except Erased:
+            return
         except (UnusableJournal, IndexError):
             self._counts["unreadable"] += 1
             return
@@ -303,10 +324,11 @@ class _Rebuild:
                 self._history.note(event.task_id, ending)
 
     async def _restore_effects(self, event: Event, entries: list[Entry]) -> None:
-        await business_keys.restore(self._store, event.task_id, entries)
+        seal = await self._vault.seal_for(event.subject, event.record)
+        await business_keys.restore(self._store, event.task_id, entries, seal)
         for stored in filter(None, map(memory.stored_in, entries)):
-            await self._store.restore_memory(
-                self._id, memory.write_of(event.record.key or b"", stored)
+            await self._store.shared.restore_memory(
+                self._id, memory.write_of(event.record.key or b"", stored), seal
             )
 
     def _note_unfinished(self, event: Event, generation: int, journal: bytes) -> None:
@@ -335,6 +357,8 @@ class _Rebuild:
             event = None
         if event is None or self._has_ended(event.task_id, parked_at):
             return
+        if await self._vault.covers(event.subject, event.record):
+            return
         if self._is_unfinished(event.task_id) or only not in (None, event.task_id):
             return
         entries = [stored_tasks.new_task(event, self._version).first_entry]
@@ -348,10 +372,21 @@ class _Rebuild:
             )
         self._note_unfinished(event, 1, archive.encode(entries))
 
+    async def _opened(self, record: Record, newest: int = FORMAT_VERSION) -> dict[str, Any] | None:
+        """None if it has been erased or altered."""
+        _message(record, seals.FORMAT_VERSION)
+        try:
+            value = await self._vault.open_message(record.value or b"")
+        except (Erased, Altered) as error:
+            self._counts["unreadable"] += isinstance(error, Altered)
+            return None
+        return _message(dataclasses.replace(record, value=value), newest)
+
     async def _read_parked(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.parked])):
-            for notice, at in ((_message(record), record.timestamp) for record in batch):
-                if not self._has_ended(notice["task_id"], at):
+            for record in batch:
+                at, task_id = record.timestamp, _message(record, seals.FORMAT_VERSION)["task_id"]
+                if not self._has_ended(task_id, at) and (notice := await self._opened(record)):
                     copy = notice["record"]
                     found = Record.from_json(copy) if copy else None
                     await self._note_unbegun(

@@ -2,22 +2,31 @@
 
 from stepline.agents import stored_tasks
 from stepline.producers.kafka import Reader, archive
+from stepline.schemas.errors import Erased
 from stepline.schemas.support import clock
 from stepline.schemas.wire import Event
 from stepline.state.journal import codec
 from stepline.state.journal.entries import Replayed, Retried
 from stepline.state.redis.store import RedisStore
 from stepline.state.store import StoredTask
+from stepline.state.vault.vault import Vault
 
 
 async def journal_of(
-    reader: Reader, topic: str, task_id: str, stored: StoredTask | None, pointer: str = ""
+    reader: Reader,
+    vault: Vault,
+    topic: str,
+    task_id: str,
+    stored: StoredTask | None,
+    pointer: str = "",
 ) -> list[bytes]:
-    """From Redis, or else from Kafka. Empty if neither has it."""
+    """From Redis, or else from Kafka. Empty if neither has it. Raises Erased, Locked or Altered."""
+    if stored and stored.is_erased:
+        raise Erased
     if stored and (stored.entries or stored.snapshot.status == "skipped"):
         return stored.entries
     pointer = (stored and stored.snapshot.archive) or pointer
-    return await archive.read(reader, topic, task_id, pointer) if pointer else []
+    return await archive.read(reader, vault, topic, task_id, pointer) if pointer else []
 
 
 def opening(entry: Retried | Replayed, generation: int) -> bytes:

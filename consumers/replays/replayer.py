@@ -11,12 +11,21 @@ from stepline.agents import stored_tasks
 from stepline.agents.program import Program
 from stepline.consumers.process import Process
 from stepline.consumers.pulse import UNASKED_SECONDS
-from stepline.schemas.errors import BadEvent, Damaged, SteplineError, UnusableJournal
+from stepline.schemas.errors import (
+    Altered,
+    BadEvent,
+    Damaged,
+    Erased,
+    SteplineError,
+    UnusableJournal,
+)
 from stepline.schemas.support import clock, exact_json, log, stack
 from stepline.schemas.wire import Event, Record
 from stepline.state.journal import codec
 from stepline.state.journal.entries import Replayed
 from stepline.state.redis.connection import FAULTS
+from stepline.state.redis.control import REPLAY_KEPT_MS
+from stepline.state.redis.holdings import Kind
 from stepline.state.redis.leases import while_holding
 from stepline.state.store import UNFINISHED
 
@@ -102,7 +111,9 @@ class Replayer:
                         counts[str(why)] += 1
                     except Damaged:
                         counts["damaged"] += 1
-                    except UnusableJournal:
+                    except Erased:
+                        counts["erased"] += 1
+                    except (UnusableJournal, Altered):
                         counts["unreadable_journal"] += 1
             for task in results:
                 counts.update(task.result()[0])
@@ -121,7 +132,12 @@ class Replayer:
         if task_id and mode in ("rerun", "shadow"):
             pointer = item.get("archive", "")
             entries = await generations.journal_of(
-                self._reader, self._program.names.journals, task_id, stored, pointer
+                self._reader,
+                self._store.vault,
+                self._program.names.journals,
+                task_id,
+                stored,
+                pointer,
             )
             generation = max(item["generation"], stored.snapshot.generation if stored else 0)
         if task_id and entries:
@@ -130,6 +146,8 @@ class Replayer:
             raise _NotRun("no_journal")
         else:
             event = await self._event_of(item)
+        if await self._store.vault.covers(event.subject, event.record):
+            raise Erased
         # The batch may have begun before, on a worker that has since gone.
         marks = (codec.decode(raw, 0) for raw in entries if replay["id"].encode() in raw)
         if mode == "shadow" or any(isinstance(mark, Replayed) for mark in marks):
@@ -156,7 +174,7 @@ class Replayer:
     async def _event_of(self, item: Json) -> Event:
         record = await self._reader.at(*item["at"])
         if record and "letter" in item:
-            letter = exact_json.loads(record.value or b"")
+            letter = exact_json.loads(await self._store.vault.open_message(record.value or b""))
             copy, position = letter["record"], letter["position"]
             record = Record.from_json(copy) if copy else await self._reader.at(**position)
         if record is None:
@@ -171,7 +189,10 @@ class Replayer:
 
     async def _end(self, replay: Json, event: Event, entries: list[bytes]) -> Result:
         if replay["mode"] == "shadow":
-            return await shadow.compare(self._program, self._store, replay["id"], event, entries)
+            counts, change = await shadow.compare(
+                self._program, self._store, replay["id"], event, entries
+            )
+            return counts, change and await self._sealed(replay["id"], event, change)
         pause = _POLL_SECONDS
         while (status := await self._status(event.task_id)) in ("ready", "running", "queued"):
             if not (state := await self._control.replay(replay["id"])) or state["cancelled_by"]:
@@ -179,9 +200,20 @@ class Replayer:
             await asyncio.sleep(pause := min(2 * pause, 1))
         return Counter([status]), {"task_id": event.task_id, "event_id": event.id}
 
+    async def _sealed(self, replay_id: str, event: Event, change: Json) -> Json | None:
+        try:
+            seal = await self._store.vault.seal_for(event.subject, event.record)
+        except Erased:
+            return None
+        await self._store.holdings.note(
+            event.task_id, seal.label, Kind.CHANGES, replay_id, REPLAY_KEPT_MS
+        )
+        sealed = seal.close_message(exact_json.dumps(change))
+        return dict(exact_json.load_stored(sealed)) | {"subject": seal.label}
+
     async def _status(self, task_id: str) -> str:
         """A task behind one that waits counts as waiting."""
-        stored = await self._store.read(task_id, last_entry=0)
+        stored = await self._store.read_sealed(task_id, 0)
         if stored and stored.snapshot.status == "queued":
             for head in (await self._store.locate(task_id)).key_queue[:1]:
                 if head != task_id and await self._status(head) == "waiting":

@@ -14,6 +14,7 @@ from . import (
     dead_letters,
     decisions,
     evaluating,
+    privacy,
     publishing,
     replaying,
     serving,
@@ -44,7 +45,7 @@ def stepline(log_level: str) -> None:
 
 for command in (
     *(*authoring.COMMANDS, *serving.COMMANDS, *checking.COMMANDS, publishing.publish),
-    *(tasks.tasks, agents.agents, agents.costs, decisions.approvals),
+    *(tasks.tasks, agents.agents, agents.costs, decisions.approvals, *privacy.COMMANDS),
     *(
         dead_letters.dead_letters,
         replaying.replay,

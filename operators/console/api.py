@@ -308,3 +308,18 @@ async def acknowledge(asker: Asker, tool: str) -> None:
 @operation("GET /costs")
 async def costs(asker: Asker, days: int = 7, agent: str | None = None) -> Any:
     return await asker.client.costs(days=days, agent=agent)
+
+
+# The subject is in the body, since a proxy would log a query.
+@operation("POST /subjects/erase", "operator")
+async def erase(
+    asker: Asker, user: str | None = None, key: str | None = None, only_plan: bool = False
+) -> Any:
+    if only_plan:
+        return await asker.client.plan_erasure(user=user, key=key)
+    return await asker.client.erase(user=user, key=key, by=asker.user.name)
+
+
+@operation("POST /subjects/export", "operator")
+async def export(asker: Asker, user: str | None = None, key: str | None = None) -> Any:
+    return await asker.client.export(user=user, key=key)

@@ -23,7 +23,7 @@ async def find(servers: Servers, letters: Letters, app: App, text: str) -> list[
     reader, found = await servers.reader(), list[dict[str, Any]]()
     await letters.refresh()
     for name, agent in app.agents.items():
-        intake = DecodingIntake(app.agent_id(name), agent)
+        intake = DecodingIntake(app.agent_id(name), agent, servers.store.vault)
         # Without these, a record that was passed over still shows its ID.
         plain = dict.fromkeys(("filter", "event_schema", "handler", "memory"))
         lenient = Intake(app.agent_id(name), agent.model_copy(update=plain))
@@ -75,9 +75,13 @@ async def _fate(
     try:
         event = await intake.load(record)
     except BadEvent as error:
+        if await servers.store.vault.covers(intake.subject_of(record), record):
+            return {"fate": "erased"}
         return {"fate": "bad", "reason": str(error)}
     if event is None:
         return {"fate": "filtered"}
-    if await servers.store.read(event.task_id, last_entry=0):
+    if await servers.store.status(event.task_id):
         return {}
+    if await servers.store.vault.covers(event.subject, event.record):
+        return {"fate": "erased"}
     return {"fate": "forgotten" if is_read else "not_read_yet"}

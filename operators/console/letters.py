@@ -22,10 +22,15 @@ class Letters:
         # By what they are about. Those that were checked longest ago come first.
         self._letters: dict[tuple[str, str], Letter] = {}
         self._refreshing = asyncio.Lock()
+        self._erasures_seen = 0
 
     async def refresh(self) -> None:
         """Others redrive letters too, so each refresh checks some again."""
         async with self._refreshing:
+            vault = self._servers.store.vault
+            await vault.refresh()
+            if self._erasures_seen != vault.erasures_seen:
+                self._erasures_seen, self._letters, self._read_to = vault.erasures_seen, {}, {}
             await self._check(list(itertools.islice(self._letters.values(), _CHECKED_AT_ONCE)))
             for agent_id, facts in (await self._servers.agents()).items():
                 await self._read_new(agent_id, facts["kafka"]["dead_letters"])
@@ -42,11 +47,10 @@ class Letters:
             }
             async for batch in reader.scan({tp: range(max(start, offsets.start), offsets.stop)}):
                 new = []
-                for record in batch:
-                    whole = dead_letters.letter_in(agent_id, record)
+                for whole in await dead_letters.letters_in(self._servers, agent_id, batch):
                     key = (whole["record"] or {}).get("key")
                     more = {"reason": whole["reason"][:_REASON_CHARS], "key": key}
-                    more |= {"from": tp, "offset": record.offset}
+                    more |= {"from": tp, "offset": int(whole["id"].rpartition(":")[2])}
                     new.append({name: whole[name] for name in _KEPT} | more)
                 await self._check([x for x in new if _name(x) not in self._letters])
                 self._read_to[tp] = batch[-1].offset + 1 if batch else self._read_to.get(tp, 0)

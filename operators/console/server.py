@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from stepline.operators.client import Client
 from stepline.producers.serving import listening
 from stepline.schemas.definitions import App
-from stepline.schemas.errors import JsonError, KafkaIsSlow, SteplineError, Unavailable
+from stepline.schemas.errors import JsonError, KafkaIsSlow, Locked, SteplineError, Unavailable
 from stepline.schemas.support import exact_json, log, secrets
 from stepline.state.redis.connection import FAULTS
 
@@ -48,6 +48,8 @@ async def serving(app: App, client: Client, host: str, port: int) -> AsyncIterat
             response = await handler(request)
         except web.HTTPException as error:
             response = _json({"error": error.text}, error.status)
+        except Locked as error:
+            response = _json({"error": str(error)}, 503)
         except (Unavailable, KafkaIsSlow, KafkaError, TimeoutError, *FAULTS) as error:
             log.warning("console unavailable", path=request.path, reason=secrets.describe(error))
             response = _json({"error": _outage(error)}, 503)

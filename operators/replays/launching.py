@@ -1,6 +1,7 @@
 """Hands a replay to the workers, and reports on it."""
 
 import asyncio
+import contextlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -8,7 +9,8 @@ from typing import Any
 
 from stepline.operators import overview, prices, reports
 from stepline.operators.servers import Servers
-from stepline.schemas.errors import SteplineError
+from stepline.schemas.errors import Erased, SteplineError
+from stepline.schemas.support import exact_json
 
 Report = dict[str, Any]
 
@@ -97,7 +99,13 @@ async def tasks(servers: Servers, replay_id: str, start: int, count: int) -> lis
 
 async def changes(servers: Servers, replay_id: str, start: int, count: int) -> list[Report]:
     control = servers.store.control(replay_id.partition(".")[0])
-    return await control.replay_list("changes", replay_id, start, count)
+    vault, found = servers.store.vault, []
+    for change in await control.replay_list("changes", replay_id, start, count):
+        with contextlib.suppress(Erased):
+            if label := change.pop("subject", ""):
+                await vault.seal_of(label)
+            found.append(exact_json.load_stored(await vault.open_message(exact_json.dumps(change))))
+    return found
 
 
 async def cancel(servers: Servers, replay_id: str, by: str) -> None:

@@ -42,6 +42,7 @@ FATES = {
     "no_journal": "left out; there is nothing to compare with",
     "duplicate": "counted once",
     "filtered": "left out by the agent's filter",
+    "erased": "left out; its subject has been erased",
     "bad": "left out; see `stepline dead-letters`",
     "not_selected": "left out by --key or --status",
 }
@@ -79,7 +80,7 @@ class Plan:
             app.agent_id(name),
             app.kafka_names(name),
         )
-        self._intake = DecodingIntake(self._id, self._agent)
+        self._intake = DecodingIntake(self._id, self._agent, self._servers.store.vault)
         self._history = History(self._database, self._reader, self._names, self._progress)
         self._counts: Counter[str] = Counter()
         self._usage: Counter[str] = Counter()
@@ -150,6 +151,9 @@ class Plan:
             try:
                 event = await self._intake.load(record)
                 insert = "INSERT OR IGNORE INTO events VALUES (?, NULL)"
+                if event and await self._servers.store.vault.covers(event.subject, record):
+                    self._counts["erased"] += 1
+                    return None
                 if event and self._database.execute(insert, (event.task_id,)).rowcount:
                     return event
                 kind = "duplicate" if event else "filtered"
@@ -163,7 +167,7 @@ class Plan:
 
         endings = [self._history.of(event.task_id) for event in events]
         unclear = [e for e, ended in zip(events, endings, strict=True) if not (recovers and ended)]
-        found = await asyncio.gather(*(store.read(e.task_id, last_entry=0) for e in unclear))
+        found = await asyncio.gather(*(store.read_sealed(e.task_id, 0) for e in unclear))
         tasks = {event.task_id: task for event, task in zip(unclear, found, strict=True)}
         for event, ended in zip(events, endings, strict=True):
             task = tasks.get(event.task_id)

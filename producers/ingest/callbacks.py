@@ -5,7 +5,8 @@ from aiohttp import web
 from stepline.schemas.definitions import App
 from stepline.schemas.errors import BrokenContract, JsonError, Unavailable
 from stepline.schemas.support import clock, exact_json, log, secrets
-from stepline.state.store import Store
+from stepline.schemas.wire.subjects import NOBODY
+from stepline.state.redis.store import RedisStore
 from stepline.tools.contracts.check import ContractCheck
 from stepline.tools.contracts.pointers import require
 from stepline.tools.jobs import Mailbox
@@ -14,7 +15,7 @@ from stepline.tools.kinds.invoker import RawReply
 from . import signatures
 
 
-def route(app: App, store: Store) -> web.RouteDef:
+def route(app: App, store: RedisStore) -> web.RouteDef:
     async def receive(request: web.Request) -> web.Response:
         name = request.match_info["tool"]
         job = app.tools[name].job if name in app.tools else None
@@ -31,7 +32,9 @@ def route(app: App, store: Store) -> web.RouteDef:
             job_id = require(content, job.callback.id)
             variables = {"now": clock.now()}
             result = ContractCheck(job.callback.contract).apply(RawReply(content), variables)
-            await Mailbox(store, name, job, job_id).deliver(result)
+            await Mailbox(store, name, job, job_id).deliver(
+                result, await store.vault.seal_for(NOBODY)
+            )
         except (JsonError, BrokenContract) as error:
             log.warning("callback breaks its contract", tool=name, reason=str(error))
             return web.Response(status=422, text=f"The callback breaks its contract: {error}")

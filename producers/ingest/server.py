@@ -12,9 +12,10 @@ from stepline.schemas import settings
 from stepline.schemas.definitions import App
 from stepline.schemas.definitions.ingest import Stream
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support import log
+from stepline.schemas.support import log, logs
 from stepline.state.redis.leases import while_holding
 from stepline.state.redis.store import RedisStore
+from stepline.state.vault.master import MasterKeys
 
 from . import bridge, callbacks, webhooks
 
@@ -22,6 +23,7 @@ _MAX_CALLBACK_BYTES = 1024 * 1024
 
 
 async def run_ingest(app: App, host: str, port: int, stop: asyncio.Event) -> None:
+    logs.withhold_data(bool(MasterKeys()))
     has_callbacks = any(tool.job and tool.job.callback for tool in app.tools.values())
     if not (app.webhooks or app.streams or has_callbacks):
         raise SteplineError("The app has nothing to ingest. Add `webhooks` or `streams` to it.")

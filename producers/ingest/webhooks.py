@@ -8,7 +8,7 @@ from stepline.producers import outgoing
 from stepline.producers.kafka import Outgoing, Sender
 from stepline.schemas.definitions.ingest import Route
 from stepline.schemas.errors import BadEvent, JsonError, SteplineError, TooLarge, Unavailable
-from stepline.schemas.support import exact_json, log
+from stepline.schemas.support import exact_json, log, private
 from stepline.schemas.wire import Record, envelopes
 
 from . import cloud_events, senders, signatures
@@ -26,7 +26,7 @@ def routes_for(routes: Mapping[str, Route], sender: Sender) -> list[web.RouteDef
         status, text = await _deliver(terms_of(request), request, sender)
         if status >= 300:
             name = request.match_info["name"]
-            log.warning("webhook refused", webhook=name, status=status, reason=text)
+            log.warning("webhook refused", webhook=name, status=status, reason=private(text))
         return web.Response(status=status, text=text)
 
     async def consent(request: web.Request) -> web.Response:

@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 from aiokafka import TopicPartition
 
-from stepline.schemas.errors import SteplineError
+from stepline.schemas.errors import Erased, SteplineError
 from stepline.schemas.wire import Record
 from stepline.schemas.wire.messages import FORMAT_VERSION
+from stepline.state.redis import sealing
+from stepline.state.vault import seals
+from stepline.state.vault.seals import UNSEALED, Seal
+from stepline.state.vault.vault import Vault
 
 from .reader import Reader
 from .sender import Outgoing
@@ -33,7 +37,7 @@ class Piece(NamedTuple):
         version, begun_at, generation, start, total, final = map(
             int, (dict(record.headers).get(_HEADER) or b"0 0 0 0 0 0").split()[:6]
         )
-        if version != FORMAT_VERSION:
+        if version not in (FORMAT_VERSION, seals.FORMAT_VERSION):
             raise SteplineError(
                 f"{record.topic} holds a journal in format {version}. Run a newer Stepline."
             )
@@ -49,23 +53,43 @@ def decode(data: bytes) -> list[bytes]:
     return data.split(b"\n")[:-1]
 
 
-def records(topic: str, task_id: str, data: bytes, first: Piece, size: int) -> Iterator[Outgoing]:
+def records(
+    topic: str, task_id: str, data: bytes, first: Piece, size: int, seal: Seal = UNSEALED
+) -> Iterator[Outgoing]:
+    version = seals.FORMAT_VERSION if seal.has_key else FORMAT_VERSION
     for start in range(first.start, len(data), size):
-        header = b"%d %d %d %d %d %d" % (FORMAT_VERSION, *first[:2], start, *first[3:])
-        yield Outgoing(topic, task_id.encode(), data[start : start + size], [(_HEADER, header)])
+        header = b"%d %d %d %d %d %d" % (version, *first[:2], start, *first[3:])
+        value = seal.close(data[start : start + size], f"{task_id} {header.decode()}")
+        headers = [(_HEADER, header), (seals.SUBJECT_HEADER, seal.label.encode())]
+        yield Outgoing(topic, task_id.encode(), value, headers)
 
 
-async def read(reader: Reader, topic: str, task_id: str, pointer: str) -> list[bytes]:
-    """The finished journal that begins at `PARTITION:OFFSET`, or nothing if it is gone."""
+def label_of(record: Record) -> str:
+    """Empty for a piece of a format before 4."""
+    return (dict(record.headers).get(seals.SUBJECT_HEADER) or b"").decode(errors="replace")
+
+
+async def content(vault: Vault, record: Record) -> bytes:
+    """Raises Erased, Locked or Altered."""
+    seal = await vault.seal_of(label) if (label := label_of(record)) else UNSEALED
+    place = b"%b %b" % (record.key or b"", dict(record.headers).get(_HEADER) or b"")
+    return seal.open(record.value or b"", place.decode(errors="replace"))
+
+
+async def read(reader: Reader, vault: Vault, topic: str, task_id: str, pointer: str) -> list[bytes]:
+    """The finished journal at `PARTITION:OFFSET`, or nothing if it is gone. Raises as `content`."""
     partition, offset = map(int, pointer.split(":"))
     first = await reader.at(topic, partition, offset)
     if first is None or first.key != task_id.encode():
         return []
-    data, total = first.value or b"", Piece.of(first).total
+    data, total = await content(vault, first), Piece.of(first).total
     if len(data) < total:
         end = (await reader.bounds([topic]))[TopicPartition(topic, partition)].stop
         while len(data) < total and (offset := offset + 1) < end:
             record = await reader.at(topic, partition, offset)
             if record and record.key == first.key and Piece.of(record).start == len(data):
-                data += record.value or b""
-    return decode(data) if len(data) == total else []
+                data += await content(vault, record)
+    entries = decode(data) if len(data) == total else []
+    if await sealing.is_erased(vault, label_of(first), entries):
+        raise Erased
+    return entries

@@ -108,6 +108,7 @@ class App(Definition):
     streams: dict[Name, Stream] = {}
     console: Console = Field(default_factory=Console)
     approval_webhook: Webhook | None = None
+    plain_topics: list[Literal["outcomes", "approvals"]] = []
     tool_execution: ToolExecution = Field(default_factory=ToolExecution)
     agent_session: AgentSession = Field(default_factory=AgentSession)
     worker: WorkerOptions = Field(default_factory=WorkerOptions)

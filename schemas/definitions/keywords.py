@@ -152,6 +152,7 @@ class AppKeys(TypedDict, total=False):
     streams: Mapping[str, Block]
     console: Block
     approval_webhook: Block | None
+    plain_topics: Sequence[Literal["outcomes", "approvals"]]
     tool_execution: Block
     agent_session: Block
     worker: Block

@@ -1,6 +1,7 @@
 """Structured logs on standard error: JSON lines, or plain text on a terminal."""
 
 import logging
+import re
 import sys
 import traceback
 from typing import Any
@@ -15,10 +16,31 @@ Logger = FilteringBoundLogger
 log: Logger = structlog.get_logger()
 SILENT: Logger = structlog.wrap_logger(structlog.ReturnLogger())
 
+_STATUS = re.compile(r"HTTP \d{3}")
+_WITHHELD = "[withheld, as encryption is on]"
+_withholds = False
+
+
+def withhold_data(withholds: bool) -> None:
+    global _withholds
+    _withholds = withholds
+
+
+def private(text: str) -> str:
+    """For text that may quote a customer's data, on its way to a place that is not sealed."""
+    if not _withholds:
+        return text
+    return f"{found[0]} {_WITHHELD}" if (found := _STATUS.search(text)) else _WITHHELD
+
 
 class _LibraryRecords(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        log.log(record.levelno, "library", logger=record.name, message=redact(record.getMessage()))
+        log.log(
+            record.levelno,
+            "library",
+            logger=record.name,
+            message=private(redact(record.getMessage())),
+        )
 
 
 def _render_json(_logger: Any, _method: str, line: Any) -> str:
@@ -42,4 +64,8 @@ def configure(level: str) -> None:
 
 def stack(error: BaseException) -> str:
     """The traceback as masked text, without local variables."""
-    return redact("".join(traceback.format_exception(error))).encode(errors="replace").decode()
+    if _withholds:
+        lines = [*traceback.format_tb(error.__traceback__), f"{type(error).__name__}: {_WITHHELD}"]
+    else:
+        lines = traceback.format_exception(error)
+    return redact("".join(lines)).encode(errors="replace").decode()

@@ -1,5 +1,6 @@
 """Decides what a record is to an agent: a task, something to skip, or a dead letter."""
 
+import contextlib
 import hashlib
 import re
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from stepline.schemas.definitions import Agent
 from stepline.schemas.errors import BadEvent, ExpressionError, ShapeError
 from stepline.schemas.support import Expression, Shape, brief, describe, exact_json, expressions
 
-from . import envelopes, task_ids
+from . import envelopes, subjects, task_ids
 from .identity import Identity
 from .records import Record
 
@@ -52,6 +53,10 @@ class Event:
         return None if self.delegation else self.record.key
 
     @property
+    def subject(self) -> str:
+        return subjects.of(self.identity.user, self.record.key)
+
+    @property
     def all_data(self) -> list[Any]:
         return [self.data, *(later.data for later in self.joined)]
 
@@ -86,6 +91,12 @@ class Event:
 def _variables(record: Record, data: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     headers = envelopes.text_headers(record)
     return {"event": data, "key": record.key_text, "attributes": attributes, "headers": headers}
+
+
+def stated_subject(record: Record) -> str:
+    """Judging by the record's headers and key alone."""
+    headers = envelopes.text_headers(record)
+    return subjects.of(headers.get("stepline-user") or headers.get("ce_user"), record.key)
 
 
 class Intake:
@@ -132,6 +143,14 @@ class Intake:
             return self._identity(_variables(record, *envelopes.unwrap(record))).tenant
         except BadEvent:
             return None
+
+    def subject_of(self, record: Record) -> str:
+        """For a record that may be no event. If its user cannot be read, that is its key."""
+        with contextlib.suppress(BadEvent):
+            self.check_size(record)
+            identity = self._identity(_variables(record, *envelopes.unwrap(record)))
+            return subjects.of(identity.user, record.key)
+        return stated_subject(record)
 
     def _identity(self, seen: dict[str, Any]) -> Identity:
         rules = self._agent.identity

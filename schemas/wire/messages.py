@@ -191,3 +191,10 @@ class AuditRecord(BaseModel):
     round: int | None
     result: str
     by: str | None = None
+
+
+class ErasureRecord(AuditRecord):
+    """On the audit topic. It concerns no one task, so `task_id` is empty."""
+
+    action: Literal["erasure"] = "erasure"  # type: ignore[assignment]
+    receipt: dict[str, Any]

@@ -7,18 +7,21 @@ if TYPE_CHECKING:
     from stepline.agents.handler.task import Steps, Task
     from stepline.operators.client import Client
     from stepline.producers.publisher import Publisher, Receipt, publish
+    from stepline.producers.unsealer import Unsealer, unseal
     from stepline.schemas.definitions import Agent, App, Model, load_app
     from stepline.schemas.definitions.signatures import CallContext
     from stepline.schemas.definitions.tool import FunctionTool, Tool, tool
     from stepline.schemas.errors import (
         BusinessError,
         DefinitionError,
+        Erased,
         Refused,
         StepFailed,
         SteplineError,
         Unavailable,
     )
     from stepline.schemas.wire.files import File
+    from stepline.state.vault.master import MasterKey
 
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
@@ -30,18 +33,22 @@ _HOMES = {
     "schemas.errors": [
         "BusinessError",
         "DefinitionError",
+        "Erased",
         "Refused",
         "StepFailed",
         "SteplineError",
         "Unavailable",
     ],
     "schemas.wire": ["File"],
+    "producers.unsealer": ["Unsealer", "unseal"],
+    "state.vault.master": ["MasterKey"],
     "schemas.definitions.signatures": ["CallContext"],
 }
 __all__ = [
-    "Agent", "App", "BusinessError", "CallContext", "Client", "DefinitionError", "File",
-    "FunctionTool", "Model", "Publisher", "Receipt", "Refused", "StepFailed", "SteplineError",
-    "Steps", "Task", "Tool", "Unavailable", "load_app", "publish", "tool",
+    "Agent", "App", "BusinessError", "CallContext", "Client", "DefinitionError", "Erased", "File",
+    "FunctionTool", "MasterKey", "Model", "Publisher", "Receipt", "Refused", "StepFailed",
+    "SteplineError", "Steps", "Task", "Tool", "Unavailable", "Unsealer", "load_app", "publish",
+    "tool", "unseal",
 ]  # fmt: skip
 
 

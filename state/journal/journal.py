@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from stepline.schemas.errors import OwnershipLost
+from stepline.schemas.errors import OwnershipLost, UnusableJournal
 from stepline.schemas.support import exact_json
 from stepline.state.store import CANCEL, Append, Claim, MemoryWrite, Store, StoredTask
 
@@ -60,12 +60,14 @@ class Journal:
         self.tries = 1
         self.has_written = self.has_timeouts = self.has_relatives = False
         self._parents: set[str] = set()
-        self._unread = stored.entries
+        self._unread, self._damage = stored.entries, stored.damage
         self._entries: dict[str, Entry] = {}
         self._appending = asyncio.Lock()
 
     def load(self, *, skip_unreadable: bool = False) -> None:
         """Read the stored entries. Raises UnusableJournal."""
+        if self._damage and not skip_unreadable:
+            raise UnusableJournal(self._damage)
         for index, raw in enumerate(self._unread):
             try:
                 self._add(codec.decode(raw, index))

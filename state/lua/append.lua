@@ -12,6 +12,7 @@ if length == index then
   if KEYS[4] then
     redis.call('HSET', KEYS[4], 'version', ARGV[6], 'value', ARGV[7])
     keep_until(KEYS[4], now + ARGV[8])
+    hold_memory(KEYS[4], ARGV[9], ARGV[10], now + ARGV[8])
   end
 end
 

@@ -1,5 +1,6 @@
-local id, worker, token, lease_ms, stalls_after, format = unpack(ARGV, 1, 6)
-local fingerprint, new_gate, event_id, key, trace, first_entry, max_queue = unpack(ARGV, 7, 13)
+local id, worker, token, lease_ms, stalls_after, newest_format = unpack(ARGV, 1, 6)
+-- These are given with a new task. The arguments of `create` follow them.
+local first_entry, max_queue, _, label, _, fingerprint, new_gate = unpack(ARGV, 7, 13)
 local task = task_key(id)
 
 local function take()
@@ -26,9 +27,10 @@ return witnessed(function(intact)
     if marker then
       return string.find(fingerprint, marker.fingerprint, 1, true) == 1 and 'finished' or 'conflict'
     end
+    if is_outdated(label) then return 'erased' end
     if redis.call('LLEN', queue_key(new_gate)) > tonumber(max_queue) then return 'full' end
     redis.call('RPUSH', journal_key(id), first_entry)
-    if not create(id, format, 1, fingerprint, new_gate, event_id, key, trace) then
+    if not create(id, 1, unpack(ARGV, 9, 16)) then
       local head = redis.call('LINDEX', queue_key(new_gate), 0)
       if redis.call('ZSCORE', OUTAGE, head) then redis.call('ZADD', OUTAGE, 0, id) end
       local its_status, listens = unpack(redis.call('HMGET', task_key(head), 'status', 'listens'))
@@ -42,7 +44,7 @@ return witnessed(function(intact)
     return now
   end
 
-  if tonumber(stored_format) > tonumber(format) then
+  if tonumber(stored_format) > tonumber(newest_format) then
     -- Or it would stay first among the due, and keep this release's tasks from being found.
     if (tonumber(redis.call('ZSCORE', DUE, id)) or math.huge) <= now then
       redis.call('ZADD', DUE, now + 5000, id)

@@ -2,8 +2,8 @@ local id, token, worker, status, reason, keep_ms, window_ms, archive = unpack(AR
 local task = task_key(id)
 
 return witnessed(function()
-  local holder, fingerprint, gate, generation, trace = unpack(
-    redis.call('HMGET', task, 'token', 'fingerprint', 'gate', 'generation', 'trace'))
+  local holder, fingerprint, gate, generation, trace, label = unpack(
+    redis.call('HMGET', task, 'token', 'fingerprint', 'gate', 'generation', 'trace', 'subject'))
   if holder ~= token then return false end
 
   redis.call('HSET', task, 'status', status, 'reason', reason, 'updated', now)
@@ -16,6 +16,7 @@ return witnessed(function()
   redis.call('PEXPIRE', task, keep_ms)
   redis.call('PEXPIRE', journal_key(id), keep_ms)
   if trace then redis.call('PEXPIRE', bucket .. 'r:' .. trace, window_ms) end
+  hold(bucket, label, 't:' .. id, now + keep_ms)
   put_marker(id, fingerprint, gate, status, generation, archive, now, window_ms)
   add_costs(9)
 

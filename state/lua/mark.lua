@@ -15,6 +15,7 @@ if UNFINISHED[stored] then
   leave_queue(id, its_gate)
   if trace then redis.call('PEXPIRE', bucket .. 'r:' .. trace, window_ms) end
 end
+hold(bucket, redis.call('HGET', task, 'subject'), 't:' .. id, now)
 redis.call('DEL', task, journal_key(id), signals_key(id))
 if ended + window_ms > now then
   put_marker(id, fingerprint, gate, status, generation, archive, ended, window_ms)

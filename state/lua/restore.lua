@@ -1,15 +1,19 @@
 -- Stores an unfinished task with a given journal, and queues it under its key.
-local id, format, generation, overrule, fingerprint, gate, event_id, key, trace = unpack(ARGV, 1, 9)
+-- The arguments of `create` begin with the format, and the entries follow them.
+local id, generation, overrule, format, label, sealed_position, _, gate = unpack(ARGV, 1, 8)
+local LAST_BEFORE_ENTRIES = 11
+if is_outdated(label) then return -1 end
 local task, journal = task_key(id), journal_key(id)
 local status, current, owner = unpack(redis.call('HMGET', task, 'status', 'generation', 'owner'))
 
 local function replace_journal()
   redis.call('DEL', journal)
-  for i = 10, #ARGV do redis.call('RPUSH', journal, ARGV[i]) end
+  for i = LAST_BEFORE_ENTRIES + 1, #ARGV do redis.call('RPUSH', journal, ARGV[i]) end
 end
 
 local function position(of)
-  local event = redis.call('LINDEX', journal_key(of), 0) or ''
+  local event = redis.call('HGET', task_key(of), 'position')
+    or redis.call('LINDEX', journal_key(of), 0) or ''
   local partition, offset = string.match(
     event, '"record":{("topic":"[^"]*","partition":%d+),"offset":(%d+)')
   return partition, tonumber(offset)
@@ -45,13 +49,16 @@ end
 
 if UNFINISHED[status] then
   if overrule == '0' then return 0 end
-  if #ARGV - 9 <= redis.call('LLEN', journal) then
+  if #ARGV - LAST_BEFORE_ENTRIES <= redis.call('LLEN', journal) then
     -- Redis may have evicted its timer.
     if status == 'waiting' and not redis.call('ZSCORE', DUE, id) then make_ready(id) end
     return 0
   end
   replace_journal()
-  redis.call('HSET', task, 'generation', generation)
+  redis.call('HSET', task, 'generation', generation, 'format', format, 'subject', label)
+  redis.call('HDEL', task, 'reason', 'requests') -- They may have another seal.
+  if sealed_position ~= '' then redis.call('HSET', task, 'position', sealed_position) end
+  hold(bucket, label, 't:' .. id, 'inf')
   if owner then disown(id, owner) end
   if status ~= 'queued' then make_ready(id) end
   return 1
@@ -62,7 +69,7 @@ if (tonumber(current) or marker and marker.generation or 0) >= tonumber(generati
 forget_ending(id)
 redis.call('DEL', task)
 replace_journal()
-if create(id, format, generation, fingerprint, gate, event_id, key, trace) then
+if create(id, generation, unpack(ARGV, 4, LAST_BEFORE_ENTRIES)) then
   make_ready(id)
 elseif overrule == '1' then
   pass_later_events()

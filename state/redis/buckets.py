@@ -9,13 +9,14 @@ from stepline.schemas.wire import task_ids
 from .batching import Argument, Batcher, Late, Script
 
 _HELPERS = {
-    "claim": ("intact", "witnessed", "keeping", "markers", "creation", "relatives"),
+    "claim": ("intact", "witnessed", "keeping", "markers", "holdings", "creation", "relatives"),
     **dict.fromkeys(("release", "signal", "newcomers", "reserve"), ("relatives",)),
-    "restore": ("keeping", "markers", "creation"),
-    "close": ("intact", "witnessed", "keeping", "markers", "costs"),
+    "restore": ("keeping", "markers", "holdings", "creation"),
+    "close": ("intact", "witnessed", "keeping", "markers", "holdings", "costs"),
     "read": ("keeping", "markers"),
     "status": ("keeping", "markers"),
-    "mark": ("keeping", "markers"),
+    "mark": ("keeping", "markers", "holdings"),
+    **dict.fromkeys(("adopt", "note_holding"), ("holdings",)),
     "attest": ("intact", "witnessed"),
     "verify": ("intact",),
     "add_costs": ("costs",),

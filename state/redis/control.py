@@ -1,6 +1,6 @@
 """What operators and an agent's workers tell each other: pauses, heartbeats and replays."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,7 +12,7 @@ from .bells import Bells
 
 Json = dict[str, Any]
 _ALIVE_MS = 10_000
-_REPLAY_KEPT_MS = 30 * 86_400_000
+REPLAY_KEPT_MS = 30 * 86_400_000
 _DRAFT_KEPT_MS = 3_600_000
 _ITEMS_AT_ONCE = 1000
 
@@ -72,13 +72,13 @@ class Control:
 
     async def note_redriven(self, letter_id: str) -> None:
         await self._do("ZADD", "redriven", clock.now_ms(), letter_id)
-        await self._do("ZREMRANGEBYSCORE", "redriven", 0, clock.now_ms() - _REPLAY_KEPT_MS)
+        await self._do("ZREMRANGEBYSCORE", "redriven", 0, clock.now_ms() - REPLAY_KEPT_MS)
 
     async def was_redriven(self, letter_id: str) -> bool:
         return await self._do("ZSCORE", "redriven", letter_id) is not None
 
     async def note_dismissed(self, letter_id: str, by: str) -> None:
-        await self._do("SET", f"dismissed:{letter_id}", by, "PX", _REPLAY_KEPT_MS)
+        await self._do("SET", f"dismissed:{letter_id}", by, "PX", REPLAY_KEPT_MS)
 
     async def dismissed_by(self, letter_id: str) -> str | None:
         by = await self._do("GET", f"dismissed:{letter_id}")
@@ -102,7 +102,7 @@ class Control:
         is_started = await self._batcher.run(
             Script.of("start_replay"),
             [self._prefix + name for name in names],
-            (replay_id, *about, now, _REPLAY_KEPT_MS),
+            (replay_id, *about, now, REPLAY_KEPT_MS),
         )
         await self.ring()
         return bool(is_started)
@@ -133,11 +133,19 @@ class Control:
         found = await self._do("LRANGE", f"{name}:{replay_id}", start, start + count - 1)
         return list(map(exact_json.load_stored, found))
 
+    async def remove_changes(self, replay_id: str, is_meant: Callable[[Json], bool]) -> None:
+        key, found = f"changes:{replay_id}", list[bytes]()
+        for start in range(0, await self._do("LLEN", key), _ITEMS_AT_ONCE):
+            batch = await self._do("LRANGE", key, start, start + _ITEMS_AT_ONCE - 1)
+            found += (raw for raw in batch if is_meant(exact_json.load_stored(raw)))
+        for raw in found:
+            await self._do("LREM", key, 0, raw)
+
     async def advance_replay(
         self, replay: Json, taken: int, counts: Json, changes: Iterable[Json]
     ) -> None:
         found = "changes" if replay["mode"] == "shadow" else "tasks"
         keys = [f"{self._prefix}{name}:{replay['id']}" for name in ("replay", found, "items")]
         arguments = [replay["done"], replay["done"] + taken, exact_json.dumps(counts)]
-        arguments += [_REPLAY_KEPT_MS, *map(exact_json.dumps, changes)]
+        arguments += [REPLAY_KEPT_MS, *map(exact_json.dumps, changes)]
         await self._batcher.run(Script.of("advance_replay"), keys, arguments)

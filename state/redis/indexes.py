@@ -76,6 +76,12 @@ class Indexes:
             for member, at in pairs(flat).items()
         ]
 
+    async def older_than(self, at: int | None) -> list[str]:
+        """Those that began or ended before a time. With None, all."""
+        ask = partial(self._buckets.command_all, "ZRANGEBYSCORE", self._agent_id)
+        replies = [await ask(index, 0, "+inf" if at is None else at) for index in ("open", "done")]
+        return [i for reply in replies for pair in reply.items() for i in self._ids(*pair)]
+
     async def running(self) -> list[str]:
         async def held(bucket: str) -> list[bytes]:
             workers = await self._read("ZRANGE", bucket, "leases", 0, -1)

@@ -1,30 +1,48 @@
 """The store on Redis. The rules are in the Lua scripts; this file only passes values."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Awaitable, Sequence
 from functools import lru_cache
 from typing import Any, Self
 
-from stepline.schemas.errors import OwnershipLost, SteplineError
+from stepline.schemas.errors import (
+    Altered,
+    Erased,
+    Locked,
+    OwnershipLost,
+    SteplineError,
+    Unavailable,
+)
 from stepline.schemas.support import clock, describe, exact_json
 from stepline.schemas.wire import task_ids
 from stepline.state import store
+from stepline.state.vault import seals
+from stepline.state.vault.master import MasterKeys
+from stepline.state.vault.seals import Seal
+from stepline.state.vault.vault import Vault
 
-from . import connection
+from . import connection, sealing
 from .batching import Argument, Batcher, Script, pairs
 from .bells import Bells
 from .buckets import Buckets
-from .capacity import GUARDED_NAMES, Capacity
+from .capacity import Capacity
 from .control import Control
 from .drift import Drift
+from .holdings import Holdings, Kind
 from .indexes import Indexes
 from .loss_detection import LossDetector
 from .meters import Meters
+from .shared import Shared, memory_arguments
 
 _KEY_TEXT_CHARS = 64
 _QUEUE_SHOWN = 1001
-_SNAPSHOT_FIELDS = {field.name: field.type for field in dataclasses.fields(store.Snapshot)}
+_RECHECK_LOCKED_MS = 5000
+# After that, the erasure alone keeps the event from running.
+_ERASED_MARKER_MS = 86_400_000
+# Workers of a release that notes no holdings may go on for this long beside the first that does.
+_UPGRADE_MS = 3_600_000
 _MARKED_STATUSES = {
     "c": "completed",
     "i": "insufficient_information",
@@ -65,7 +83,7 @@ class RedisStore:
         self._agents_key = f"stepline:{{{namespace}}}:agents"
         self._batcher = Batcher(client, patient=patient)
         self._buckets = Buckets(self._batcher, namespace)
-        self._append = Script.of("now", "keeping", "append")
+        self._append = Script.of("now", "keeping", "holdings", "append")
         self._keys_to_append = lru_cache(4096)(self._task_keys)
         self._on_task = self._buckets.on_task
         self._detectors: dict[str, LossDetector] = {}
@@ -74,9 +92,14 @@ class RedisStore:
         self.bells = Bells(self._batcher, namespace)
         self.capacity = Capacity(self._batcher, client, namespace)
         self.check_guards = self.capacity.check_guards
+        self.vault = Vault(self._batcher, namespace)
+        self.holdings = Holdings(self._buckets)
+        self.shared = shared = Shared(self._buckets, self.vault)
+        self.get, self.swap, self.recall = shared.get, shared.swap, shared.recall
 
     @classmethod
     async def open(cls, url: str, namespace: str, *, patient: bool = False) -> Self:
+        MasterKeys()  # A mistyped one is reported before anything connects.
         opened = cls(await connection.connect(url), namespace, patient=False)
         try:
             await opened._check_scripts()
@@ -132,42 +155,93 @@ class RedisStore:
     async def durability_risks(self) -> list[str]:
         return await connection.durability_risks(self._client)
 
-    def _send(
-        self,
-        script: Script,
-        keys: Sequence[str],
-        arguments: Sequence[Argument],
-        replicas: int | None,
-    ) -> Any:
-        if replicas is not None:
-            return self._batcher.run_replicated(script, keys, arguments, replicas)
-        return self._batcher.run(script, keys, arguments)
-
     async def claim(
         self, claim: store.Claim, stalls_after_ms: int, new: store.NewTask | None = None
     ) -> store.StoredTask | store.Denied:
+        """Raises Locked, or Unavailable if Kafka does not take a new data key."""
         arguments: list[Argument] = [claim.worker, claim.token, claim.lease_ms, stalls_after_ms]
-        arguments.append(store.FORMAT_VERSION)
+        arguments.append(seals.FORMAT_VERSION)
         if new:
-            arguments += [*_described(new), new.first_entry, new.max_queue]
+            try:
+                claim.seal = seal = await self.vault.seal_for(new.subject, new.record)
+            except Erased:
+                return store.Denied.ERASED
+            first_entry = sealing.entry(seal, claim.task_id, 0, new.first_entry)
+            arguments += [first_entry, new.max_queue, *_described(new, seal)]
         is_intact, reply = await self._checked("claim", claim, *arguments)
         if not is_intact:
             return store.Denied.LOST
+        if reply == b"erased":
+            await self._learn_of_erasure(claim.seal)
+            return await self.claim(claim, stalls_after_ms, new)
         if isinstance(reply, bytes):
             return store.Denied(reply.decode())
         if new and isinstance(reply, int):
             snapshot = store.Snapshot(claim.task_id, event_id=new.event_id, key=_key_text(new.key))
             snapshot.created, snapshot.owner = reply, claim.worker
             return store.StoredTask(snapshot, [new.first_entry])
-        return _stored_task(claim.task_id, reply)
+        task = sealing.as_stored(claim.task_id, reply)
+        try:
+            return await self._opened_for_owner(claim, task)
+        except Erased:
+            return await self._give_up_erased(claim, task)
+        except Unavailable:
+            await self.release(claim, store.Wake(_RECHECK_LOCKED_MS, "", len(task.signals)))
+            raise
+
+    async def _learn_of_erasure(self, refused: Seal) -> None:
+        await self.vault.refresh(now=True)
+        if not self.vault.is_erased(refused.label):
+            self.vault.misses_a_key = True
+            raise Locked("Redis has lost the record of an erasure. Workers restore it from Kafka.")
+
+    async def _opened_for_owner(
+        self, claim: store.Claim, task: store.StoredTask
+    ) -> store.StoredTask:
+        vault, label, task_id = self.vault, task.snapshot.subject, claim.task_id
+        claim.seal = await vault.seal_of(label) if label else seals.UNSEALED
+        task = await sealing.open_task(vault, claim.seal, task)
+        if claim.seal.has_key or (label and not vault.is_on):
+            return task
+        subject, record = sealing.origin_of(task.entries)
+        claim.seal = seal = await vault.seal_for(subject, None if label else record)
+        if label and vault.is_erased(label):
+            raise Erased
+        sealed: list[Argument] = []
+        if seal.has_key:
+            requests = sealing.text(seal, task_id, "requests", task.snapshot.requests.encode())
+            sealed += [sealing.format_of(seal), sealing.position_of(seal, record), requests]
+            sealed.append(len(task.signals))
+            for name, payload in task.signals.items():
+                sealed += [name, seal.close(payload, sealing.signal_place(task_id, name))]
+            sealed += sealing.entries(seal, task_id, task.entries)
+        _fenced(await self._on_task("adopt", task_id, claim.token, seal.label, *sealed))
+        return task
+
+    async def _give_up_erased(self, claim: store.Claim, task: store.StoredTask) -> store.Denied:
+        """An erasure ends its tasks itself. One that it has missed came from an older Redis."""
+        label = task.snapshot.subject
+        subject = seals.parse(label)[0] if label else sealing.origin_of(task.entries)[0]
+        erasure = (await self.vault.records.get(subject)).erasure
+        if erasure and erasure.is_done:
+            await self.close(claim, store.Ending("cancelled", "", 0, _ERASED_MARKER_MS))
+        else:
+            await self.release(claim, store.Wake(_RECHECK_LOCKED_MS, "", len(task.signals)))
+        return store.Denied.ERASED
 
     async def append(self, claim: store.Claim, new: store.Append) -> bool:
-        keys = self._keys_to_append(claim.task_id)
-        arguments: tuple[Argument, ...] = (claim.token, new.index, new.entry, new.step, new.usage)
+        task_id, seal = claim.task_id, claim.seal
+        keys = self._keys_to_append(task_id)
+        entry = sealing.entry(seal, task_id, new.index, new.entry) if seal.has_key else new.entry
+        arguments: tuple[Argument, ...] = (claim.token, new.index, entry, new.step, new.usage)
         if memory := new.memory:
-            keys += (self._memory_key(task_ids.split(claim.task_id)[0], memory.key),)
-            arguments += (memory.version, memory.value, memory.keep_ms)
-        return _fenced(await self._send(self._append, keys, arguments, new.replicas))
+            keys += (self.shared.memory_key(task_ids.split(task_id)[0], memory.key),)
+            arguments += memory_arguments(memory, seal, memory.keep_ms)
+        if new.replicas is None:
+            return _fenced(await self._batcher.run(self._append, keys, arguments))
+        return _fenced(
+            await self._batcher.run_replicated(self._append, keys, arguments, new.replicas)
+        )
 
     def _task_keys(self, task_id: str) -> tuple[str, ...]:
         agent_id, bucket, local_id = task_ids.split(task_id)
@@ -178,28 +252,17 @@ class RedisStore:
         if not all(await self._checked("attest", claim, claim.token, entries)):
             raise OwnershipLost
 
-    def _memory_key(self, agent_id: str, key: bytes) -> str:
-        gate = task_ids.key_hash(key)
-        return f"{self._buckets.prefix(agent_id, task_ids.bucket_of(gate))}m:{gate}"
-
-    async def recall(self, agent_id: str, key: bytes) -> bytes | None:
-        return await self._get(self._memory_key(agent_id, key), "value")
-
-    async def _get(self, key: str, *field: str) -> bytes | None:
-        value: bytes | None = await self._batcher.run(
-            Script.of("now", "keeping", "get"), (key,), field
-        )
-        return value
-
     async def explain(
         self, claim: store.Claim, reason: str, *, alone: bool = False, requests: bytes = b""
     ) -> bool:
-        arguments = (claim.token, reason, int(alone), requests)
+        requests = sealing.text(claim.seal, claim.task_id, "requests", requests)
+        arguments = (claim.token, _reason(claim, reason), int(alone), requests)
         return _fenced(await self._on_task("explain", claim.task_id, *arguments))
 
     async def release(self, claim: store.Claim, wake: store.Wake) -> str | None:
         after = "" if wake.after_ms is None else wake.after_ms
-        arguments = (after, wake.reason, wake.signals_seen, int(wake.hold_key), wake.trouble.value)
+        reason = _reason(claim, wake.reason)
+        arguments = (after, reason, wake.signals_seen, int(wake.hold_key), wake.trouble.value)
         awaits = (int(wake.listens), wake.children)
         successor = await self._on_task(
             "release", claim.task_id, claim.token, claim.worker, *arguments, *awaits
@@ -208,7 +271,8 @@ class RedisStore:
         return _sibling(claim.task_id, successor) if successor else None
 
     async def close(self, claim: store.Claim, ending: store.Ending) -> str | None:
-        arguments = (ending.status, ending.reason, ending.keep_journal_ms, ending.deduplicate_ms)
+        reason = _reason(claim, ending.reason)
+        arguments = (ending.status, reason, ending.keep_journal_ms, ending.deduplicate_ms)
         _, successor = await self._checked(
             "close", claim, claim.token, claim.worker, *arguments, ending.archive, *ending.costs
         )
@@ -219,7 +283,14 @@ class RedisStore:
     async def newcomers(self, task_id: str, most: int, passed: list[str]) -> dict[str, bytes]:
         """By ID, the events of the tasks behind this one that have not begun."""
         found = pairs(await self._on_task("newcomers", task_id, most, *map(_local_id, passed)))
-        return {_sibling(task_id, local_id.encode()): first for local_id, first in found.items()}
+        firsts = {}
+        for local_id, first in found.items():
+            other = _sibling(task_id, local_id.encode())
+            try:
+                firsts[other] = await self.vault.open(first, f"{other} 0")
+            except (Erased, Locked, Altered):
+                break  # It gets a turn of its own, and no later event may pass it.
+        return firsts
 
     async def reserve(self, claim: store.Claim, earlier: list[str], new: list[str]) -> bool:
         """Keep those from being cancelled while they join. False if a new one has been."""
@@ -253,9 +324,28 @@ class RedisStore:
         return found
 
     async def signal(self, task_id: str, name: str, payload: bytes) -> bytes | None:
-        first: bytes | None = await self._on_task("signal", task_id, name, payload)
-        await self.bells.ring(task_ids.split(task_id)[0])
-        return first
+        place = sealing.signal_place(task_id, name)
+        try:
+            sealed = (await self.seal_of(task_id)).close(payload, place)
+            first: bytes | None = await self._on_task("signal", task_id, name, sealed)
+            await self.bells.ring(task_ids.split(task_id)[0])
+            return first and await self.vault.open(first, place)
+        except Erased:
+            return None
+
+    async def seal_of(self, task_id: str) -> Seal:
+        """For what is sent to a task. Raises Erased."""
+        await self.vault.refresh()
+        if not (self.vault.is_on or self.vault.erased):
+            return seals.UNSEALED
+        snapshot = self._task_keys(task_id)[0]
+        label = (await self._batcher.command("HGET", snapshot, "subject") or b"").decode()
+        seal = await self.vault.seal_of(label) if label else seals.UNSEALED
+        if seal.has_key or not self.vault.is_on:
+            return seal
+        task = await self.read_sealed(task_id, 0)
+        subject, record = sealing.origin_of(task.entries if task else [])
+        return await self.vault.seal_for(subject, record)
 
     async def restore(
         self,
@@ -266,17 +356,20 @@ class RedisStore:
         *,
         overrule: bool = False,
     ) -> bool:
-        """Queue a generation that has not begun.
+        """Queue a generation that has not begun, unless its event has been erased.
 
         With `overrule`, also lengthen a journal, and put a missing task ahead of later events.
         """
-        arguments: list[Argument] = [
-            store.FORMAT_VERSION,
-            generation,
-            int(overrule),
-            *_described(new),
-        ]
-        is_queued = await self._on_task("restore", task_id, *arguments, *entries)
+        while True:
+            try:
+                seal = await self.vault.seal_for(new.subject, new.record)
+            except Erased:
+                return False
+            arguments = (generation, int(overrule), *_described(new, seal))
+            sealed = sealing.entries(seal, task_id, entries)
+            if (is_queued := await self._on_task("restore", task_id, *arguments, *sealed)) >= 0:
+                break
+            await self._learn_of_erasure(seal)
         if not overrule:  # A rebuild rings at its end.
             await self.bells.ring(task_ids.split(task_id)[0])
         return bool(is_queued)
@@ -294,22 +387,38 @@ class RedisStore:
         details = (ending.status, generation, ending.archive, at, ending.deduplicate_ms)
         await self._on_task("mark", task_id, fingerprint, gate, *details)
 
-    async def restore_memory(self, agent_id: str, memory: store.MemoryWrite) -> None:
-        # A version is the time of its write.
-        left_ms = memory.version + memory.keep_ms - clock.now_ms()
-        keys, arguments = (self._memory_key(agent_id, memory.key),), (memory.version, memory.value)
-        await self._batcher.run(
-            Script.of("now", "keeping", "restore_memory"), keys, (*arguments, left_ms)
-        )
+    async def read(
+        self, task_id: str, *, last_entry: int = -1, even_erased: bool = False
+    ) -> store.StoredTask | None:
+        """Raises Locked. With `even_erased`, it is opened for as long as its data key exists."""
+        task = await self.read_sealed(task_id, last_entry)
+        if task is None or not (task.entries or task.snapshot.subject):
+            return task
+        vault, label = self.vault, task.snapshot.subject
+        with contextlib.suppress(Erased):
+            if even_erased or not await sealing.is_erased(vault, label, task.entries):
+                seal = await vault.seal_of(label, even_erased=True) if label else seals.UNSEALED
+                return await sealing.open_task(vault, seal, task)
+        task = sealing.hide(task, str(Erased()))
+        task.is_erased = True
+        return task
 
-    async def read(self, task_id: str, *, last_entry: int = -1) -> store.StoredTask | None:
+    async def glance(self, task_id: str) -> store.StoredTask | None:
+        """For a list. Without the master key, it still gives what is readable."""
+        try:
+            return await self.read(task_id, last_entry=0)
+        except Locked as error:
+            task = await self.read_sealed(task_id, 0)
+            return task and sealing.hide(task, str(error))
+
+    async def read_sealed(self, task_id: str, last_entry: int) -> store.StoredTask | None:
         reply = await self._on_task("read", task_id, last_entry)
         if isinstance(reply, bytes):
             *_, letter, generation, _, archive = reply.decode().split(",")
             snapshot = store.Snapshot(task_id, generation=int(generation), archive=archive)
             snapshot.status = _MARKED_STATUSES[letter]
             return store.StoredTask(snapshot, [])
-        return _stored_task(task_id, reply) if reply else None
+        return sealing.as_stored(task_id, reply) if reply else None
 
     async def locate(self, task_id: str) -> Location:
         now, lease_ends, wakes_at, queue = await self._on_task("locate", task_id, _QUEUE_SHOWN)
@@ -322,36 +431,20 @@ class RedisStore:
         return found.decode() if found else None
 
     async def status_of(self, task_id: str, asked_by: str) -> str | None:
-        task = await self.read(task_id, last_entry=0)
+        task = await self.read_sealed(task_id, 0)
         status = task.snapshot.status if task else None
         is_behind = status == "queued" and (await self.locate(task_id)).key_queue[:1] == [asked_by]
         return None if is_behind else status
 
-    def _shared_key(self, name: str) -> str:
-        return f"stepline:{{{self._namespace}:{name}}}:shared"
-
-    async def get(self, name: str) -> bytes | None:
-        return await self._get(self._shared_key(name))
-
-    async def swap(
-        self,
-        name: str,
-        old: bytes | None,
-        new: bytes | None,
-        keep_ms: int = 0,
-        replicas: int | None = None,
-    ) -> bytes | None:
-        arguments = (old or b"", new or b"", keep_ms, int(name.startswith(GUARDED_NAMES)))
-        keys = (self._shared_key(name),)
-        return (
-            await self._send(Script.of("now", "keeping", "swap"), keys, arguments, replicas) or None
-        )
+    async def note_shared(self, task_id: str, seal: Seal, name: str, keep_ms: int) -> None:
+        await self.holdings.note(task_id, seal.label, Kind.SHARED, f"{name} {task_id}", keep_ms)
 
     async def register_agent(self, agent_id: str, facts: dict[str, Any]) -> None:
         """What commands need to know of an agent when they are given no app."""
+        before = (await self.agents()).get(agent_id, {"models": {}, "holdings_since": 0})
+        since = before.get("holdings_since", clock.now_ms() + _UPGRADE_MS)
         # A retired model's calls are still in the costs, and keep their price.
-        models = (await self.agents()).get(agent_id, {}).get("models", {}) | facts["models"]
-        facts = facts | {"models": models}
+        facts = facts | {"models": before["models"] | facts["models"], "holdings_since": since}
         await self._batcher.command("HSET", self._agents_key, agent_id, exact_json.dumps(facts))
 
     async def add_prices(self, agent_id: str, models: dict[str, Any]) -> None:
@@ -369,9 +462,15 @@ def _key_text(key: bytes | None) -> str:
     return (key or b"").decode(errors="backslashreplace")[:_KEY_TEXT_CHARS]
 
 
-def _described(new: store.NewTask) -> tuple[str, ...]:
+def _described(new: store.NewTask, seal: Seal) -> tuple[Argument, ...]:
+    """The arguments of `create` in `state/lua/creation.lua`."""
     gate = task_ids.key_hash(new.key) if new.key else ""
-    return new.fingerprint, gate, new.event_id, _key_text(new.key), new.trace_id
+    sealed = (sealing.format_of(seal), seal.label, sealing.position_of(seal, new.record))
+    return *sealed, new.fingerprint, gate, new.event_id, _key_text(new.key), new.trace_id
+
+
+def _reason(claim: store.Claim, reason: str) -> bytes:
+    return sealing.text(claim.seal, claim.task_id, "reason", reason.encode())
 
 
 def _local_id(task_id: str) -> str:
@@ -387,13 +486,3 @@ def _fenced(reply: int) -> bool:
     if reply < 0:
         raise OwnershipLost
     return bool(reply)
-
-
-def _stored_task(task_id: str, reply: Any) -> store.StoredTask:
-    fields, entries, signals = reply
-    known: dict[str, Any] = {
-        name: int(value) if _SNAPSHOT_FIELDS[name] is int else value.decode()
-        for name, value in pairs(fields).items()
-        if name in _SNAPSHOT_FIELDS
-    }
-    return store.StoredTask(store.Snapshot(task_id, **known), entries, pairs(signals))

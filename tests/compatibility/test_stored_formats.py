@@ -4,6 +4,7 @@ To add the fixtures of a new format, set STEPLINE_TEST_SAVE_FORMAT to its folder
 """
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -17,13 +18,15 @@ from stepline import SteplineError
 from stepline.agents import stored_tasks
 from stepline.consumers import preflight
 from stepline.operators.trials.simulated_tasks import Checkpoint
+from stepline.producers.kafka import key_log
 from stepline.producers.kafka.reader import record_of
 from stepline.schemas import publication
 from stepline.schemas.definitions.app import App
 from stepline.schemas.support import clock
-from stepline.schemas.wire.records import Record
+from stepline.schemas.wire.records import Record, bytes_from_json, bytes_to_json
 from stepline.state.journal import codec
 from stepline.state.store import Snapshot, StoredTask
+from stepline.state.vault.master import MasterKeys
 from stepline.testing import simulate_async
 from stepline.tools.jobs import Mailbox
 from tests.agents.handler import programs
@@ -65,12 +68,20 @@ def save(path, stage, items):
     )
 
 
-async def take_up(stage, definition, folder, source):
+def use_key(stage, monkeypatch, folder):
+    monkeypatch.setenv("STEPLINE_ENCRYPTION_KEY_FILE", str(folder / "master-key.txt"))
+    stage.client._store.vault.master = MasterKeys()
+
+
+async def take_up(stage, monkeypatch, definition, folder, source):
     """Put the fixtures on the servers, and start a worker on them."""
+    if (folder / "master-key.txt").exists():
+        use_key(stage, monkeypatch, folder)
     definition["tool_execution"]["send_within_seconds"] = 2
     app = App.model_validate(stage.bound(definition))
     await stage.create_topic()
     await preflight.prepare_topics(stage.admin, app, app.agents)
+    await key_log.create(stage.admin, stage.namespace)
     for record in map(Record.from_json, lines(folder / "topics.jsonl", stage)):
         if kind := SCHEMAS.get(record.topic.rpartition(".")[2]):
             jsonschema.validate(
@@ -82,7 +93,7 @@ async def take_up(stage, definition, folder, source):
         )
     if source == "redis":
         for command in lines(folder / "redis.jsonl", stage):
-            await stage.redis.execute_command(*command)
+            await stage.redis.execute_command(*map(bytes_from_json, command))
     else:
         for name in app.agents:
             await stage.replay(definition, "--agent", name, "--mode", "recover", "--rebuild")
@@ -92,9 +103,9 @@ async def take_up(stage, definition, folder, source):
 
 @pytest.mark.parametrize("folder", sorted(HERE.glob("v[0-9]*")), ids=lambda folder: folder.name)
 @pytest.mark.parametrize("source", ["redis", "topics alone"])
-async def test_every_stored_task_opens_and_resumes(stage, world, folder, source):
+async def test_every_stored_task_opens_and_resumes(stage, world, monkeypatch, folder, source):
     definition = story.definition(world)
-    app = await take_up(stage, definition, folder, source)
+    app = await take_up(stage, monkeypatch, definition, folder, source)
     for name in ("completed", "orders", "failed", "cancelled"):
         task = await stage.task(name)
         assert (
@@ -102,6 +113,10 @@ async def test_every_stored_task_opens_and_resumes(stage, world, folder, source)
             bool(await stage.client.diagnose(task["task_id"])),
         ) == (name, True)
     await stage.task("skipped", status="skipped")
+    if folder.name >= "v4":
+        assert (await stage.task("erased"))["journal"] == []
+        assert (await stage.client.export(key="erased"))["erased_at"]
+        await stage.publish({"id": "erased"}, key="again")
     await stage.client.retry((await stage.task("failed"))["task_id"], by="ops")
     await Mailbox(stage.client._store, "job", app.tools["job"].job, "x").deliver({"id": "x"})
 
@@ -126,10 +141,13 @@ async def test_every_stored_task_opens_and_resumes(stage, world, folder, source)
     assert {outcomes[name]["status"] for name in {*UNFINISHED, "failed"} - {"confirmation"}} == {
         "completed"
     }
+    await stage.lag_is_zero()
     assert [request.json["id"] for request in world.at("mail")] == ["queued"]
     assert [len(world.at(name)) for name in ("approval", "unknown", "job")] == [1, 0, 0]
     first_turns = [
-        json.loads(r.json["messages"][1]["content"]) for r in world.at("model") if r.round == 1
+        json.loads(r.json["messages"][1]["content"])
+        for r in world.at("model")
+        if r.round == 1 and r.event["id"] != "erased"
     ]
     assert first_turns == [
         {"source": "event", "memory": {"last": "approval"}, "data": {"id": "queued"}}
@@ -137,25 +155,31 @@ async def test_every_stored_task_opens_and_resumes(stage, world, folder, source)
 
 
 @pytest.mark.skipif("STEPLINE_TEST_SAVE_FORMAT" not in os.environ, reason="only to add fixtures")
-async def test_save_the_fixtures(stage, world):
+async def test_save_the_fixtures(stage, world, monkeypatch):
+    (folder := HERE / os.environ["STEPLINE_TEST_SAVE_FORMAT"]).mkdir(exist_ok=True)
+    (folder / "master-key.txt").write_text(base64.b64encode(b"test" * 8).decode())
+    use_key(stage, monkeypatch, folder)
     definition, usual = story.definition(world), world.routes["model"]
     world.routes |= {"unknown": DROP, "backoff": status(500), "running": lambda _: world.held({})}
     world.routes["model"] = lambda r: (
         says("", "length") if (r.event["id"], r.round) == ("failed", 2) else usual(r)
     )
     worker = await stage.spawn(definition)
+    await stage.publish({"id": "erased"}, key="erased")
+    await stage.outcomes(1)
+    await stage.client.erase(key="erased", by="ops")
     for name in ("completed", "skipped", "failed", *story.TOOLS):
         await stage.publish({"id": name}, key=name)
     await stage.publish({"id": "queued"}, {"id": "cancelled"}, b"\xff", key="approval")
     await stage.client.cancel((await stage.task("cancelled", status="queued"))["task_id"], by="ops")
-    await stage.outcomes(4)
+    await stage.outcomes(5)
     await stage.requests(3)
     for name in ("job", "backoff"):
         await stage.task(name, status="waiting")
     await until(lambda: world.at("running"))
     await stage.messages("dead-letters", 2)
     worker.signal(signal.SIGKILL)
-    await save_servers(stage, folder := HERE / os.environ["STEPLINE_TEST_SAVE_FORMAT"], "a")
+    await save_servers(stage, folder, "a")
     await save_handlers(folder)
 
 
@@ -178,8 +202,10 @@ async def test_save_the_fixtures_of_conversations(stage):
     "folder", sorted(HERE.glob("v*/conversations")), ids=lambda f: f.parent.name
 )
 @pytest.mark.parametrize("source", ["redis", "topics alone"])
-async def test_a_stored_conversation_goes_on_with_its_children_and_signals(stage, folder, source):
-    await take_up(stage, story.conversations(), folder, source)
+async def test_a_stored_conversation_goes_on_with_its_children_and_signals(
+    stage, monkeypatch, folder, source
+):
+    await take_up(stage, monkeypatch, story.conversations(), folder, source)
     task = await stage.task("first", lambda t: "'go'" in str(t["children"]))
     (waiting,) = (child for child in task["children"] if child["status"] == "waiting")
     await stage.client.signal(waiting["task_id"], "go")
@@ -199,15 +225,14 @@ async def save_servers(stage, folder, *agents):
             name, *arguments = READS[kind]
             flat = await stage.client._store._batcher.command(name, key.decode(), *arguments)
             flat = [flat] if kind == b"string" else flat[::-1] if kind == b"zset" else flat
-            commands.append(
-                [WRITES[kind.decode()], key.decode(), *(part.decode() for part in flat)]
-            )
+            commands.append([WRITES[kind.decode()], key.decode(), *map(bytes_to_json, flat)])
     records = [
         record_of(m).to_json()
         for kind in (*SCHEMAS, "journals", "memory")
         for agent in agents
         for m in await stage.records(kind, agent)
     ]
+    records += [record_of(m).to_json() for m in await stage.records("keys", "stepline")]
     folder.mkdir(parents=True, exist_ok=True)
     save(folder / "redis.jsonl", stage, commands)
     save(folder / "topics.jsonl", stage, records)
@@ -233,7 +258,11 @@ def stored_handlers(folder):
 
 @pytest.mark.parametrize(
     "stored",
-    [task for folder in sorted(HERE.glob("v[0-9]*")) for task in stored_handlers(folder)],
+    [
+        task
+        for file in sorted(HERE.glob("v*/handlers.json"))
+        for task in stored_handlers(file.parent)
+    ],
     ids=lambda task: f"{task['format']}-{task['seed']}",
 )
 async def test_a_concurrent_handler_that_waits_for_approval_resumes(stored):

@@ -21,7 +21,8 @@ from tests.soak import story, worker
 @click.option(
     "--keep", type=click.Path(path_type=Path), help="Keep the logs, ledger and data here."
 )
-def soak(tasks, faults, only, seed, without, keep):
+@click.option("--encrypted/--plain", default=True, show_default=True)
+def soak(tasks, faults, only, seed, without, keep, encrypted):
     """Run tasks through seeded faults, and check the guarantees."""
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     chosen = (list(only) * faults)[:faults] or story.choose_faults(faults, seed)
@@ -33,6 +34,7 @@ def soak(tasks, faults, only, seed, without, keep):
             seed,
             without or "",
             lambda line: click.echo(line, err=True),
+            encrypted=encrypted,
         )
         report = asyncio.run(run)
     found = report.pop("violations")

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import json
+import os
 import random
 import time
 from collections import Counter
+from unittest import mock
 
 from aiokafka.errors import KafkaError
 
-from stepline import Client, SteplineError
+from stepline import Client, SteplineError, Unsealer
 from stepline.operators.local.processes import free_ports
 from stepline.producers.kafka import topics
 from stepline.producers.kafka.reader import reading
@@ -17,6 +19,7 @@ from stepline.producers.kafka.sender import Sender
 from stepline.producers.outgoing import event_record
 from stepline.producers.serving import listening
 from stepline.state.store import UNFINISHED
+from tests.privacy.shop import new_key
 from tests.soak import checker, conversations
 from tests.soak.cluster import Cluster
 from tests.soak.faults import OF_SERVERS, OF_SOME_EVENTS, WEIGHTS, Faults
@@ -38,11 +41,13 @@ def choose_faults(count, seed):
     return faults
 
 
-async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
+async def soak(folder, tasks, faults, seed, without="", say=lambda _: None, *, encrypted=True):
     (port,), started = free_ports(1), time.monotonic()
     services = Services(random.Random(seed))
     environment = {"SOAK_URL": f"http://127.0.0.1:{port}", "SOAK_WITHOUT": without}
     async with contextlib.AsyncExitStack() as stack:
+        if encrypted:
+            stack.enter_context(mock.patch.dict(os.environ, STEPLINE_ENCRYPTION_KEY=new_key()))
         await stack.enter_async_context(listening(services.routes(), "127.0.0.1", port))
         cluster = await stack.enter_async_context(Cluster(folder, environment).running())
         async with topics.admin_client(cluster.kafka) as admin:
@@ -58,6 +63,9 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
             say(f"{number + 1} of {len(faults)}: {fault}, {len(story.ended_at)} ended")
         await story.come_to_rest()
         delivered = await story.read_conversations()
+        async with Unsealer(cluster.kafka, namespace="") as unsealer:
+            for values in (story.deliveries, *delivered.values()):
+                values[:] = [await _opened(unsealer, value) for value in values]
     ledger = {" ".join(name): arrivals for name, arrivals in services.ledger.items()}
     (folder / "ledger.json").write_text(json.dumps(ledger))
     found = checker.violations(story.events, services.ledger, story.deliveries)
@@ -69,11 +77,17 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None):
     return {
         "tasks": len(story.events),
         "messages": len(story.messages),
+        "sealed_outcomes": sum('\\"sealed\\"' in value for value in story.deliveries),
         "seconds": round(time.monotonic() - started),
         "slowest_event_seconds": round(slowest),
         "done": dict(story.done + services.struck + rebuilds),
         "violations": found | {"late": late},
     }
+
+
+async def _opened(unsealer, value):
+    """It keeps the bytes that were delivered, so that two deliveries are still compared whole."""
+    return json.dumps(await unsealer.unseal(value) | {"as_delivered": value.decode()})
 
 
 class Story:

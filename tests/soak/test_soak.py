@@ -9,6 +9,7 @@ from tests.soak.faults import WEIGHTS
 async def test_a_short_soak_with_every_kind_of_fault(tmp_path):
     report = await story.soak(tmp_path, 550, story.choose_faults(len(WEIGHTS), seed=1), seed=1)
     assert {name: ids for name, ids in report["violations"].items() if ids} == {}
+    assert report["sealed_outcomes"] >= report["tasks"]
     assert report["done"]["approval"] > 0
     assert all(report["done"][name] for name in ("signals", *conversations.TOPICS))
     assert report["done"]["rebuilds"] > 0

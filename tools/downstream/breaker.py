@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from stepline.schemas import errors
 from stepline.schemas.definitions import ToolExecution
-from stepline.schemas.support import brief, log
+from stepline.schemas.support import brief, log, private
 from stepline.state.journal.entries import FailedAttempt
 from stepline.state.runs import Outage, Run, Wait
 
@@ -142,7 +142,7 @@ class CircuitBreaker:
     def _log(self, reason: str) -> None:
         if not self._logged_at or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS:
             self._logged_at = time.monotonic()
-            log.warning("paused", service=self._name, reason=reason)
+            log.warning("paused", service=self._name, reason=private(reason))
 
     def _remember(self, key: _Key, caller: Caller) -> None:
         self._callers[key] = caller
@@ -229,7 +229,7 @@ class CircuitBreaker:
         delay = int((fault.retry_after or 0) * 1000) or policy.backoff_ms(attempts)
         at, retry_at = f"{path}/attempt{attempts}", run.journal.now_ms() + delay
         noted = await run.record(FailedAttempt(path=at, reason=reason, retry_at=retry_at))
-        run.log.warning("retrying", step=path, attempt=attempts, reason=reason)
+        run.log.warning("retrying", step=path, attempt=attempts, reason=private(reason))
         caller.has_failed, caller.is_suspect = True, False
         self._remember(key, caller)
         await run.waiting.back_off(noted)

@@ -8,12 +8,21 @@ from functools import partial
 from typing import Any
 
 from stepline.schemas.definitions import Agent
-from stepline.schemas.errors import BadEvent, JsonError, RegistryUnavailable, Unavailable
+from stepline.schemas.errors import (
+    Altered,
+    BadEvent,
+    Erased,
+    JsonError,
+    RegistryUnavailable,
+    Unavailable,
+)
 from stepline.schemas.formats import Codec, debezium
 from stepline.schemas.support import brief, exact_json, secrets
 from stepline.schemas.wire import Event, Intake, Record, envelopes, framing
 from stepline.schemas.wire.events import EVENT_ID_HEADER
 from stepline.schemas.wire.records import Origin
+from stepline.state.vault.seals import SEALED_HEADER
+from stepline.state.vault.vault import Vault
 
 from .lookups import Lookups, NotKnownYet
 from .registry import VARIABLE, Registry
@@ -27,8 +36,10 @@ _LOOKS = {
 
 
 class DecodingIntake(Intake):
-    def __init__(self, agent_id: str, agent: Agent) -> None:
+    def __init__(self, agent_id: str, agent: Agent, vault: Vault | None = None) -> None:
         super().__init__(agent_id, agent)
+        # Opens the sealed outcomes of other agents.
+        self.vault = vault
         self._registry, self._lookups = Registry.if_set(), Lookups()
         has_own = agent.value_schema or agent.key_schema or agent.decoder or agent.debezium
         self._may_decode = bool(has_own or self._registry)
@@ -44,12 +55,32 @@ class DecodingIntake(Intake):
         return None if record.value is None else self.read(record)
 
     async def decoded(self, record: Record) -> Record:
-        """Raises BadEvent or RegistryUnavailable."""
+        """Raises BadEvent, RegistryUnavailable or Locked."""
+        if record.headers and (namespace := dict(record.headers).get(SEALED_HEADER)) is not None:
+            record = await self._opened(record, namespace)
         while True:
             try:
                 return self._decoded(record)
             except NotKnownYet as unknown:
                 await asyncio.shield(unknown.asking)
+
+    async def _opened(self, record: Record, namespace: bytes) -> Record:
+        """An erased message becomes a tombstone."""
+        if self.vault is None or namespace != self.vault.namespace.encode():
+            raise BadEvent(
+                "sealed",
+                "The event is sealed with the keys of another namespace. List its topic in "
+                "plain_topics of the app that writes it.",
+            )
+        try:
+            value = await self.vault.open_message(record.value or b"")
+        except Erased:
+            value = None
+        except (Altered, ValueError):
+            raise BadEvent("sealed", "The event has been altered since it was sealed.") from None
+        headers = [header for header in record.headers if header[0] != SEALED_HEADER]
+        origin = Origin(record.fingerprint, record.key)
+        return dataclasses.replace(record, value=value, headers=headers, origin=origin)
 
     def tenant_of(self, record: Record) -> str | None:
         if self._agent.identity.tenant:

@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from stepline.schemas.definitions.sources import McpServer
 from stepline.schemas.errors import DefinitionError
-from stepline.schemas.support import brief, log
+from stepline.schemas.support import brief, log, private
 from stepline.schemas.wire.files import MAX_FILE_BYTES
 
 from . import mcp_stdio
@@ -202,7 +202,7 @@ class ProcessConnector(Connector):
         def relay() -> None:
             with open(reading, errors="replace") as lines:
                 for line in lines:
-                    log.info("mcp server", server=self.name, line=brief(line.rstrip()))
+                    log.info("mcp server", server=self.name, line=private(brief(line.rstrip())))
 
         threading.Thread(target=relay, daemon=True).start()
         with open(writing, "w") as errors:

@@ -1,6 +1,10 @@
 """Shares a read's checked result among tasks of the same user and tenant, for a short time."""
 
+import contextlib
+
+from stepline.schemas.errors import Erased, UnusableJournal
 from stepline.schemas.support import exact_json, expressions
+from stepline.state.journal import sharing
 from stepline.state.journal.entries import Result
 from stepline.tools.calls import Call, ReadyTool
 
@@ -23,15 +27,15 @@ async def get(call: Call, tool: ReadyTool) -> Result | None:
     journal = call.run.journal
     if not tool.definition.cache or journal.has_written:
         return None
-    stored = await journal.store.get(_name(call, tool))
-    if stored is None:
-        return None
-    return Result(**exact_json.load_stored(stored), cached=True)
+    with contextlib.suppress(Erased, UnusableJournal):
+        if stored := await sharing.get(journal, _name(call, tool)):
+            return Result(**exact_json.load_stored(stored), cached=True)
+    return None
 
 
 async def put(call: Call, tool: ReadyTool, result: Result) -> None:
     if seconds := tool.definition.cache:
-        store, name = call.run.journal.store, _name(call, tool)
-        await store.swap(
-            name, await store.get(name), exact_json.dumps(result.given()), int(seconds * 1000) or 1
-        )
+        journal, name, new = call.run.journal, _name(call, tool), exact_json.dumps(result.given())
+        with contextlib.suppress(Erased, UnusableJournal):
+            old = await sharing.get(journal, name)
+            await sharing.swap(journal, name, old, new, int(seconds * 1000) or 1)

@@ -1,11 +1,13 @@
 """A business key lets one write through, whichever task or agent asks for it."""
 
+import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from stepline.schemas.errors import ExpressionError, JsonError, ReadsWithheld, StepFailed
+from stepline.schemas.errors import Erased, ExpressionError, JsonError, ReadsWithheld, StepFailed
 from stepline.schemas.support import Expression, clock, exact_json, expressions
-from stepline.state.journal import codec
+from stepline.state.journal import codec, sharing
 from stepline.state.journal.entries import (
     Doubt,
     Entry,
@@ -18,12 +20,17 @@ from stepline.state.journal.entries import (
 from stepline.state.redis.store import RedisStore
 from stepline.state.runs import Wait
 from stepline.state.store import UNFINISHED
+from stepline.state.vault.seals import Seal
 from stepline.tools.calls import Call
 
 from .intents import Intents
 
 _CHECK_RUNNING_HOLDER_MS = 500
 _CHECK_WAITING_HOLDER_MS = 5000
+_ERASED = (
+    "The call was not sent. A write with the same business key was made, or may have been, for "
+    "a subject that has been erased since. Do not try it again."
+)
 
 
 def key_of(call: Call, rule: Expression) -> str:
@@ -41,7 +48,10 @@ def key_of(call: Call, rule: Expression) -> str:
 
 async def user_of(store: RedisStore, key: str) -> str | None:
     """The task that has made the write with this key."""
-    state: KeyHolder = exact_json.load_stored(await store.get(f"write:{key}") or b"{}")
+    try:
+        state: KeyHolder = exact_json.load_stored(await store.get(f"write:{key}") or b"{}")
+    except Erased:
+        return None
     return state.get("task_id") if "data" in state else None
 
 
@@ -54,7 +64,7 @@ def _one_spelling(value: Any) -> Any:
     return str(value) if isinstance(value, int) else value
 
 
-async def restore(store: RedisStore, task_id: str, entries: Sequence[Entry]) -> None:
+async def restore(store: RedisStore, task_id: str, entries: Sequence[Entry], seal: Seal) -> None:
     """Store again the keys that a journal shows as held or used. A result outranks a holder."""
     writes: dict[tuple[str, str], tuple[Intent, Entry | None]] = {}
     keys: dict[str, str] = {}
@@ -70,16 +80,23 @@ async def restore(store: RedisStore, task_id: str, entries: Sequence[Entry]) -> 
             keys.clear()
     for (path, key), (intent, result) in writes.items():
         name, state = f"write:{key}", KeyHolder(task_id=task_id, step=path)
-        current = await store.get(name)
+        try:
+            current = await store.get(name)
+        except Erased:
+            continue
+        keep_ms = 0
         if result is None and not await _may_have_been_sent(store, key, current):
             state["arguments"] = (
                 intent.inherited["arguments"] if intent.inherited else intent.arguments
             )
-            await store.swap(name, current, exact_json.dumps(state))
         elif isinstance(result, Result):
             state["data"] = result.data
-            if (left_ms := result.at + int(intent.business_key * 1000) - clock.now_ms()) > 0:
-                await store.swap(name, current, exact_json.dumps(state), left_ms)
+            if (keep_ms := result.at + int(intent.business_key * 1000) - clock.now_ms()) <= 0:
+                continue
+        else:
+            continue
+        await store.note_shared(task_id, seal, name, keep_ms)
+        await store.swap(name, current, exact_json.dumps(state), keep_ms, seal=seal)
 
 
 async def _may_have_been_sent(store: RedisStore, key: str, stored: bytes | None) -> bool:
@@ -95,9 +112,10 @@ class BusinessKey:
     def __init__(self, call: Call, key: str, seconds: float) -> None:
         self._call = call
         self._seconds = seconds
-        self._store = call.run.journal.store
+        self._journal, self._store = call.run.journal, call.run.journal.store
         self._replicas = call.execution.wait_for_replicas
         self._name = f"write:{key}"
+        self._swap = partial(sharing.swap, self._journal, self._name)
         self._holder = {"task_id": call.event.task_id, "step": call.path}
         self._held: bytes | None = None
 
@@ -117,19 +135,26 @@ class BusinessKey:
             inherited = intents.inherited
             arguments = inherited["arguments"] if inherited else self._call.arguments
             wanted = exact_json.dumps(self._holder | {"arguments": arguments})
-            if await self._store.swap(self._name, current, wanted, 0, self._replicas) == wanted:
-                self._held = wanted
-                return None
+            with contextlib.suppress(Erased):  # The next look refuses the write.
+                if await self._swap(current, wanted, 0, self._replicas) == wanted:
+                    self._held = wanted
+                    return None
 
     async def keep(self, data: Any) -> None:
         done = exact_json.dumps(self._holder | {"data": data})
-        await self._store.swap(
-            self._name, self._held, done, int(self._seconds * 1000), self._replicas
-        )
+        with contextlib.suppress(Erased):
+            await self._swap(self._held, done, int(self._seconds * 1000), self._replicas)
 
     async def free(self) -> None:
         if self._held:
-            await self._store.swap(self._name, self._held, None)
+            with contextlib.suppress(Erased):
+                await self._swap(self._held, None)
+
+    async def _get(self) -> bytes | None:
+        try:
+            return await sharing.get(self._journal, self._name)
+        except Erased:
+            raise StepFailed(_ERASED, cause="erased") from None
 
     def _is_ours(self, state: KeyHolder) -> bool:
         return all(state.get(name) == value for name, value in self._holder.items())
@@ -143,7 +168,7 @@ class BusinessKey:
 
     async def _read_when_free(self) -> tuple[bytes | None, KeyHolder]:
         """The stored value and its meaning, unless another unfinished task holds the key."""
-        current = await self._store.get(self._name)
+        current = await self._get()
         state = exact_json.load_stored(current or b"{}")
         if not state or "data" in state or self._is_ours(state):
             return current, state
@@ -157,7 +182,7 @@ class BusinessKey:
             reason = f"task {state['task_id']} holds the business key of {self._call.name}"
             await self._call.run.waiting.park(Wait(reason, self._call.run.journal.now_ms() + delay))
         # The holder may have finished properly since the key was read.
-        if await self._store.get(self._name) != current:
+        if await self._get() != current:
             return await self._read_when_free()
         return current, state
 

@@ -6,6 +6,7 @@ import { field, form, h, notice } from "./dom.js";
 import { inbox } from "./inbox.js";
 import { overview } from "./overview.js";
 import { render } from "./preact/preact.js";
+import { privacy } from "./privacy.js";
 import { replay, replays } from "./replays.js";
 import { task } from "./task.js";
 import { tasks } from "./tasks.js";
@@ -19,6 +20,7 @@ const PAGES = {
   replays: ["Replays", replays, replay],
   contracts: ["Contracts", contracts],
   costs: ["Costs", costs],
+  privacy: ["Privacy", privacy],
 };
 const REFRESH_MS = 2000;
 const PLACES_KEPT = 50;

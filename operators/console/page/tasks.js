@@ -7,6 +7,7 @@ const FATES = {
   not_read_yet: "It is on Kafka, and no worker has started it yet.",
   filtered: "The agent's filter passes it over.",
   bad: "It cannot run.",
+  erased: "Its subject has been erased, so it does not run.",
   forgotten: "It is so old that its task has been forgotten, or it came before the agent's start.",
 };
 

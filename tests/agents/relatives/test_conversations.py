@@ -156,7 +156,7 @@ async def test_the_model_sees_a_burst_asks_and_reconsiders_a_reply_that_awaits_a
         ({"schedule": "daily"}, "takes minute, hour"),
         ({"schedule": "0 8 * * *", "timezone": "Oslo"}, "such as Europe/Oslo"),
         ({"tools": {"t": {"delegate": "c"}}}, "delegates to 'c'"),
-        ({"tools": {"t": {"delegate": "b"}}}, "uses task.delegate"),
+        ({"tools": {"t": {"delegate": "b"}}}, "use task.delegate"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(keys, words):

@@ -1,5 +1,6 @@
 """An operator's pages in real Chromium."""
 
+import json
 import re
 import signal
 from datetime import datetime, timedelta
@@ -264,3 +265,20 @@ async def test_a_frozen_server_and_a_lost_console_are_told_in_words(
     process.stop(0)
     await sees(page, "cannot be reached")
     await sees(page, "reads")
+
+
+async def test_an_operator_exports_a_customer_and_erases_them(stage, world, console):
+    await stage.publish(*tickets(1), key="k", headers=[("stepline-user", b"<b>ann</b>")])
+    await stage.run(app := desk(world))
+    await stage.lag_is_zero()
+    page = await console(app, "Privacy")
+    await page.get_by_label("Name").fill("<b>ann</b>")
+    await press(page, "Look up")
+    await sees(page, "Held on the user <b>ann</b>")
+    async with page.expect_download() as download:
+        await press(page, "Export")
+    (task,) = json.loads((await (await download.value).path()).read_text())["tasks"]
+    page.once("dialog", lambda dialog: dialog.accept())
+    await press(page, "Erase")
+    await sees(page, "Receipt")
+    assert (await stage.client.task(task["task_id"]))["journal"] == []

@@ -1,0 +1,96 @@
+"""Commands that erase and export a subject's data, and rotate the master key."""
+
+import sys
+from typing import Any
+
+import click
+
+from .decisions import by_option
+from .output import (
+    json_option,
+    print_columns,
+    print_table,
+    shown,
+    to_json,
+    with_client,
+    with_servers,
+)
+
+user_option = click.option("--user", help="A user, as tasks have it.")
+key_option = click.option("--key", help="An event key: its memory, and its tasks without a user.")
+_COUNTED = (
+    *("unfinished_tasks", "finished_tasks", "memories"),
+    *("business_keys", "cached_reads", "data_keys"),
+)
+
+
+def _require_one(subject: dict[str, str | None]) -> None:
+    if bool(subject["user"]) == bool(subject["key"]):
+        raise click.UsageError("Give either --user or --key.")
+
+
+def _print(title: str, report: dict[str, Any]) -> None:
+    click.echo(title)
+    print_table([[f"  {name.replace('_', ' ')}", str(report[name])] for name in _COUNTED])
+    if report["writes_in_doubt"]:
+        click.echo("These writes may have happened. Look them up in the tools' own systems:")
+        print_columns(report["writes_in_doubt"], ["tool", "idempotency_key", "task_id"])
+    click.echo("What remains:")
+    for line in report["remains"]:
+        click.echo(f"  - {shown(line)}")
+
+
+@click.command()
+@user_option
+@key_option
+@click.option("--plan", "only_plan", is_flag=True, help="Only show what would be removed.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@by_option
+@json_option
+def erase(only_plan: bool, yes: bool, by: str, as_json: bool, **subject: Any) -> None:
+    """Erase one customer's data, for good. If it is cut off, run it again."""
+    _require_one(subject)
+    if as_json and not (yes or only_plan):
+        raise click.UsageError("With --json, give --yes or --plan.")
+    if only_plan or not yes:
+        plan = with_client(lambda client: client.plan_erasure(**subject))
+        if as_json:
+            click.echo(to_json(plan))
+        else:
+            _print("To be removed:", plan)
+        if only_plan:
+            sys.exit()
+        if not any(plan[name] for name in _COUNTED):
+            click.echo("Redis holds nothing under this name. Check how it is spelt.")
+        click.confirm("This cannot be undone. Go ahead?", err=True, abort=True)
+    receipt = with_client(lambda client: client.erase(by=by, **subject))
+    if as_json:
+        click.echo(to_json(receipt))
+    else:
+        _print(f"Receipt {receipt['id']}. {shown(by)} erased at {receipt['erased_at']}:", receipt)
+
+
+@click.command()
+@user_option
+@key_option
+def export(**subject: Any) -> None:
+    """Print all that Stepline holds on one customer, as JSON."""
+    _require_one(subject)
+    click.echo(to_json(with_client(lambda client: client.export(**subject))))
+
+
+@click.group()
+def keys() -> None:
+    """Look after the keys of encryption."""
+
+
+@keys.command()
+def rotate() -> None:
+    """Wrap all data keys with the first key in STEPLINE_ENCRYPTION_KEY."""
+    from stepline.operators.privacy import rotating
+
+    count = with_servers(rotating.rotate)
+    click.echo(f"Data keys wrapped anew: {count}. The other master keys can now be removed.")
+
+
+COMMANDS = (erase, export, keys)

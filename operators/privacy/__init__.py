@@ -1,0 +1,1 @@
+"""Erases and exports one subject's data, and rotates the master key."""

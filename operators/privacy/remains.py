@@ -1,0 +1,61 @@
+"""Says what an erasure does not remove."""
+
+from typing import Any
+
+from stepline.operators.servers import Servers
+from stepline.schemas import settings
+from stepline.schemas.wire.subjects import USER
+from stepline.state.redis import sealing
+
+from .inventory import Subject, each, names_of
+
+_COPIES = ("journals", "outcomes", "dead_letters", "parked", "approvals", "memory")
+_LOOKED_AT = 1000
+
+
+async def of(servers: Servers, agents: dict[str, Any], subject: Subject) -> list[str]:
+    vault = servers.store.vault
+    inputs = sorted({topic for facts in agents.values() for topic in facts["topics"]})
+    found = [
+        f"The events stay on {', '.join(inputs) or 'the input topics'}. Those up to now are never "
+        "run again.",
+        "Model providers, the systems that tools called, your own topics and logs keep what "
+        "they were sent.",
+        "Kafka keys, IDs, statuses and times stay readable, and so does the audit trail.",
+    ]
+    plain = [
+        getattr(names_of(servers, agent_id, facts), kind)
+        for agent_id, facts in agents.items()
+        for kind in (facts.get("plain_topics", ()) if vault.is_on else _COPIES)
+    ]
+    if plain:
+        why = "The app does not seal them" if vault.is_on else "Encryption is off"
+        found.append(
+            f"{why}, so readable copies stay on these topics until Kafka's retention deletes "
+            f"them: {', '.join(plain)}."
+        )
+    if vault.is_on:
+        found.append("Copies that Kafka got before encryption was turned on stay readable.")
+        found.append(
+            f"It is final once Kafka has compacted {settings.keys_topic(vault.namespace)}, Redis "
+            "has rewritten its files, and older backups of both are gone."
+        )
+    else:
+        found.append("Redis's files hold the data until it rewrites them, and so do its backups.")
+    if subject.key and (count := await _tasks_of_users(servers, agents, subject.key)):
+        found.insert(
+            0,
+            f"Tasks with this key that belong to a user are not erased ({count} or more). "
+            "Erase each of those users.",
+        )
+    return found
+
+
+async def _tasks_of_users(servers: Servers, agents: dict[str, Any], key: bytes) -> int:
+    async def has_user(task_id: str) -> bool:
+        task = await servers.store.read_sealed(task_id, 0)
+        label = task and (task.snapshot.subject or sealing.origin_of(task.entries)[0])
+        return bool(label and label.startswith(USER))
+
+    found = [t for agent_id in agents for t in await servers.store.indexes(agent_id).with_key(key)]
+    return sum(await each(has_user, list(dict.fromkeys(found))[-_LOOKED_AT:]))

@@ -1,0 +1,21 @@
+-- A subject's holdings say what erasing it must find: see state/redis/holdings.py.
+-- Each has the time until which it is there, or 'inf'.
+local function hold(prefix, label, what, at)
+  local subject, life = string.match(label or '', '^([uk]%x+):(%d+)')
+  if not subject then return end
+  local key, member = prefix .. 'u:' .. subject, life .. ':' .. what
+  redis.call('ZADD', key, at, member)
+  if at == 'inf' then return redis.call('PERSIST', key) end
+  local longest, last = unpack(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES'))
+  if last ~= 'inf' then redis.call('PEXPIREAT', key, last) end
+  if longest ~= member or redis.call('ZCARD', key) > 1 then
+    redis.call('ZREMRANGEBYSCORE', key, 0, now)
+  end
+end
+
+-- `users` are the subjects whose tasks have written the memory, separated by spaces.
+local function hold_memory(memory, key, users, at)
+  for user in string.gmatch(users, '%S+') do
+    hold(string.match(memory, '^(.*)m:%x+$'), user .. ':0', 'm:' .. key, at)
+  end
+end

@@ -1,0 +1,127 @@
+"""Seals bytes and messages with a subject's data key.
+
+A label is `SUBJECT:LIFE`, followed by `:SERIAL` if it names a data key. LIFE is the time of the
+subject's last erasure, or 0. Data is erased once its subject has been erased at a later time.
+
+The cipher is AES-SIV, which gives the same bytes for the same input. So an outcome that is
+delivered twice is the same both times.
+"""
+
+import base64
+import re
+from typing import Any
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+from stepline.schemas.errors import Altered
+from stepline.schemas.support import exact_json
+from stepline.schemas.wire.subjects import NOBODY
+
+FORMAT_VERSION = 4
+DATA_KEY_BYTES = 64
+# On Kafka: the label of a journal or a dead letter, and the namespace of a sealed message.
+SUBJECT_HEADER, SEALED_HEADER = "stepline-subject", "stepline-sealed"
+# No JSON begins so.
+_MARK = b"\0\4"
+# Stands where a value was erased.
+ERASED = _MARK + b"erased"
+_HEAD = re.compile(rb"\x00\x04([0-9a-z]{1,25}:\d{1,15}:[0-9a-f]{8}) ")
+_ALTERED = "Sealed data has been altered, or belongs somewhere else."
+# The fields of messages that other systems can read without a key.
+_READABLE = frozenset(
+    {
+        *("id", "kind", "task_id", "generation", "agent", "agent_version", "replay", "event_id"),
+        *("key", "position", "trace_id", "user", "tenant", "task_type", "parent_task_id"),
+        *("joined_event_ids", "status", "cause", "usage", "unknown_writes", "finished_at"),
+        *("omitted", "tool", "round", "asked_at", "group", "expires_at", "idempotency_key"),
+        *("settles_at", "revision", "keep_ms", "users", "at", "name"),
+    }
+)
+_IN_THEIR_PLACE: dict[str, Any] = {"reason": "Sealed.", "records": [], "joined_events": []}
+
+Json = dict[str, Any]
+
+
+def parse(label: str) -> tuple[str, int]:
+    """The subject and its life."""
+    subject, life, *_ = label.split(":")
+    return subject, int(life)
+
+
+def names_key(label: str) -> bool:
+    return label.count(":") == 2
+
+
+def is_sealed(data: bytes) -> bool:
+    return data.startswith(_MARK)
+
+
+def label_of(sealed: bytes) -> str:
+    if not (head := _HEAD.match(sealed)):
+        raise Altered(_ALTERED)
+    return head[1].decode()
+
+
+def from_text(text: Any) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except (ValueError, TypeError):
+        raise Altered(_ALTERED) from None
+
+
+def parts_of(message: Json) -> tuple[bytes, str]:
+    """A sealed message's secret part, and the place to which that is bound: all the rest."""
+    rest = {name: value for name, value in message.items() if name != "sealed"}
+    return from_text(message["sealed"]), exact_json.digest(rest)
+
+
+class Seal:
+    """Without a data key, it leaves data as it is. Sealed data opens only for the same `place`."""
+
+    __slots__ = ("_cipher", "_head", "label")
+
+    def __init__(self, label: str, data_key: bytes | None = None) -> None:
+        self.label = label
+        self._cipher = AESSIV(data_key) if data_key else None
+        self._head = b"%b%b " % (_MARK, label.encode()) if data_key else b""
+
+    @property
+    def has_key(self) -> bool:
+        return self._cipher is not None
+
+    def close(self, data: bytes, place: str) -> bytes:
+        if self._cipher is None or not data:
+            return data
+        return self._head + self._cipher.encrypt(data, [self._head + place.encode()])
+
+    def open(self, data: bytes, place: str) -> bytes:
+        if self._cipher is None:
+            return data
+        try:
+            if not data.startswith(self._head):
+                raise Altered(_ALTERED)
+            return self._cipher.decrypt(data[len(self._head) :], [self._head + place.encode()])
+        except (InvalidTag, ValueError):
+            raise Altered(_ALTERED) from None
+
+    def close_as_text(self, data: bytes, place: str) -> bytes:
+        return base64.b64encode(self.close(data, place)) if self._cipher else data
+
+    def open_text(self, text: bytes, place: str) -> bytes:
+        return self.open(from_text(text), place) if self._cipher and text else text
+
+    def close_message(self, message: bytes, place: str = "") -> bytes:
+        """The message keeps its readable fields, and gains `sealed`, which holds all of it."""
+        if self._cipher is None:
+            return message
+        outer = {
+            name: value if name in _READABLE or value is None else _IN_THEIR_PLACE.get(name)
+            for name, value in exact_json.load_stored(message).items()
+        }
+        outer["version"] = FORMAT_VERSION
+        outer["sealed"] = self.close_as_text(message, place + exact_json.digest(outer)).decode()
+        return exact_json.dumps_trusted(outer)
+
+
+UNSEALED = Seal(f"{NOBODY}:0")
