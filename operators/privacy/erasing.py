@@ -206,6 +206,7 @@ class _Eraser:
         for agent_id in self._agents:
             nothing = dict.fromkeys(("user", "tenant", "tool", "round"))
             about = {"task_id": "", "trace_id": "", "step": "", "scope": [], "result": "erased"}
+            about["action"] = "erasure"
             own = {"id": receipt["id"], "at": at, "by": self._by, "agent": agent_id}
             record = ErasureRecord.model_validate(nothing | about | own | {"receipt": receipt})
             await self._outbox(agent_id).erasure(record)

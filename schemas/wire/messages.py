@@ -174,12 +174,12 @@ class Decision(BaseModel):
 
 
 class AuditRecord(BaseModel):
-    """One call, refusal, question or decision. It holds no arguments and no data."""
+    """One call, refusal, question, decision or erasure. It holds no arguments and no data."""
 
     version: int = FORMAT_VERSION
     id: str
     at: str
-    action: Literal["call", "refusal", "request", "decision"]
+    action: Literal["call", "refusal", "request", "decision", "erasure"]
     task_id: str
     agent: str
     trace_id: str
@@ -196,5 +196,4 @@ class AuditRecord(BaseModel):
 class ErasureRecord(AuditRecord):
     """On the audit topic. It concerns no one task, so `task_id` is empty."""
 
-    action: Literal["erasure"] = "erasure"  # type: ignore[assignment]
     receipt: dict[str, Any]

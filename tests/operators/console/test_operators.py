@@ -278,7 +278,6 @@ async def test_an_operator_exports_a_customer_and_erases_them(stage, world, cons
     async with page.expect_download() as download:
         await press(page, "Export")
     (task,) = json.loads((await (await download.value).path()).read_text())["tasks"]
-    page.once("dialog", lambda dialog: dialog.accept())
     await press(page, "Erase")
     await sees(page, "Receipt")
     assert (await stage.client.task(task["task_id"]))["journal"] == []
