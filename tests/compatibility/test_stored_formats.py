@@ -233,6 +233,9 @@ async def save_servers(stage, folder, *agents):
         for m in await stage.records(kind, agent)
     ]
     records += [record_of(m).to_json() for m in await stage.records("keys", "stepline")]
+    # A seal covers the readable fields too, so the namespace in them must stay as it is.
+    for record in (record for record in records if '"sealed":' in str(record.get("value"))):
+        record["value"] = {"base64": base64.b64encode(record["value"].encode()).decode()}
     folder.mkdir(parents=True, exist_ok=True)
     save(folder / "redis.jsonl", stage, commands)
     save(folder / "topics.jsonl", stage, records)
