@@ -1,1 +1,1 @@
-add_costs(1)
+add_costs(ARGV, 1)

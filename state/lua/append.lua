@@ -1,4 +1,5 @@
 -- Runs for every step, so it does without the prelude. KEYS are the task's own.
+-- For each call:
 local task, journal, signals = KEYS[1], KEYS[2], KEYS[3]
 local token, index, entry, step, usage = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4], ARGV[5]
 local holder, crashes, reason = unpack(redis.call('HMGET', task, 'token', 'crashes', 'reason'))

@@ -1,6 +1,6 @@
+-- For each call:
+enter(KEYS[1])
 local id, worker, token, lease_ms, stalls_after, newest_format = unpack(ARGV, 1, 6)
--- These are given with a new task. The arguments of `create` follow them.
-local first_entry, max_queue, _, label, _, fingerprint, new_gate = unpack(ARGV, 7, 13)
 local task = task_key(id)
 
 local function take()
@@ -13,8 +13,10 @@ local function take()
   end
 end
 
-return witnessed(function(intact)
+return witnessed(ARGV, function(intact)
   if not intact then return end
+  -- These are given with a new task. The arguments of `create` begin with the third.
+  local first_entry, max_queue, _, label, _, fingerprint, new_gate = unpack(ARGV, 7, 13)
   local stored_format, status, holder, stored_fingerprint, gate, stepped_out = unpack(
     redis.call('HMGET', task, 'format', 'status', 'token', 'fingerprint', 'gate', 'stepped_out'))
 

@@ -1,7 +1,9 @@
+-- For each call:
+enter(KEYS[1])
 local id, token, worker, status, reason, keep_ms, window_ms, archive = unpack(ARGV, 1, 8)
 local task = task_key(id)
 
-return witnessed(function()
+return witnessed(ARGV, function()
   local holder, fingerprint, gate, generation, trace, label = unpack(
     redis.call('HMGET', task, 'token', 'fingerprint', 'gate', 'generation', 'trace', 'subject'))
   if holder ~= token then return false end
@@ -18,7 +20,7 @@ return witnessed(function()
   if trace then redis.call('PEXPIRE', bucket .. 'r:' .. trace, window_ms) end
   hold(bucket, label, 't:' .. id, now + keep_ms)
   put_marker(id, fingerprint, gate, status, generation, archive, now, window_ms)
-  add_costs(9)
+  add_costs(ARGV, 9)
 
   if keep_ms ~= '0' then
     for _, index in ipairs({DONE, status ~= 'completed' and DONE .. ':' .. status or nil}) do

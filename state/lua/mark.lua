@@ -1,5 +1,7 @@
 -- Notes that a task has ended, as the topics say. Redis still has it if it has just joined
 -- another task, or if Redis is an older copy.
+-- For each call:
+enter(KEYS[1])
 local id, fingerprint, gate, status, generation, archive, ended, window_ms = unpack(ARGV)
 local task, marker = task_key(id), find_marker(id)
 local stored, current, owner = unpack(redis.call('HMGET', task, 'status', 'generation', 'owner'))

@@ -1,8 +1,6 @@
 -- What remains of a finished task: `HASH,FINGERPRINT,KEY,STATUS,GENERATION,EXPIRY,ARCHIVE`.
 -- Markers are members of sets in lexical order, which is smaller than a key each and lets an event
 -- ID find them. Each set holds a slice of the window and expires whole.
-local SLICES = bucket .. 'slices'
-
 local function find_marker(id)
   for _, slice in ipairs(redis.call('ZREVRANGEBYSCORE', SLICES, '+inf', now)) do
     local key = bucket .. 'd:' .. slice

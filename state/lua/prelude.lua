@@ -1,12 +1,18 @@
 -- Precedes every script that works on a bucket. KEYS[1] is the prefix of the bucket's keys.
 -- It never exists, so while Cluster moves the slot, scripts are told to try again instead of
 -- seeing half of the bucket. Redis has no rollback: check first, write last.
-local bucket = KEYS[1]
-local OPEN, DUE, DONE = bucket .. 'open', bucket .. 'due', bucket .. 'done'
-local LEASES, ASKING = bucket .. 'leases', bucket .. 'asking'
+local bucket, OPEN, DUE, DONE, LEASES, ASKING, SLICES
 -- The tasks that a service's trouble has put here. The score is 0 for a back-off or a task that is
 -- queued behind one of them, and otherwise the time at which the task last met an outage.
-local OUTAGE = bucket .. 'outage'
+local OUTAGE
+
+local function enter(prefix)
+  bucket, OPEN, DUE, DONE = prefix, prefix .. 'open', prefix .. 'due', prefix .. 'done'
+  LEASES, ASKING = prefix .. 'leases', prefix .. 'asking'
+  SLICES, OUTAGE = prefix .. 'slices', prefix .. 'outage'
+end
+enter(KEYS[1])
+
 local UNFINISHED = {queued = true, ready = true, running = true, waiting = true}
 
 local function task_key(id) return bucket .. 't:' .. id end

@@ -1,9 +1,8 @@
 -- Does the work and raises the worker's count in one step, so that neither outlives the other.
 -- The worker, its epoch, its last count and the least next one are the last four arguments.
-local least, count, epoch, witness = table.remove(ARGV), table.remove(ARGV), table.remove(ARGV),
-  table.remove(ARGV)
-
-local function witnessed(work)
+local function witnessed(arguments, work)
+  local least, count = table.remove(arguments), table.remove(arguments)
+  local epoch, witness = table.remove(arguments), table.remove(arguments)
   local current, stored = is_intact(witness, epoch, count)
   local result = work(current) or false
   if not current then return {false, false, false, result} end

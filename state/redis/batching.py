@@ -1,13 +1,10 @@
 """Sends the commands of concurrent tasks together, so that one fsync serves many of them."""
 
 import asyncio
-import hashlib
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from importlib.resources import files
 from typing import Any, cast
 
 import hiredis
@@ -21,6 +18,7 @@ from stepline.schemas.support import describe, log
 
 from .connection import FAULTS, Client
 from .replicas import WAIT_MS, Replicas
+from .scripts import Script as Script
 from .sentinels import Switching
 
 # A few small batches in flight let the worker compute while Redis writes.
@@ -33,24 +31,6 @@ _SWITCH_SECONDS = 10
 Argument = bytes | str | int
 # Arguments that are worked out anew each time their command is sent.
 Late = Callable[[], Sequence[Argument]]
-
-
-class Script:
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest().encode()
-
-    @staticmethod
-    @cache
-    def of(*names: str) -> "Script":
-        """The named files of `state/lua/`, one after the other."""
-        sources = [(files("stepline.state") / "lua" / f"{name}.lua").read_text() for name in names]
-        # A full Redis must let its tasks end. Workers stop their intake well before that.
-        return Script("\n".join(["#!lua flags=allow-oom", *sources]))
-
-    @cached_property
-    def if_evicting(self) -> "Script":
-        return Script(self.source.replace("local EVICTS = false", "local EVICTS = true"))
 
 
 class _TooFewReplicas(Exception):
@@ -79,6 +59,45 @@ class _Call:
         return (*head, len(self.keys), *self.keys, *self.arguments, *self.late())
 
 
+def _commands(batch: list[_Call], *, merges: bool) -> tuple[list[Any], list[list[int]]]:
+    """What to send, and for each command the places in the batch of the calls that it serves."""
+    groups: dict[Script, list[int]] = {}
+    alone = []
+    for place, call in enumerate(batch):
+        if merges and call.script.takes_many:
+            groups.setdefault(call.script, []).append(place)
+        else:
+            alone.append([place])
+    commands = []
+    for script, places in groups.items():
+        keys: list[str] = []
+        arguments: list[Argument] = []
+        is_known = True
+        for place in places:
+            call = batch[place]
+            late = call.late()
+            keys += call.keys
+            arguments += (len(call.keys), len(call.arguments) + len(late), *call.arguments, *late)
+            is_known &= call.known_to_redis
+        head = ("EVALSHA", script.together.sha) if is_known else ("EVAL", script.together.source)
+        commands.append((*head, len(keys), *keys, *arguments))
+    return commands + [batch[place].command for (place,) in alone], [*groups.values(), *alone]
+
+
+def _by_call(
+    batch: list[_Call], served: list[list[int]], replies: list[Any], merges: bool
+) -> list[Any]:
+    found: list[Any] = [None] * len(batch)
+    for places, reply in zip(served, replies, strict=True):
+        if merges and batch[places[0]].script.takes_many and not isinstance(reply, Exception):
+            for place, own in zip(places, reply, strict=True):
+                found[place] = own
+        else:
+            for place in places:
+                found[place] = reply
+    return found
+
+
 class Batcher:
     """Runs scripts. If `patient`, a call outlasts any outage; if not, it raises Unavailable."""
 
@@ -95,6 +114,8 @@ class Batcher:
         self._waits_for_all = settings.waits_for_replicas()
         # Whether Redis evicts keys that have a TTL.
         self.evicts = False
+        # Whether one script may serve the calls of several buckets. Not if those are on shards.
+        self.merges = False
         # Rises whenever Redis may have been replaced.
         self.disruptions = 0
         # Why a write last had to wait for a replica, and when.
@@ -251,12 +272,13 @@ class Batcher:
             async with asyncio.timeout(_REPLY_SECONDS):
                 wanted = await self._replicas.in_step(connection)
                 wanted = max(wanted if self._waits_for_all else 0, needed)
-                commands = [call.command for call in batch]
+                commands, served = _commands(batch, merges=(merges := self.merges))
                 commands += [("WAIT", wanted, WAIT_MS)] if wanted else []
                 await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
                 replies = await _read_replies(connection, len(commands))
                 if wanted:
                     confirmed = await self._replicas.confirmed(connection, wanted, replies.pop())
+            replies = _by_call(batch, served, replies, merges)
             if confirmed < needed:
                 return [
                     _too_few(confirmed, call.replicas)

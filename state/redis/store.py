@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Sequence
 from functools import lru_cache
 from typing import Any, Self
 
+from redis.asyncio import RedisCluster
+
 from stepline.schemas.errors import (
     Altered,
     Erased,
@@ -122,6 +124,12 @@ class RedisStore:
                 "this user the rights that the manual lists, and let a script use keys of its slot "
                 "that it has not declared."
             ) from None
+        # A proxy in front of shards looks like one Redis, but refuses keys of two slots.
+        slots = [self._buckets.prefix("", bucket) for bucket in task_ids.BUCKETS]
+        with contextlib.suppress(SteplineError, *connection.FAULTS):
+            if not isinstance(self._client, RedisCluster):
+                await self._batcher.run(Script.of("undeclared"), slots, ())
+                self._batcher.merges = True
 
     @property
     def disruptions(self) -> int:
