@@ -18,9 +18,9 @@ Data = dict[str, Any]
 _USERS_KEPT = 1000
 
 
-def write_of(key: bytes, stored: Data) -> MemoryWrite:
-    value, users = exact_json.dumps(stored), stored.get("users", ())
-    return MemoryWrite(key, stored["revision"], value, stored["keep_ms"], users)
+def write_of(key: bytes, stored: Data, *, is_news: bool = True) -> MemoryWrite:
+    about = (stored["keep_ms"], stored.get("users", ()), stored.get("erased", 0), is_news)
+    return MemoryWrite(key, stored["revision"], exact_json.dumps(stored), *about)
 
 
 def blank(stored: Data, now: int) -> Data:
@@ -133,4 +133,4 @@ class TaskMemory:
         # Unchanged data is stored too, so that a retry of an older event sees that it is older.
         if is_news:
             entry.stored = stored
-        return await self._run.record(entry, write_of(self._key, stored))
+        return await self._run.record(entry, write_of(self._key, stored, is_news=is_news))

@@ -75,6 +75,10 @@ class MemoryWrite:
     keep_ms: int
     # The subjects of the users whose tasks have written it.
     users: Sequence[str] = ()
+    # When the memory was last erased, as far as its writer knows.
+    erased: int = 0
+    # A task that leaves the data as it was does not make it its own subject's.
+    is_news: bool = True
 
 
 @dataclass(slots=True)

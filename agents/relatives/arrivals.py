@@ -20,7 +20,16 @@ from stepline.schemas.wire import Event
 from stepline.schemas.wire.messages import Position, Skip
 from stepline.schemas.wire.records import bytes_to_json
 from stepline.state.journal import Journal, codec
-from stepline.state.journal.entries import STALE, Abandoned, Entry, Failure, Joined, Json, Timer
+from stepline.state.journal.entries import (
+    STALE,
+    Abandoned,
+    Created,
+    Entry,
+    Failure,
+    Joined,
+    Json,
+    Timer,
+)
 from stepline.state.runs import Run, Wait
 
 from .peers import Peers
@@ -28,6 +37,8 @@ from .peers import Peers
 BURST = "/burst"
 _LONGEST_BURST_IN_QUIET_TIMES = 10
 _AT_ONCE = 0
+# Stands for an event that cannot be opened. Like another user's, it gets a turn of its own.
+_STRANGERS = Created(id="", version="", record={"timestamp": 0}, identity={"user": ""})
 
 
 @dataclass
@@ -149,7 +160,9 @@ class Arrivals:
 
     async def _newcomers(self, most: int) -> list[Json]:
         found = await self._peers.newcomers(self._event, most, self._unsettled())
-        firsts = {task_id: codec.decode(raw) for task_id, raw in found.items()}
+        firsts = {
+            task_id: codec.decode(raw) if raw else _STRANGERS for task_id, raw in found.items()
+        }
         return [first.given() | {"task_id": t, "at": first.at} for t, first in firsts.items()]
 
     def _unsettled(self) -> list[str]:

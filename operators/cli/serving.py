@@ -150,6 +150,10 @@ def console(app: "App", host: str, port: int) -> None:
     """Serve the web console."""
     from stepline.operators.client import Client
     from stepline.operators.console.server import serving
+    from stepline.schemas.support import logs
+    from stepline.state.vault.master import MasterKeys
+
+    logs.withhold_data(bool(MasterKeys()))
 
     async def serve() -> None:
         async with Client() as client, serving(app, client, host, port) as address:

@@ -3,7 +3,7 @@
 1. Workers are asked to cancel its tasks, so that calls in flight can end.
 2. The erasure is recorded. From then on nobody runs or shows the subject's earlier data.
 3. The tasks that are left are ended.
-4. What must outlive the data goes to Kafka: its business keys, and the writes in doubt.
+4. What must outlive the data is on Kafka: its business keys, and the writes in doubt.
 5. The data is deleted from Redis, and the data keys are destroyed.
 """
 
@@ -75,8 +75,10 @@ class _Eraser:
 
     async def run(self) -> Json:
         await key_log.create((await self._servers.reader()).admin, self._vault.namespace)
+        await self._refuse_beside_older_workers()
         was_unfinished = (await self.look(math.inf)).unfinished
         await self._ask_to_cancel(was_unfinished)
+        await self._save_business_keys(await self.look(math.inf))
         erasure = await self._record()
         found = await self.look(erasure.at)
         await each(self._end, found.unfinished)
@@ -95,6 +97,29 @@ class _Eraser:
             )
         await each(lambda h: self._store.holdings.drop(self._subject.id, h), found.holdings)
         return await self._destroy_keys(erasure, found)
+
+    async def _refuse_beside_older_workers(self) -> None:
+        await self._store.bells.read()  # The clock says which workers are alive.
+        for agent_id in self._agents:
+            for name, status in (await self._store.control(agent_id).workers()).items():
+                if "master_key" not in status:
+                    raise SteplineError(
+                        f"The worker {name} is of a release that knows no erasures, and would run "
+                        "erased events. Upgrade all workers first."
+                    )
+
+    async def _save_business_keys(self, found: Inventory) -> None:
+        """Once the erasure is recorded, a rebuild no longer takes them from the journals."""
+
+        async def save(name: str, writers: set[str]) -> None:
+            stored, until = await self._store.shared.as_stored(name)
+            if stored != seals.ERASED == await self._successor(name, stored, writers):
+                await self._log({name: {"until": until}})
+
+        await each(self.read_writes, found.tasks)
+        names = self._shared_names(found).items()
+        await each(lambda value: save(*value), (v for v in names if v[0].startswith(key_log.WRITE)))
+        self._business_keys.clear()
 
     async def _ask_to_cancel(self, unfinished: list[str]) -> None:
         request = exact_json.dumps({"by": self._by, "reason": "Its subject is being erased."})
@@ -196,6 +221,9 @@ class _Eraser:
             blank = memory.blank(exact_json.load_stored(stored), clock.now_ms())
             await self._outbox(agent_id).memory(key, seals.UNSEALED, exact_json.dumps(blank))
             await self._store.shared.restore_memory(agent_id, memory.write_of(key, blank))
+            # Compaction keeps the last record, and a task may have sent one meanwhile.
+            if latest := await self._store.shared.stored_memory(agent_id, key):
+                await self._outbox(agent_id).memory(key, seals.UNSEALED, latest)
 
     async def _destroy_keys(self, erasure: Erasure, found: Inventory) -> Json:
         labels = (await self._vault.records.get(self._subject.id)).retired_keys

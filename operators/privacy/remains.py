@@ -42,6 +42,11 @@ async def of(servers: Servers, agents: dict[str, Any], subject: Subject) -> list
         )
     else:
         found.append("Redis's files hold the data until it rewrites them, and so do its backups.")
+    if any(facts.get("holdings_since") != 0 for facts in agents.values()):
+        found.append(
+            "Of what a release without erasures stored, memories are reached only by their key, "
+            "and results of writes only while Redis has the task's journal."
+        )
     if subject.key and (count := await _tasks_of_users(servers, agents, subject.key)):
         found.insert(
             0,

@@ -10,11 +10,7 @@ local length = redis.call('LLEN', journal)
 if length < index then return -1 end
 if length == index then
   redis.call('RPUSH', journal, entry)
-  if KEYS[4] then
-    redis.call('HSET', KEYS[4], 'version', ARGV[6], 'value', ARGV[7])
-    keep_until(KEYS[4], now + ARGV[8])
-    hold_memory(KEYS[4], ARGV[9], ARGV[10], now + ARGV[8])
-  end
+  if KEYS[4] then store_memory(KEYS[4], true, unpack(ARGV, 6, 11)) end
 end
 
 if step == '' then

@@ -12,10 +12,3 @@ local function hold(prefix, label, what, at)
     redis.call('ZREMRANGEBYSCORE', key, 0, now)
   end
 end
-
--- `users` are the subjects whose tasks have written the memory, separated by spaces.
-local function hold_memory(memory, key, users, at)
-  for user in string.gmatch(users, '%S+') do
-    hold(string.match(memory, '^(.*)m:%x+$'), user .. ':0', 'm:' .. key, at)
-  end
-end

@@ -1,9 +1,12 @@
 """Values that tasks share, and the memories of keys."""
 
-from stepline.schemas.errors import Erased
-from stepline.schemas.support import clock
+import contextlib
+
+from stepline.schemas.errors import Altered, Erased, Locked
+from stepline.schemas.support import clock, exact_json
 from stepline.schemas.wire import task_ids
 from stepline.state.store import MemoryWrite
+from stepline.state.vault import seals
 from stepline.state.vault.seals import UNSEALED, Seal
 from stepline.state.vault.vault import Vault
 
@@ -86,16 +89,23 @@ class Shared:
         except Erased:
             return None
 
+    async def seal_of_memory(self, agent_id: str, key: bytes) -> Seal | None:
+        stored = exact_json.load_stored(await self.stored_memory(agent_id, key) or b"{}")
+        with contextlib.suppress(Erased, Locked, Altered):
+            if "sealed" in stored:
+                return await self._vault.seal_of(seals.label_of(seals.parts_of(stored)[0]))
+        return None
+
     async def restore_memory(
         self, agent_id: str, memory: MemoryWrite, seal: Seal = UNSEALED
     ) -> None:
         # A version is the time of its write.
         left_ms = memory.version + memory.keep_ms - clock.now_ms()
-        script = Script.of("now", "keeping", "holdings", "restore_memory")
+        script = Script.of("now", "keeping", "holdings", "memory", "restore_memory")
         keys = (self.memory_key(agent_id, memory.key),)
         await self._batcher.run(script, keys, memory_arguments(memory, seal, left_ms))
 
 
 def memory_arguments(memory: MemoryWrite, seal: Seal, keep_ms: int) -> tuple[Argument, ...]:
     value = seal.close_message(memory.value, memory_place(memory.key))
-    return memory.version, value, keep_ms, memory.key, " ".join(memory.users)
+    return memory.version, value, keep_ms, memory.key, " ".join(memory.users), memory.erased

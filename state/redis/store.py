@@ -16,6 +16,7 @@ from stepline.schemas.errors import (
     OwnershipLost,
     SteplineError,
     Unavailable,
+    UnusableJournal,
 )
 from stepline.schemas.support import clock, describe, exact_json
 from stepline.schemas.wire import task_ids
@@ -85,7 +86,7 @@ class RedisStore:
         self._agents_key = f"stepline:{{{namespace}}}:agents"
         self._batcher = Batcher(client, patient=patient)
         self._buckets = Buckets(self._batcher, namespace)
-        self._append = Script.of("now", "keeping", "holdings", "append")
+        self._append = Script.of("now", "keeping", "holdings", "memory", "append")
         self._keys_to_append = lru_cache(4096)(self._task_keys)
         self._on_task = self._buckets.on_task
         self._detectors: dict[str, LossDetector] = {}
@@ -116,8 +117,9 @@ class RedisStore:
         return opened
 
     async def _check_scripts(self) -> None:
+        slots = [self._buckets.prefix("", bucket) for bucket in task_ids.BUCKETS]
         try:
-            await self._batcher.run(Script.of("now", "undeclared"), (self._agents_key,), ())
+            await self._batcher.run(Script.of("undeclared"), slots[:1], ())
         except (SteplineError, *connection.FAULTS) as error:
             raise SteplineError(
                 f"Redis does not run our scripts ({error}). It must be version 7 or newer, give "
@@ -125,7 +127,6 @@ class RedisStore:
                 "that it has not declared."
             ) from None
         # A proxy in front of shards looks like one Redis, but refuses keys of two slots.
-        slots = [self._buckets.prefix("", bucket) for bucket in task_ids.BUCKETS]
         with contextlib.suppress(SteplineError, *connection.FAULTS):
             if not isinstance(self._client, RedisCluster):
                 await self._batcher.run(Script.of("undeclared"), slots, ())
@@ -243,7 +244,9 @@ class RedisStore:
         entry = sealing.entry(seal, task_id, new.index, new.entry) if seal.has_key else new.entry
         arguments: tuple[Argument, ...] = (claim.token, new.index, entry, new.step, new.usage)
         if memory := new.memory:
-            keys += (self.shared.memory_key(task_ids.split(task_id)[0], memory.key),)
+            keys += (self.shared.memory_key(agent_id := task_ids.split(task_id)[0], memory.key),)
+            if seal.has_key and not memory.is_news:
+                seal = await self.shared.seal_of_memory(agent_id, memory.key) or seal
             arguments += memory_arguments(memory, seal, memory.keep_ms)
         if new.replicas is None:
             return _fenced(await self._batcher.run(self._append, keys, arguments))
@@ -289,15 +292,20 @@ class RedisStore:
         return _sibling(claim.task_id, successor) if successor else None
 
     async def newcomers(self, task_id: str, most: int, passed: list[str]) -> dict[str, bytes]:
-        """By ID, the events of the tasks behind this one that have not begun."""
+        """By ID, the events of the tasks behind this one that have not begun.
+
+        One that is erased or altered is empty.
+        """
         found = pairs(await self._on_task("newcomers", task_id, most, *map(_local_id, passed)))
         firsts = {}
         for local_id, first in found.items():
             other = _sibling(task_id, local_id.encode())
             try:
                 firsts[other] = await self.vault.open(first, f"{other} 0")
-            except (Erased, Locked, Altered):
-                break  # It gets a turn of its own, and no later event may pass it.
+            except (Erased, Altered):
+                firsts[other] = b""
+            except Locked as error:
+                raise UnusableJournal(str(error)) from None
         return firsts
 
     async def reserve(self, claim: store.Claim, earlier: list[str], new: list[str]) -> bool:

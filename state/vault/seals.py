@@ -35,7 +35,7 @@ _READABLE = frozenset(
         *("key", "position", "trace_id", "user", "tenant", "task_type", "parent_task_id"),
         *("joined_event_ids", "status", "cause", "usage", "unknown_writes", "finished_at"),
         *("omitted", "tool", "round", "asked_at", "group", "expires_at", "idempotency_key"),
-        *("settles_at", "revision", "keep_ms", "users", "at", "name"),
+        *("settles_at", "revision", "keep_ms", "users", "erased", "at", "name"),
     }
 )
 _IN_THEIR_PLACE: dict[str, Any] = {"reason": "Sealed.", "records": [], "joined_events": []}

@@ -64,7 +64,7 @@ class SubjectRecords:
 
     def __init__(self, batcher: Batcher, namespace: str) -> None:
         self._batcher = batcher
-        self._keys = [f"stepline:{{{namespace}}}:{name}" for name in ("subjects", "erasures")]
+        self._keys = [f"stepline:{{{namespace}:subjects}}:{name}" for name in ("all", "erasures")]
 
     async def _raw(self, subject: str) -> bytes | None:
         raw: bytes | None = await self._batcher.command("HGET", self._keys[0], subject)

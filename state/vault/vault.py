@@ -139,6 +139,7 @@ class Vault:
                 return self._keep(subject, seal)
             if subject == NOBODY:
                 raise Locked(_NOT_ON)
+            await self.seal_for(NOBODY)  # A wrong master key must not wrap anything.
             if created := await self._create_key(subject, record.life):
                 return self._keep(subject, created)
 
@@ -166,7 +167,13 @@ class Vault:
         return None
 
     async def _unwrapped(self, label: str, record: SubjectRecord) -> Seal:
-        return self._keep(label, Seal(label, await self.master.unwrap(record.keys[label], label)))
+        try:
+            data_key = await self.master.unwrap(record.keys[label], label)
+        except Locked:
+            # A restore may have put back the wrapping from before a rotation.
+            self.misses_a_key |= not label.startswith(NOBODY)
+            raise
+        return self._keep(label, Seal(label, data_key))
 
     def _keep(self, name: str, seal: Seal) -> Seal:
         if not self.is_erased(seal.label):

@@ -45,6 +45,9 @@ async def handle(task):
             return await task.wait_for_signal("go")
         case "listen":
             return await task.next_event()
+        case "late_listen":
+            await task.wait_for_signal("go")
+            return await task.next_event()
         case "child":
             return await task.delegate("talker", {"text": text})
         case "sleeping_child":

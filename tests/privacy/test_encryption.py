@@ -246,3 +246,33 @@ async def test_an_app_can_leave_outcomes_and_requests_readable(stage, world):
     plain = [f"{stage.namespace}.a.{kind}" for kind in ("approvals", "outcomes")]
     assert holding(TEXT, await in_redis(stage) | await on_our_topics(stage)) == plain
     assert plain[0] in str((await stage.client.plan_erasure(user="ann"))["remains"])
+
+
+async def test_a_command_with_a_wrong_key_wraps_no_data_key(stage, world, master_key, monkeypatch):
+    monkeypatch.delenv(VARIABLE)
+    worker = await stage.run(app := shop.app(world))
+    waiting = await stage.task(await send(stage, "ann", "signal", TEXT), status="waiting")
+    await worker.stop()
+    monkeypatch.setenv(VARIABLE, master_key)
+    await stage.run(app)
+    await stage.task(await send(stage, "bob", "echo", TEXT), status="completed")
+    code, _, errors = await stage.cli(
+        "tasks", "signal", waiting["task_id"], "go", **{VARIABLE: new_key()}
+    )
+    assert (code, "does not open" in errors) == (1, True)
+    await stage.client.signal(waiting["task_id"], "go")
+    await stage.task("ann-signal", status="completed")
+
+
+async def test_an_event_that_cannot_be_opened_ends_the_wait_for_it(stage, world):
+    app = shop.app(world)
+    await stage.run(app)
+    waiting = await stage.task(
+        await send(stage, "ann", "late_listen", TEXT, key="k"), status="waiting"
+    )
+    queued = await stage.task(await send(stage, "ann", "echo", TEXT, key="k"), status="queued")
+    await stage.lag_is_zero()
+    journal = key_of(stage, "j", queued["task_id"])
+    await stage.redis.lset(journal, 0, await stage.redis.lindex(journal, 0) + b"x")
+    await stage.client.signal(waiting["task_id"], "go")
+    assert (await stage.task("ann-late_listen", status="completed"))["outcome"]["output"] is None

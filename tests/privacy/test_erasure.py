@@ -6,6 +6,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from stepline import Erased, SteplineError, Unsealer
+from stepline.consumers.output.outbox import Outbox
 from stepline.operators.privacy import erasing
 from stepline.schemas.support import clock
 from tests.privacy import shop
@@ -253,3 +254,49 @@ async def test_the_command_shows_its_plan_and_asks(stage, world):
     assert (code, output.startswith("Receipt u")) == (0, True)
     exported = json.loads((await stage.cli("export", "--user", "ann"))[1])
     assert (exported["tasks"], exported["outcomes"], bool(exported["erased_at"])) == ([], [], True)
+
+
+@both_ways
+async def test_a_write_to_the_memory_during_the_erasure_keeps_nothing(
+    stage, world, is_encrypted, monkeypatch
+):
+    await stage.run(shop.app(world))
+    await stage.task(await send(stage, "ann", "echo", ANN, key="room"), status="completed")
+    usual, others = Outbox.memory, ["bob"]
+
+    async def write_meanwhile(outbox, key, seal, stored):
+        if b'"data"' not in stored and others:
+            await stage.task(
+                await send(stage, others.pop(), "echo", BOB, key="room"), status="completed"
+            )
+        await usual(outbox, key, seal, stored)
+
+    monkeypatch.setattr(Outbox, "memory", write_meanwhile)
+    await stage.client.erase(user="ann", by="op")
+    await send(stage, "cy", "recall", "", key="room")
+    assert (await stage.task("cy-recall", status="completed"))["outcome"]["output"] == []
+
+
+async def test_erasing_a_user_who_only_read_a_memory_leaves_it(stage, world):
+    app = shop.app(world)
+    rule = 'event.do == "recall" ? memory.seen : memory.seen + [event.text]'
+    app["agents"]["a"]["memory"]["each_task"] = {"seen": rule}
+    await stage.run(app)
+    await send(stage, "ann", "echo", ANN, key="room")
+    await stage.task(await send(stage, "bob", "recall", "", key="room"), status="completed")
+    await stage.client.erase(user="bob", by="op")
+    await send(stage, "cy", "recall", "", key="room")
+    assert (await stage.task("cy-recall", status="completed"))["outcome"]["output"] == [ANN]
+
+
+async def test_business_keys_outlive_a_lost_redis_amid_an_erasure(stage, world, monkeypatch):
+    worker = await stage.spawn(shop.app(world))
+    await stage.task(await send(stage, "ann", "refund", ANN), status="completed")
+    await stage.lag_is_zero()
+    with monkeypatch.context() as patch:
+        patch.setattr(erasing._Eraser, "_erase_shared", None)
+        with pytest.raises(TypeError):
+            await stage.client.erase(user="ann", by="op")
+    await shop.rebuilt(stage, worker)
+    await send(stage, "bob", "refund", BOB, order="ann-refund")
+    assert (await stage.task("bob-refund", status="completed"))["outcome"]["output"] == "erased"

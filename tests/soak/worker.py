@@ -104,7 +104,7 @@ def definition(url):
 
 def remove(safeguard):
     if safeguard == "fencing":
-        append = Script.of("now", "keeping", "holdings", "append")
+        append = Script.of("now", "keeping", "holdings", "memory", "append")
         append.__init__(append.source.replace("return -1", "return 0"))
     elif safeguard == "intent":
 

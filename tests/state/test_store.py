@@ -1,13 +1,25 @@
 """One suite for the store on Redis and on Redis Cluster."""
 
 import asyncio
+import contextlib
 import itertools
 
 import pytest
 
 from stepline.schemas.errors import OwnershipLost
 from stepline.schemas.wire import task_ids
-from stepline.state.store import CANCEL, Append, Claim, Denied, Ending, MemoryWrite, NewTask, Wake
+from stepline.state.redis.store import RedisStore
+from stepline.state.store import (
+    CANCEL,
+    Append,
+    Claim,
+    Denied,
+    Ending,
+    MemoryWrite,
+    NewTask,
+    StoredTask,
+    Wake,
+)
 from tests.support.waiting import until
 
 LONG = 60_000
@@ -275,3 +287,8 @@ async def test_a_worker_that_keeps_claiming_still_hears_what_it_holds(store):
         return forgotten in (await store.sweep("a", "one", 2000, lapsed_before=0, limit=1)).held
 
     await until(reported, 10)
+
+
+async def test_a_cluster_needs_no_namespace(cluster_url):
+    async with contextlib.aclosing(await RedisStore.open(cluster_url, "")) as store:
+        assert isinstance((await admit(store))[1], StoredTask)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepline.schemas.errors import BrokenContract, Violation
+from stepline.schemas.errors import BrokenContract, RecordsLost, Violation
 from stepline.schemas.support import private
 from stepline.schemas.wire import Event
 from stepline.state.redis.drift import MAX_FIELDS
@@ -45,7 +45,8 @@ class DriftWatch:
             await drift.note_violation(self._tool, found, event.task_id, event.trace_id)
 
     async def note_violation(self, run: Run, event: Event, error: BrokenContract) -> None:
-        run.log.warning("contract broken", tool=self._tool, reason=private(str(error)))
+        reason = private(str(error)) if isinstance(error, RecordsLost) else str(error)
+        run.log.warning("contract broken", tool=self._tool, reason=reason)
         if drift := run.journal.store.drift:
             await drift.note_violation(self._tool, error.violations, event.task_id, event.trace_id)
 

@@ -122,7 +122,8 @@ class CircuitBreaker:
         if self._held_until and (left := self._held_until.get(tenant, 0) - time.monotonic()) > 0:
             raise self._outage(run, key, caller, self._unavailable("it asked to wait"), left)
         if not health.admits(caller, run.slots, others_wait=bool(self._line.length)):
-            why = health.why_down(tenant) if health.is_down(tenant) else caller.last_fault
+            # That is another task's fault, and may quote its data.
+            why = private(health.why_down(tenant)) if health.is_down(tenant) else caller.last_fault
             raise self._outage(run, key, caller, self._unavailable(why), None)
         caller.is_called = False
 
