@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from stepline.agents.models.prompts import ToolCall
@@ -46,6 +47,16 @@ async def converse(context: Context) -> Any:
             calls_left = program.max_tool_calls * run.journal.tries
 
 
+async def _all_of(calls: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Each one's result or exception. A lone call needs no task of its own."""
+    if len(calls) > 1:
+        return await asyncio.gather(*calls, return_exceptions=True)
+    try:
+        return [await calls[0]]
+    except Exception as error:
+        return [error]
+
+
 async def _act(
     context: Context, conversation: Conversation, turn: str, round: int, calls: list[ToolCall]
 ) -> list[Observation]:
@@ -65,7 +76,7 @@ async def _act(
             key = context.gateway.identify(name, arguments)
             pending.append(context.gateway.call(path, round, name, arguments, key))
     # Every call ends before a failure ends the task, so that no write is left half-way.
-    results: list[Any] = await asyncio.gather(*pending, return_exceptions=True)
+    results = await _all_of(pending)
     for result in results:
         is_for_the_model = isinstance(result, StepFailed) and result.cause not in _END_THE_TASK
         if isinstance(result, BaseException) and not is_for_the_model:

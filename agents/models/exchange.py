@@ -68,8 +68,8 @@ class Exchange:
 
     def _measure(self, prompt: CheckedPrompt) -> None:
         definition = self.model.definition
-        most, room = tokens.bounds(definition, prompt).most, tokens.answer_room(definition)
-        fewest = tokens.fewest_to_report(definition, prompt)
+        (floor, most), room = tokens.bounds(definition, prompt), tokens.answer_room(definition)
+        fewest = tokens.fewest_to_report(definition, prompt, floor)
         self.sent = Sent(bytes=0, fewest_tokens=fewest, most_tokens=most)
         if sum(len(file.data) for file in files_in(prompt)) > MAX_PROMPT_FILE_BYTES:
             reason = (

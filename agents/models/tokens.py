@@ -1,6 +1,5 @@
 """Bounds on a request's tokens, for any tokenizer and without one."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,18 +7,9 @@ from typing import Any, NamedTuple
 from stepline.schemas.definitions import Model
 from stepline.schemas.support import exact_json
 
-from . import file_sizes
+from . import file_sizes, pieces
 from .prompts import CheckedPrompt, JournaledTurn, ToolOffer, files_in, texts_of
 
-# No tokenizer spends less than one token on a word, a run of marks, or a few digits or CJK
-# characters.
-_LARGEST_PIECE = re.compile(
-    r"[\u3040-\u9fff\uac00-\ud7af]{1,3}|\d{1,3}|[^\w\s]?_?[^\W\d_\u3040-\u9fff\uac00-\ud7af]+|[^\w\s]+"
-)
-# None spends more than one on a few letters, a digit, a mark, JSON's joints or a byte.
-_SMALLEST_PIECE = re.compile(rb' ?[A-Z]?[a-z]{1,3}|"[,:]"?|[{,]"|"}|[\s\S]')
-# Letters that spell no word, as in a code, split further.
-_UNSPEAKABLE = re.compile(rb"[b-df-hj-np-tv-xz]{3}|[jqxz]")
 _MARGIN = 0.85
 _PER_MESSAGE = 10
 _PER_TOOL = 15
@@ -36,13 +26,15 @@ class Bounds(NamedTuple):
 
 
 def fewest(text: str) -> int:
-    return int(_MARGIN * _LARGEST_PIECE.subn("", text)[1])
+    """No tokenizer spends less than one token on each of the largest pieces."""
+    return int(_MARGIN * pieces.largest(text))
 
 
 def most(text: str) -> int:
+    """None spends more than one on each of the smallest. What spells no word splits further."""
     raw = text.encode(errors="replace")
-    pieces = _SMALLEST_PIECE.subn(b"", raw)[1] + _UNSPEAKABLE.subn(b"", raw)[1]
-    return pieces + pieces // 10  # Random text, such as base64, needs the extra tenth.
+    count = pieces.smallest(raw) + pieces.unspeakable(raw)
+    return count + count // 10  # Random text, such as base64, needs the extra tenth.
 
 
 def most_in(value: Any) -> int:
@@ -50,37 +42,42 @@ def most_in(value: Any) -> int:
 
 
 def most_for_tools(tools: Sequence[ToolOffer]) -> int:
-    return sum(
-        _most_in_offer(exact_json.dumps([t.name, t.description, t.parameters])) for t in tools
-    )
+    return _most_in_offers(exact_json.dumps(list(tools)))
 
 
-@lru_cache(maxsize=1024)
-def _most_in_offer(encoded: bytes) -> int:
-    return most(encoded.decode()) + _PER_TOOL
+@lru_cache(maxsize=256)
+def _most_in_offers(encoded: bytes) -> int:
+    return sum(most_in(list(tool.values())) + _PER_TOOL for tool in exact_json.load_stored(encoded))
+
+
+def _count(text: str) -> tuple[int, int]:
+    return fewest(text), most(text) + _PER_MESSAGE
+
+
+# All tasks of an agent have the same.
+_count_instructions = lru_cache(maxsize=64)(_count)
 
 
 def _measure(prompt: CheckedPrompt, text: str) -> tuple[int, int]:
-    if text not in prompt.measured:
-        prompt.measured[text] = (fewest(text), most(text) + _PER_MESSAGE)
-    return prompt.measured[text]
+    if (found := prompt.measured.get(text)) is None:
+        found = prompt.measured[text] = _count(text) if text else (0, _PER_MESSAGE)
+    return found
 
 
 def bounds(model: Model, prompt: CheckedPrompt) -> Bounds:
     """For the whole request. Some servers ignore tools, so those count only towards the most."""
-    texts = [prompt.instructions, *(text for m in prompt.messages for text in texts_of(m))]
-    low, high = map(sum, zip(*(_measure(prompt, text) for text in texts), strict=True))
+    low, high = _count_instructions(prompt.instructions)
+    for message in prompt.messages:
+        for text in texts_of(message):
+            own = _measure(prompt, text)
+            low, high = low + own[0], high + own[1]
+        # Thinking that is sent back is at most what the model was charged for writing.
+        if isinstance(message, JournaledTurn) and message.native:
+            high += message.usage.get("output_tokens") or most_in(message.native)
     if prompt.tools:
-        high += most_for_tools(prompt.tools) + (
-            _FOR_CLAUDES_TOOLS if model.is_claude else _FOR_TOOLS
-        )
-    high += sum(map(file_sizes.most_tokens, files_in(prompt)))
-    turns = (message for message in prompt.messages if isinstance(message, JournaledTurn))
-    # Thinking that is sent back is at most what the model was charged for writing.
-    high += sum(
-        turn.usage.get("output_tokens") or most_in(turn.native) for turn in turns if turn.native
-    )
-    return Bounds(low, high)
+        high += most_for_tools(prompt.tools)
+        high += _FOR_CLAUDES_TOOLS if model.is_claude else _FOR_TOOLS
+    return Bounds(low, high + sum(map(file_sizes.most_tokens, files_in(prompt))))
 
 
 def answer_room(model: Model) -> int:
@@ -94,9 +91,8 @@ def room_left(model: Model, prompt: CheckedPrompt) -> float:
     return model.context_tokens - answer_room(model) - bounds(model, prompt).most
 
 
-def fewest_to_report(model: Model, prompt: CheckedPrompt) -> int:
-    """The count below which a server has dropped something."""
-    floor = bounds(model, prompt).fewest
+def fewest_to_report(model: Model, prompt: CheckedPrompt, floor: int) -> int:
+    """The count below which a server has dropped something. `floor` is the lower bound."""
     turns = [message for message in prompt.messages if isinstance(message, JournaledTurn)]
     # The last turn's own count is in the server's tokenizer, which gives a closer bound. But a
     # server may drop earlier thinking, and one that makes its counts up does not follow growth.

@@ -53,7 +53,9 @@ def escaped(text: str) -> str:
 
 
 def render(document: Document) -> str:
-    return escaped(exact_json.dumps(document).decode())
+    text = exact_json.dumps(document).decode()
+    # JSON itself escapes all of ASCII's control characters but one.
+    return text if text.isascii() and "\x7f" not in text else escaped(text)
 
 
 def screened(screen: Screen, marks: Document, **outside: Any) -> Document:

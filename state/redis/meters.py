@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from .batching import Argument, Batcher, Script, pairs
 
 # A call keeps its room until it is settled, or for this long if its worker dies first.
 _UNSETTLED_MS = 10_000
+# For how long the answer that nothing is held stands. A request is on its way for about as long.
+_FREE_FOR_SECONDS = 0.02
+_USERS_KEPT = 1000
 _SPENDING_KEPT_MS = 2 * 86_400_000
 
 
@@ -26,6 +30,7 @@ class Meters:
         self._batcher = batcher
         self._namespace = namespace
         self._asking: dict[tuple[str, str], asyncio.Future[Any]] = {}
+        self._free_until: dict[tuple[str, str], float] = {}
 
     def _on_windows(
         self, script: str, downstream: str, *arguments: Argument
@@ -38,11 +43,16 @@ class Meters:
     ) -> tuple[int, bool]:
         """Count a call in all windows or none. Returns the wait, and whether a hold causes it."""
         parts = [part for w in windows for part in (w.name, w.limit, w.length_ms, w.cost)]
+        if not windows and time.monotonic() < self._free_until.get((downstream, user), 0):
+            return 0, False
         wait_ms, held = await (
             self._on_windows("admit", downstream, call, _UNSETTLED_MS, user, *map(str, parts))
             if windows
             else asyncio.shield(self._hold_on(downstream, user))
         )
+        if not (windows or held):
+            self._free_until = {} if len(self._free_until) > _USERS_KEPT else self._free_until
+            self._free_until[downstream, user] = time.monotonic() + _FREE_FOR_SECONDS
         return wait_ms, bool(held)
 
     def _hold_on(self, downstream: str, user: str) -> asyncio.Future[Any]:
@@ -63,7 +73,9 @@ class Meters:
 
     async def hold(self, downstream: str, user: str, seconds: float) -> None:
         """Admit nothing for a time, for one user or, if that is empty, for all."""
+        self._free_until.clear()
         await self._on_windows("hold", downstream, user, math.ceil(seconds * 1000))
+        self._free_until.clear()
 
     async def spend(
         self, agent_id: str, day: str, amounts: Mapping[str, float]

@@ -16,7 +16,7 @@ import tempfile
 import threading
 
 LIBRARIES = [
-    *("aiohttp.web", "aiokafka.admin", "cel", "click", "httpx_aiohttp", "jsonschema"),
+    *("aiohttp.web", "aiokafka.admin", "cel", "click", "jsonschema"),
     *("jsonschema_rs", "jwt", "orjson", "prometheus_client", "pydantic.main", "pydantic.types"),
     *("redis.asyncio", "rich.table", "ruamel.yaml", "standardwebhooks", "structlog", "uvloop"),
 ]

@@ -1,13 +1,13 @@
 """HTTP for models and tools. It tells "never sent" from "may have arrived".
 
-Requests go straight to httpx transports, so there are no cookies, redirects or logged URLs.
+There are no cookies, redirects or logged URLs. `docs/development.md` says why aiohttp sends.
 """
 
 import asyncio
 import ssl
 import urllib.request
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -19,27 +19,33 @@ from stepline.schemas.support import describe
 
 MAX_REPLY_BYTES = 10 * 1024 * 1024
 _HEADERS = {"user-agent": "stepline", "accept": "application/json", "accept-encoding": "identity"}
-_FAULTS = (httpx.TransportError, OSError)
+_HEADERS_WITH_BODY = _HEADERS | {"content-type": "application/json"}
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    url: str
+    headers: dict[str, str]
+    body: bytes | None
+    connect_seconds: float
 
 
 @dataclass(slots=True)
 class Reply:
     status: int
-    headers: httpx.Headers
+    #: Their names are in lower case.
+    headers: Mapping[str, str]
     body: bytes
 
 
 def build_request(
     method: str, url: httpx.URL | str, headers: dict[str, str], body: bytes | None, connect: float
-) -> httpx.Request:
-    content_type = {} if body is None else {"content-type": "application/json"}
-    return httpx.Request(
-        method,
-        url,
-        headers=_HEADERS | content_type | {name.lower(): text for name, text in headers.items()},
-        content=body,
-        extensions={"timeout": {"connect": connect}},
-    )
+) -> Request:
+    usual = _HEADERS if body is None else _HEADERS_WITH_BODY
+    given = {name.lower(): text for name, text in headers.items()}
+    escaped = httpx.URL(url) if isinstance(url, str) else url
+    return Request(method, str(escaped), usual | given, body, connect)
 
 
 @cache
@@ -51,99 +57,113 @@ def proxy_for(scheme: str, host: str) -> str | None:
 
 class Transport:
     def __init__(self) -> None:
-        # httpx's own pool slows to a crawl with hundreds of requests at once, so reads and models
-        # use aiohttp's, which our servers need anyway. `docs/development.md` has the figures.
-        # At the top, these would take a fifth of the start of commands that send nothing.
-        from aiohttp import ClientConnectorError, ClientError, ConnectionTimeoutError
-        from httpx_aiohttp import AiohttpTransport
+        # At the top, this would take a fifth of the start of commands that send nothing.
+        from . import pools
 
-        self._new_pool = AiohttpTransport
-        self._pool_faults: tuple[type[Exception], ...] = (*_FAULTS, ClientError)
-        self._never_connected = (ClientConnectorError, ConnectionTimeoutError)
-        self._pools: dict[str | None, httpx.AsyncBaseTransport] = {}
+        self._pools = pools
+        self._sessions: dict[tuple[bool, bool], Any] = {}
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
+    def _session(self, *, writes: bool, pooled: bool) -> Any:
+        if (kind := (writes, pooled)) not in self._sessions:
+            self._sessions[kind] = self._pools.session(self.tls, writes=writes, pooled=pooled)
+        return self._sessions[kind]
+
     async def send(
-        self, request: httpx.Request, timeout: float, max_bytes: int = MAX_REPLY_BYTES
+        self, request: Request, timeout: float, max_bytes: int = MAX_REPLY_BYTES
     ) -> Reply:
-        """Send a request that may safely arrive twice, on pooled connections."""
-        proxy = proxy_for(request.url.scheme, request.url.host)
-        if proxy not in self._pools:
-            self._pools[proxy] = self._new_pool(
-                verify=self.tls,
-                proxy=httpx.Proxy(proxy) if proxy else None,
-                limits=httpx.Limits(max_connections=None, keepalive_expiry=4),
-            )
+        """Send a request that may safely arrive twice."""
         try:
-            return await _exchange(self._pools[proxy], request, timeout, max_bytes)
-        except self._pool_faults as error:
-            # The transport calls a dropped connection ConnectError too; only the cause tells.
+            session = self._session(writes=False, pooled=True)
+            return await self._exchange(session, request, timeout, max_bytes)
+        except self._pools.FAULTS as error:
             raise _fault(
-                request, error, not isinstance(error.__cause__, self._never_connected)
+                request, error, not isinstance(error, self._pools.NEVER_CONNECTED)
             ) from None
 
     async def send_once(
-        self, request: httpx.Request, last_check: Callable[[], None], timeout: float, max_bytes: int
+        self,
+        request: Request,
+        last_check: Callable[[], None],
+        timeout: float,
+        max_bytes: int,
+        *,
+        may_resend: bool = False,
     ) -> Reply:
         """Send a write, calling `last_check` between connecting and the first byte.
 
-        aiohttp repeats PUT and DELETE by itself, and a kept connection can die just as it is
-        reused, which leaves the result unknown. So each write gets a new plain connection.
+        A kept connection can die just as it is reused, which leaves the result unknown. So only a
+        write that may be resent gets one.
         """
         sent = False
 
-        async def trace(event: str, details: dict[str, Any]) -> None:
+        def begin() -> None:
             nonlocal sent
-            if event.endswith("send_request_headers.started") and (
-                details["request"].method != b"CONNECT"
-            ):
-                last_check()
-                sent = True
+            if sent:  # aiohttp would repeat a PUT or a DELETE by itself.
+                raise ConnectionResetError
+            last_check()
+            sent = True
 
-        request.extensions["trace"] = trace
-        proxy = proxy_for(request.url.scheme, request.url.host)
+        before = self._pools.on_connected.set(begin)
         try:
-            async with httpx.AsyncHTTPTransport(verify=self.tls, proxy=proxy) as transport:
-                return await _exchange(transport, request, timeout, max_bytes)
-        except _FAULTS as error:
+            session = self._session(writes=True, pooled=may_resend)
+            return await self._exchange(session, request, timeout, max_bytes)
+        except self._pools.FAULTS as error:
             raise _fault(request, error, sent) from None
+        finally:
+            self._pools.on_connected.reset(before)
+
+    async def _exchange(
+        self, session: Any, request: Request, timeout: float, max_bytes: int
+    ) -> Reply:
+        url, chunks, size = self._pools.url_of(request.url), [], 0
+        async with asyncio.timeout(timeout):
+            response = await session.request(
+                request.method,
+                url,
+                headers=request.headers,
+                data=request.body or None,
+                allow_redirects=False,
+                proxy=proxy_for(url.scheme, url.raw_host),
+                timeout=self._pools.timeout_of(request.connect_seconds),
+            )
+            try:
+                while size <= max_bytes and not response.content.at_eof():
+                    chunks.append(await response.content.readany())
+                    size += len(chunks[-1])
+            finally:
+                response.release()  # It closes a connection whose reply was not read whole.
+        headers: dict[str, str] = {}
+        for name, text in response.headers.items():
+            name = name.lower()
+            headers[name] = f"{headers[name]}, {text}" if name in headers else text
+        return Reply(response.status, headers, _unpacked(b"".join(chunks), headers, max_bytes))
 
     async def aclose(self) -> None:
-        for pool in self._pools.values():
-            await pool.aclose()
+        for session in self._sessions.values():
+            await session.close()
 
 
-def _fault(request: httpx.Request, error: Exception, sent: bool) -> Exception:
-    server = request.url.netloc.decode()
+def _fault(request: Request, error: Exception, sent: bool) -> Exception:
+    server = httpx.URL(request.url).netloc.decode()
     if not sent:
-        return Unavailable(f"cannot connect to {server}: {describe(error)}")
+        # These errors of aiohttp's quote the whole URL, which may hold a key.
+        problem = describe(error) if "://" not in str(error) else type(error).__name__
+        return Unavailable(f"cannot connect to {server}: {problem}")
     if isinstance(error, TimeoutError):
         return NoReply(f"{server} timed out")
     return NoReply(f"the connection to {server} broke ({type(error).__name__})")
 
 
-async def _exchange(
-    transport: httpx.AsyncBaseTransport, request: httpx.Request, timeout: float, max_bytes: int
-) -> Reply:
-    body = bytearray()
-    async with asyncio.timeout(timeout):
-        response = await transport.handle_async_request(request)
+def _unpacked(body: bytes, headers: Mapping[str, str], max_bytes: int) -> bytes:
+    if len(body) <= max_bytes and headers.get("content-encoding") in ("gzip", "deflate"):
         try:
-            async for chunk in response.aiter_raw():
-                body += chunk
-                if len(body) > max_bytes:
-                    break
-        finally:
-            await response.aclose()
-    content = bytes(body)
-    if response.headers.get("content-encoding") in ("gzip", "deflate"):
-        try:
-            content = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, max_bytes + 1)
+            body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, max_bytes + 1)
         except zlib.error:
             raise BrokenContract(Violation("", "gzip or deflate", "other bytes")) from None
-    if max(len(body), len(content)) > max_bytes:
+    if len(body) > max_bytes:
         raise ReplyTooLarge(max_bytes)
-    return Reply(response.status_code, response.headers, content)
+    return body

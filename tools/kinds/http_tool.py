@@ -78,7 +78,9 @@ class HttpTool(Invoker):
             )
             limits = (execution.timeout_seconds, execution.max_reply_bytes)
             if attempt.last_check:
-                return await self._transport.send_once(request, attempt.last_check, *limits)
+                return await self._transport.send_once(
+                    request, attempt.last_check, *limits, may_resend=self._tool.idempotent
+                )
             return await self._transport.send(request, *limits)
 
         if self._method == "GET" and not attempt.last_check:
