@@ -56,8 +56,8 @@ async def find(servers: Servers, reference: str) -> list[str]:
         raise SteplineError(
             f"No task has the ID or event ID {reference!r}. An event gets its task when it "
             "starts, so it may still be on Kafka behind its key or behind busy slots; or it was "
-            "filtered, is a dead letter, or is older than deduplicate_seconds. `stepline agents` "
-            "says if work is held up."
+            "filtered, is a dead letter, was erased, or is older than deduplicate_seconds. "
+            "`stepline agents` says if work is held up."
         )
     return sorted(found)
 
@@ -145,6 +145,7 @@ async def details(servers: Servers, task_id: str) -> Report:
     asked = {entry.path for entry in entries if isinstance(entry, Asked)} - taken
     signals = {name: exact_json.loads(raw) for name, raw in stored.signals.items()}
     return task | {
+        "is_erased": stored.is_erased,
         # What people have said, and no worker has acted on yet.
         "cancellation": signals.get(CANCEL),
         "decisions": [{"request": name} | signals[name] for name in asked & signals.keys()],

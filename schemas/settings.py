@@ -18,7 +18,9 @@ _app = "APP"
 def read_file(path: str) -> str:
     try:
         return Path(path).read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError:
+        raise SteplineError(f"{path} is not UTF-8 text. Save it as that.") from None
+    except OSError as error:
         raise SteplineError(f"Cannot read {path}: {secrets.describe(error)}") from None
 
 

@@ -32,6 +32,8 @@ def _require_one(subject: dict[str, str | None]) -> None:
 def _print(title: str, report: dict[str, Any]) -> None:
     click.echo(title)
     print_table([[f"  {name.replace('_', ' ')}", str(report[name])] for name in _COUNTED])
+    if not any(report[name] for name in _COUNTED):
+        click.echo("Redis holds nothing under this name. Check how it is spelt.")
     if report["writes_in_doubt"]:
         click.echo("These writes may have happened. Look them up in the tools' own systems:")
         print_columns(report["writes_in_doubt"], ["tool", "idempotency_key", "task_id"])
@@ -60,10 +62,11 @@ def erase(only_plan: bool, yes: bool, by: str, as_json: bool, **subject: Any) ->
             _print("To be removed:", plan)
         if only_plan:
             sys.exit()
-        if not any(plan[name] for name in _COUNTED):
-            click.echo("Redis holds nothing under this name. Check how it is spelt.")
         click.confirm("This cannot be undone. Go ahead?", err=True, abort=True)
-    receipt = with_client(lambda client: client.erase(by=by, **subject))
+    try:
+        receipt = with_client(lambda client: client.erase(by=by, **subject))
+    except KeyboardInterrupt:
+        raise click.ClickException("The erasure may be half done. Run this again.") from None
     if as_json:
         click.echo(to_json(receipt))
     else:
@@ -90,7 +93,7 @@ def rotate() -> None:
     from stepline.operators.privacy import rotating
 
     count = with_servers(rotating.rotate)
-    click.echo(f"Data keys wrapped anew: {count}. The other master keys can now be removed.")
+    click.echo(f"Data keys wrapped anew: {count}. Now give every process the first key alone.")
 
 
 COMMANDS = (erase, export, keys)

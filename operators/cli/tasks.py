@@ -57,11 +57,11 @@ def show(reference: str, as_json: bool) -> None:
     from . import timeline
 
     journal, outcome, requests = task.pop("journal"), task.pop("outcome"), task.pop("requests")
+    is_erased = task.pop("is_erased")
     task["output"] = outcome and outcome["output"]
     print_table([[name, shown(value, 2000)] for name, value in task.items()])
-    click.echo(
-        "" if journal else "\nIt has no journal: it was skipped, or Kafka's retention took it."
-    )
+    why = "it was erased" if is_erased else "it was skipped, or Kafka's retention took it"
+    click.echo("" if journal else f"\nIt has no journal: {why}.")
     entries = [codec.from_value(e["kind"], e["value"]) for e in journal]
     rows = zip(journal, (timeline.describe(entry, 120) for entry in entries), strict=True)
     print_table([[e["at"], shown(e["path"].removeprefix("/")), text] for e, text in rows])

@@ -1,9 +1,9 @@
 """Erases one subject. Each stage can be repeated, and the data keys go last.
 
-1. Workers are asked to cancel its tasks, so that calls in flight can end.
-2. The erasure is recorded. From then on nobody runs or shows the subject's earlier data.
-3. The tasks that are left are ended.
-4. What must outlive the data is on Kafka: its business keys, and the writes in doubt.
+1. Its business keys go to Kafka, since they must outlive its journals.
+2. The erasure is recorded. From then on nobody starts or shows the subject's earlier tasks.
+3. Its memories are emptied, while its tasks still keep others from those keys.
+4. Its running tasks are stopped, and all that are unfinished are ended.
 5. The data is deleted from Redis, and the data keys are destroyed.
 """
 
@@ -23,7 +23,6 @@ from stepline.schemas.wire import task_ids
 from stepline.schemas.wire.messages import ErasureRecord
 from stepline.state.journal.entries import Intent
 from stepline.state.redis.holdings import Kind
-from stepline.state.store import CANCEL
 from stepline.state.vault import seals
 from stepline.state.vault.subject_records import Erasure
 from stepline.state.vault.vault import BELL, TRUSTED_SECONDS
@@ -58,6 +57,7 @@ class _Eraser:
         self._servers, self._store, self._vault = servers, servers.store, servers.store.vault
         self._agents, self._subject, self._by = agents, subject, by
         self._doubts: dict[tuple[str, str], Json] = {}
+        self._patient_until = 0.0
         # The tasks whose journals have been read, and the business keys that they may have sent.
         self._read: set[str] = set()
         self._business_keys: dict[tuple[str, str], bool] = {}
@@ -76,13 +76,18 @@ class _Eraser:
     async def run(self) -> Json:
         await key_log.create((await self._servers.reader()).admin, self._vault.namespace)
         await self._refuse_beside_older_workers()
-        was_unfinished = (await self.look(math.inf)).unfinished
-        await self._ask_to_cancel(was_unfinished)
         await self._save_business_keys(await self.look(math.inf))
         erasure = await self._record()
         found = await self.look(erasure.at)
+        await each(self._blank_memory, found.memories)
+        was_running = await self._stop_running(found.unfinished)
+        await asyncio.sleep(TRUSTED_SECONDS)
+        # A worker that had not heard yet may have started one more.
+        if await self._stop_running(found.unfinished) or was_running:
+            later = await self.look(erasure.at)
+            await each(self._blank_memory, later.memories)
+            found.holdings = later.holdings
         await each(self._end, found.unfinished)
-        found.tasks |= dict.fromkeys(found.tasks.keys() & was_unfinished, "waiting")
 
         await each(self.read_writes, found.tasks)
         erasure.writes_in_doubt = list(self._doubts.values())
@@ -90,7 +95,6 @@ class _Eraser:
         await each(lambda value: self._erase_shared(*value), self._shared_names(found).items())
 
         await each(self._store.holdings.forget, found.tasks)
-        await each(self._blank_memory, found.memories)
         for holding in found.of_kind(Kind.CHANGES):
             await self._store.control(holding.agent_id).remove_changes(
                 holding.name.decode(), lambda change: self._is_meant(change.get("subject", ""))
@@ -121,16 +125,17 @@ class _Eraser:
         await each(lambda value: save(*value), (v for v in names if v[0].startswith(key_log.WRITE)))
         self._business_keys.clear()
 
-    async def _ask_to_cancel(self, unfinished: list[str]) -> None:
-        request = exact_json.dumps({"by": self._by, "reason": "Its subject is being erased."})
-        await each(lambda task_id: self._store.signal(task_id, CANCEL, request), unfinished)
-        deadline = time.monotonic() + _CALLS_IN_FLIGHT_SECONDS
-        while "running" in await each(self._store.status, unfinished):
-            if time.monotonic() > deadline:
+    async def _stop_running(self, unfinished: list[str]) -> bool:
+        """Lets calls in flight be journaled. Returns whether any task was running."""
+        statuses = await each(self._store.status, unfinished)
+        running = [t for t, status in zip(unfinished, statuses, strict=True) if status == "running"]
+        await each(self._store.holdings.interrupt, running)
+        self._patient_until = self._patient_until or time.monotonic() + _CALLS_IN_FLIGHT_SECONDS
+        while "running" in await each(self._store.status, running):
+            if time.monotonic() > self._patient_until:
                 break
             await asyncio.sleep(_POLL_SECONDS)
-        for agent_id in self._agents:
-            await self._servers.copy_orders(agent_id)
+        return bool(running)
 
     async def _record(self) -> Erasure:
         store, subject = self._store, self._subject.id
@@ -147,8 +152,8 @@ class _Eraser:
         await self._save(erasure)
         for agent_id in self._agents:
             await store.holdings.fence(agent_id, subject, erasure.at)
+            await self._servers.copy_orders(agent_id)  # They may hold a signal's data.
         await store.bells.ring(BELL)
-        await asyncio.sleep(TRUSTED_SECONDS)
         await self._vault.refresh(now=True)
         return erasure
 
@@ -255,5 +260,7 @@ class _Eraser:
             "cached_reads": shared.count("cache"),
             "data_keys": data_keys,
             "writes_in_doubt": list(self._doubts.values()),
-            "remains": await remains.of(self._servers, self._agents, self._subject),
+            "remains": await remains.of(
+                self._servers, self._agents, self._subject, len(found.memories)
+            ),
         }

@@ -54,6 +54,7 @@ async def reading(servers: str) -> AsyncIterator["Reader"]:
             fetch_max_wait_ms=20,
         ) as consumer,
     ):
+        await asyncio.sleep(0)  # Stopped before its tasks have begun, it raises CancelledError.
         yield Reader(admin, consumer)
 
 

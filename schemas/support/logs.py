@@ -35,12 +35,10 @@ def private(text: str) -> str:
 
 class _LibraryRecords(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        log.log(
-            record.levelno,
-            "library",
-            logger=record.name,
-            message=private(redact(record.getMessage())),
-        )
+        message = redact(record.getMessage())
+        # At the levels that we let through, aiokafka quotes no record.
+        message = message if record.name.startswith("aiokafka") else private(message)
+        log.log(record.levelno, "library", logger=record.name, message=message)
 
 
 def _render_json(_logger: Any, _method: str, line: Any) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from stepline.schemas.support import clock
 from stepline.schemas.wire import task_ids
+from stepline.state.store import CANCEL
 
 from .buckets import Buckets
 
@@ -58,6 +59,10 @@ class Holdings:
     async def drop(self, subject: str, holding: Holding) -> None:
         member = b"%d:%b:%b" % (holding.life, holding.kind.encode(), holding.name)
         await self._buckets.command("ZREM", *holding[:2], f"u:{subject}", member)
+
+    async def interrupt(self, task_id: str) -> None:
+        """Its worker stops after the calls in flight. It cannot end an erased task itself."""
+        await self._buckets.on_task("signal", task_id, CANCEL, b"{}")
 
     async def seize(self, task_id: str, token: str) -> bool:
         """False if the task has ended."""

@@ -69,15 +69,18 @@ class MasterKeys:
             raise Locked(f"The master key cannot wrap a data key: {describe(error)}") from None
 
     async def unwrap(self, wrapped: str, label: str) -> bytes:
-        problem = "Set it to the key that the other workers have, or had."
+        problem = (
+            f"The master key in {VARIABLE} does not open the data keys. Set it to the key that "
+            "the other workers have, or had."
+        )
         for key in self._required():
             try:
                 return await key.unwrap(base64.b64decode(wrapped), label)
             except InvalidTag:
                 continue
             except Exception as error:
-                problem = f"It raised {describe(error)}"
-        raise Locked(f"The master key in {VARIABLE} does not open the data keys. {problem}")
+                problem = f"The master key cannot unwrap a data key: {describe(error)}"
+        raise Locked(problem)
 
     def _required(self) -> list[MasterKey]:
         if not self._keys:
@@ -99,8 +102,9 @@ def _key_from(text: str) -> MasterKey:
         key = b""
     if len(key) != _KEY_BYTES:
         raise SteplineError(
-            f"{VARIABLE} must be {_KEY_BYTES} bytes in base64, as `openssl rand -base64 "
-            f"{_KEY_BYTES}` prints them, or module:attribute. Commas separate several keys."
+            f"{VARIABLE}, or the file that {VARIABLE}_FILE names, must hold {_KEY_BYTES} bytes in "
+            f"base64, as `openssl rand -base64 {_KEY_BYTES}` prints them, or module:attribute. "
+            "Commas separate several keys."
         )
     return _GivenKey(key)
 

@@ -103,9 +103,7 @@ async def test_an_erased_customer_stays_erased_and_another_stays_whole(stage, wo
     (audited,) = (m for m in await stage.messages("audit") if m["action"] == "erasure")
     assert audited["receipt"] == receipt
     outcomes = await stage.outcomes()
-    assert {outcomes[f"ann-{do}"]["status"] for do in ("approved", "signal", "echo")} == {
-        "cancelled"
-    }
+    assert {outcomes[f"ann-{do}"]["cause"] for do in ("approved", "signal", "echo")} == {"erased"}
 
     async def check(number):
         await send(stage, "eve", "refund", "x", id=f"again{number}", order="ann-refund")
@@ -169,7 +167,7 @@ async def test_a_user_reaches_the_memories_they_wrote_and_a_key_its_tasks_withou
 
     receipt = await stage.client.erase(key="room", by="op")
     assert (receipt["finished_tasks"], receipt["memories"]) == (1, 1)
-    assert "belong to a user are not erased (4 or more)" in receipt["remains"][0]
+    assert "Erase those 2 users too" in receipt["remains"][0]
     assert (await stage.task("None-echo"))["outcome"] is None
     assert (await stage.task("bob-echo"))["outcome"]["output"] == BOB
     await send(stage, "cy", "recall", "last", key="room")
@@ -300,3 +298,24 @@ async def test_business_keys_outlive_a_lost_redis_amid_an_erasure(stage, world, 
     await shop.rebuilt(stage, worker)
     await send(stage, "bob", "refund", BOB, order="ann-refund")
     assert (await stage.task("bob-refund", status="completed"))["outcome"]["output"] == "erased"
+
+
+@pytest.mark.parametrize("do", ["approved", "refund"], ids=["waiting", "running"])
+async def test_the_task_that_an_erasure_lets_start_finds_no_memory(stage, world, monkeypatch, do):
+    monkeypatch.setattr(erasing, "_CALLS_IN_FLIGHT_SECONDS", 0.5)
+    app = shop.app(world)
+    world.routes["refund"] = lambda _: world.held({"id": "x"})
+    await stage.run(app)
+    await stage.task(
+        await send(stage, "ann", do, ANN, key="room"), lambda task: task["step"] == "echo"
+    )
+    await send(stage, "bob", "recall", BOB, key="room")
+    await stage.client.erase(user="ann", by="op")
+    world.released.set()
+    assert (await stage.task("bob-recall", status="completed"))["outcome"]["output"] == []
+    assert (await stage.outcomes(2))[f"ann-{do}"]["cause"] == "erased"
+
+
+async def test_a_namespace_in_which_nothing_has_run_is_named_as_the_cause(stage):
+    code, _, errors = await stage.cli("erase", "--user", "ann", "--plan")
+    assert (code, "STEPLINE_NAMESPACE" in errors) == (1, True)

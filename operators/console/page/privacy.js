@@ -27,7 +27,7 @@ export function privacy({ kept }) {
         h("button.primary", "Look up"))
       : notice("warn", "This needs the role operator."),
     kept.plan && planned(kept),
-    kept.receipt && card(h("h2", "Erased"), h("p", "Receipt ", h("code", kept.receipt.id), ", ", when(kept.receipt.erased_at)), summary(kept.receipt)),
+    kept.receipt && card(h("h2", `Erased the ${Object.entries(kept.subject)[0].join(" ")}`), h("p", "Receipt ", h("code", kept.receipt.id), ", ", when(kept.receipt.erased_at)), summary(kept.receipt)),
   ];
 }
 
@@ -43,7 +43,7 @@ function planned(kept) {
   async function download() {
     const text = JSON.stringify(await post("/subjects/export", subject), null, 2);
     const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
-    Object.assign(document.createElement("a"), { href, download: "export.json" }).click();
+    Object.assign(document.createElement("a"), { href, download: `export-${plan.subject.slice(0, 9)}.json` }).click();
     URL.revokeObjectURL(href);
   }
   return card(
