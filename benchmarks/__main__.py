@@ -1,6 +1,7 @@
 """The benchmarks. Run nothing else on the machine meanwhile."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import click
@@ -8,77 +9,108 @@ import orjson
 import psutil
 import uvloop
 
-from benchmarks import chart, comparisons, limits, peers, privacy
+from benchmarks import before, chart, comparisons, limits, privacy, report
+from benchmarks.peers import launch
 from benchmarks.rig import Figures, running, services
 from stepline.operators.local.servers import local_servers
 
-# Each with its app, and the runs of one repeat if the peers run it too.
+_QUICK = 0.1
+# Each with its app.
 WORKLOADS = {
-    "steps": (comparisons.steps, "steps", 1000),
-    "agent": (comparisons.agent, "agent", 500),
-    "lone": (comparisons.lone, "steps", 100),
-    "concurrent": (limits.concurrent, "slow", 0),
-    "takeover": (limits.takeover, "steps", 0),
-    "storage": (limits.storage, "marked", 0),
-    "growth": (limits.growth, "steps", 0),
-    "waits": (limits.waits, "steps", 0),
-    "conversations": (limits.conversations, "steps", 0),
-    "avro": (limits.avro, "steps", 0),
-    "children": (limits.children, "steps", 0),
-    "many-waits": (limits.many_waits, "steps", 0),
-    "idle": (limits.idle, "fifty", 0),
-    "hot-key": (limits.hot_key, "slow", 0),
-    "one-key": (limits.one_key, "ticks", 0),
-    "two-workers": (limits.two_workers, "steps", 0),
-    "records": (limits.records, "audit", 0),
-    "history": (limits.history, "steps", 0),
-    "inbox": (limits.inbox, "asking", 0),
-    "encryption": (privacy.encryption, "steps", 0),
-    "erasure": (privacy.erasure, "steps", 0),
-    "publish": (limits.publish, "steps", 0),
+    "steps": (comparisons.steps, "steps"),
+    "agent": (comparisons.agent, "agent"),
+    "lone": (comparisons.lone, "steps"),
+    "support": (comparisons.support, "support"),
+    "pydantic-ai": (comparisons.pydantic_ai, "benchmarks.workload_pydantic_ai:app"),
+    "concurrent": (limits.concurrent, "crowd"),
+    "takeover": (limits.takeover, "steps"),
+    "storage": (limits.storage, "marked"),
+    "growth": (limits.growth, "steps"),
+    "waits": (limits.waits, "steps"),
+    "conversations": (limits.conversations, "steps"),
+    "avro": (limits.avro, "steps"),
+    "children": (limits.children, "steps"),
+    "many-waits": (limits.many_waits, "steps"),
+    "idle": (limits.idle, "fifty"),
+    "hot-key": (limits.hot_key, "slow"),
+    "one-key": (limits.one_key, "ticks"),
+    "two-workers": (limits.two_workers, "steps"),
+    "records": (limits.records, "audit"),
+    "history": (limits.history, "steps"),
+    "inbox": (limits.inbox, "asking"),
+    "encryption": (privacy.encryption, "steps"),
+    "erasure": (privacy.erasure, "steps"),
+    "publish": (limits.publish, "steps"),
 }
+NAMES = [*WORKLOADS, "before"]
 
 
-def measure(name: str, url: str, with_peers: bool) -> Figures:
-    workload, app, runs = WORKLOADS[name]
+def measure(name: str, url: str, peers: tuple[str, ...], scale: float) -> Figures:
+    if name == "before":  # It has two workers, each on servers of its own.
+        click.echo(f"{name}: {before.measure.__doc__}", err=True)
+        return before.measure(url, scale)
+    workload, app = WORKLOADS[name]
     click.echo(f"{name}: {workload.__doc__}", err=True)
     with local_servers() as servers:
 
         async def on_a_worker() -> Figures:
-            async with running(servers, url, app) as rig:
+            async with running(servers, url, app, scale) as rig:
                 return await workload(rig)
 
         found = uvloop.run(on_a_worker())
-    for peer in peers.PEERS if runs and with_peers else ():
-        click.echo(f"  {peer} ...", err=True)
-        found[peer] = peers.measure(peer, name, runs=runs, repeats=3, url=url)
-    return comparisons.summary(found) if runs else found
+    if name not in launch.BY_WORKLOAD:
+        return found
+    for peer in launch.BY_WORKLOAD[name]:
+        if peer in peers:
+            click.echo(f"  {peer} ...", err=True)
+            found[peer] = launch.measure(peer, name, url, scale)
+    return report.summary(found) | {"ratios": report.ratios(found)}
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
 @click.option(
-    "--peers/--no-peers", "with_peers", default=True, help="DBOS, LangGraph and Temporal."
+    "--peers/--no-peers", "with_peers", default=True, help="Restate, DBOS, LangGraph and Temporal."
 )
 @click.option(
-    "--chart", "picture", type=click.Path(path_type=Path), help="Draw steps and agent here."
+    "--peer",
+    "chosen",
+    multiple=True,
+    type=click.Choice(launch.PEERS),
+    help="Only this peer. Repeatable.",
+)
+@click.option(
+    "--quick",
+    is_flag=True,
+    help="A tenth of the comparisons, concurrent, one-key, before and publish, "
+    "to see that they run. The figures mean little.",
+)
+@click.option(
+    "--chart", "picture", type=click.Path(path_type=Path), help="Draw the comparisons' rates here."
 )
 @click.option("--json", "as_json", is_flag=True, help="One line of JSON for each workload.")
 def benchmarks(
-    names: tuple[str, ...], with_peers: bool, picture: Path | None, as_json: bool
+    names: tuple[str, ...],
+    with_peers: bool,
+    chosen: tuple[str, ...],
+    quick: bool,
+    picture: Path | None,
+    as_json: bool,
 ) -> None:
     """Measure the named workloads, or all, on local servers with appendfsync always."""
-    found = {}
+    found, peers = {}, chosen or (launch.PEERS if with_peers else ())
     with tempfile.TemporaryDirectory() as folder, services(Path(folder)) as url:
-        for name in names or WORKLOADS:
+        for name in names or NAMES:
             psutil.cpu_times_percent()
-            found[name] = figures = measure(name, url, with_peers)
+            started = time.monotonic()
+            found[name] = figures = measure(name, url, peers, _QUICK if quick else 1)
+            figures |= {"quick": quick, "run_seconds": round(time.monotonic() - started)}
             # On a shared virtual machine, more than a few percent makes the times meaningless.
             figures["cpu_stolen_percent"] = getattr(psutil.cpu_times_percent(), "steal", 0)
             lines = (f"  {key:<28}{orjson.dumps(value).decode()}" for key, value in figures.items())
             click.echo(orjson.dumps({"workload": name} | figures) if as_json else "\n".join(lines))
-    if picture := picture or (None if names else Path("docs/benchmarks.svg")):
-        picture.write_text(chart.draw({n: f for n, f in found.items() if n in ("steps", "agent")}))
+    if picture := picture or (None if names or quick else Path("docs/benchmarks.svg")):
+        picture.write_text(chart.draw({n: f for n, f in found.items() if n in chart.WORKLOADS}))
 
 
 benchmarks(prog_name="benchmarks/run")

@@ -5,10 +5,13 @@ from benchmarks.rig import Figures
 _NAMES = {
     "stepline": "Stepline, with Kafka",
     "floor": "Redis alone (the floor)",
+    "bare": "No durability",
+    "restate": "Restate",
     "dbos": "DBOS",
     "langgraph": "LangGraph",
     "temporal": "Temporal, development server",
 }
+WORKLOADS = ("steps", "agent", "support", "pydantic-ai")
 _LEFT, _WIDEST, _ROW = 225, 400, 26
 
 
@@ -23,7 +26,7 @@ def draw(workloads: dict[str, Figures]) -> str:
             parts += [
                 f'<text x="{_LEFT - 10}" y="{y}" text-anchor="end">{_NAMES[system]}</text>',
                 f'<rect x="{_LEFT}" y="{y - 14}" width="{width:.0f}" height="18" fill="{colour}"/>',
-                f'<text x="{_LEFT + width + 8:.0f}" y="{y}">{rate:,}</text>',
+                f'<text x="{_LEFT + width + 8:.0f}" y="{y}">{rate:,.0f}</text>',
             ]
         y += _ROW // 2
     head = f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{y + 8}" '

@@ -1,71 +1,86 @@
 """The workloads that the peers run too."""
 
+import asyncio
 import statistics
 import time
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from benchmarks import floor
+from benchmarks import calls, desk, floor
 from benchmarks.rig import PARTITIONS, Figures, Rig, new_keys, peak_mb
+from benchmarks.workload import IN_FLIGHT
 
 REPEATS = 5
+_SIZED_REPEATS = 3
+_REPEAT_SECONDS = 12
+_WARM_UP_SECONDS = 3
+_TICKET = {"text": desk.QUESTION}
 
 
 async def throughput(rig: Rig, tasks: int, repeats: int = REPEATS) -> Figures:
     await rig.timed(tasks // 2, {})  # Warms up the broker's JVM and the worker.
-    runs = [await rig.completed(tasks, {}) for _ in range(repeats)]
+    return await _repeat(rig, tasks, repeats, {})
+
+
+async def _repeat(rig: Rig, tasks: int, repeats: int, event: Figures) -> Figures:
+    runs = [await rig.completed(tasks, event) for _ in range(repeats)]
     return {
         "rates": [tasks / seconds for seconds, _ in runs],
+        "tasks": tasks,
         "cpu_ms": statistics.median(cpu for _, cpu in runs) / tasks * 1000,
         "peak_mb": peak_mb(rig.worker),
     }
 
 
+async def _sized(rig: Rig, workload: str, event: Figures) -> Figures:
+    """Warms up with ever more tasks, and sizes the repeats by the rate that this reached."""
+    await asyncio.to_thread(calls.take, rig.url)
+    tasks = rig.scaled(IN_FLIGHT)
+    while (seconds := (await rig.completed(tasks, event))[0]) < _WARM_UP_SECONDS * rig.scale:
+        tasks *= 2
+    tasks = rig.scaled(max(2 * IN_FLIGHT, round(tasks / seconds * _REPEAT_SECONDS)))
+    found = await _repeat(rig, tasks, _SIZED_REPEATS, event)
+    found["calls"] = await asyncio.to_thread(
+        calls.verify, rig.url, workload, rig.published, "Stepline"
+    )
+    return {"stepline": found}
+
+
 async def steps(rig: Rig) -> Figures:
     """Seven durable steps of 500 bytes, from publish to outcome and commit."""
-    own = await throughput(rig, 10_000)
-    url = rig.environment["STEPLINE_REDIS"]
-    return {
-        "stepline": own,
-        "floor": {"rates": [await floor.rate(url, 6000) for _ in range(REPEATS)]},
-    }
+    own, url = await _sized(rig, "steps", {}), rig.environment["STEPLINE_REDIS"]
+    rates = [await floor.rate(url, rig.scaled(6000)) for _ in range(REPEATS)]
+    return own | {"floor": {"rates": rates, "tasks": rig.scaled(6000)}}
 
 
 async def agent(rig: Rig) -> Figures:
     """Four model turns and three tool calls over HTTP."""
-    return {"stepline": await throughput(rig, 2000)}
+    return await _sized(rig, "agent", {})
+
+
+async def support(rig: Rig) -> Figures:
+    """A 4 kB prompt and ten tools: four turns, two reads and a write, with replies of 10 kB."""
+    return await _sized(rig, "support", _TICKET)
+
+
+async def pydantic_ai(rig: Rig) -> Figures:
+    """The task of `support` as one Pydantic AI agent, on each runtime and on none."""
+    return await _sized(rig, "pydantic-ai", _TICKET)
 
 
 async def lone(rig: Rig) -> Figures:
     """One seven-step task at a time, from publish to outcome."""
-    await rig.timed(5000, {})
-    seconds = []
+    await rig.timed(rig.scaled(3000), {})
+    seconds, tasks = [], rig.scaled(500)
     async with (
-        rig.new_outcomes(500),
+        rig.new_outcomes(tasks),
         AIOKafkaConsumer(bootstrap_servers=rig.environment["STEPLINE_KAFKA"]) as outcomes,
     ):
         outcomes.assign([TopicPartition("bench.outcomes", n) for n in range(PARTITIONS)])
         await outcomes.seek_to_end()
-        for _ in range(500):
+        for _ in range(tasks):
             started = time.monotonic()
             await rig.publish({}, new_keys(1))
             await outcomes.getone()
             seconds.append(time.monotonic() - started)
-    return {"stepline": {"p50_ms": statistics.median(seconds[100:]) * 1000}}
-
-
-def summary(measured: Figures) -> Figures:
-    """By measure and then by system."""
-    views = {
-        "tasks_per_second": ("rates", lambda rates: round(statistics.median(rates))),
-        "tasks_per_second_range": ("rates", lambda rates: [round(min(rates)), round(max(rates))]),
-        "cpu_ms_per_task": ("cpu_ms", lambda ms: round(ms, 2)),
-        "peak_mb": ("peak_mb", round),
-        "p50_ms": ("p50_ms", lambda ms: round(ms, 1)),
-        "versions": ("version", str),
-    }
-    found = {
-        name: {system: view(m[key]) for system, m in measured.items() if m.get(key)}
-        for name, (key, view) in views.items()
-    }
-    return {name: by_system for name, by_system in found.items() if by_system}
+    return {"stepline": {"p50_ms": statistics.median(seconds[tasks // 5 :]) * 1000}}

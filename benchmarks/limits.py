@@ -9,19 +9,21 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from datetime import datetime
 from pathlib import Path
 
 import httpx
 import orjson
 import psutil
 
-from benchmarks import comparisons
+from benchmarks import calls, comparisons
 from benchmarks.rig import PARTITIONS, Figures, Rig, new_keys, peak_mb
 from benchmarks.services import SLOW_SECONDS
-from benchmarks.workload import LEDGER, PAYLOAD, STEPS
+from benchmarks.workload import CROWD, LEDGER, PAYLOAD, STEPS
 from stepline.consumers.group.assignment import BUFFER_RECORDS
 from stepline.operators.local.processes import free_ports
 from stepline.operators.local.registry import local_registry
+from stepline.producers.kafka import topics
 from stepline.schemas.formats import from_file
 from stepline.schemas.support import clock
 from stepline.tools.formats.encoding import Encoder
@@ -32,16 +34,32 @@ WEEK = 7 * 86_400
 
 
 async def concurrent(rig: Rig) -> Figures:
-    """1,000 tasks in flight on four partitions, with model replies that take two seconds."""
-    await rig.timed(1000, {})
-    tasks = 40_000  # Enough that filling and emptying the slots, which is timed too, counts little.
-    seconds, _ = await rig.completed(tasks, {})
-    rate = tasks / seconds
-    return {
-        "tasks_per_second": round(rate),
-        "share_of_ideal": round(rate * SLOW_SECONDS / 1000, 2),
+    """1,000 tasks in flight, each with three model turns of two seconds, a read and a write."""
+    await asyncio.to_thread(calls.take, rig.url)
+    await rig.completed(rig.scaled(CROWD // 2), {})
+    waves, ideal = rig.scaled(12), CROWD / (3 * SLOW_SECONDS)
+    tasks = waves * CROWD
+    async with rig.new_outcomes(tasks) as outcomes:
+        seconds, cpu = await rig.timed(tasks, {})
+    found = {
+        "tasks_per_second": round(tasks / seconds, 1),
+        "ideal_tasks_per_second": round(ideal, 1),
+        "share_of_ideal": round(tasks / seconds / ideal, 3),
+        "cpu_ms_per_task": round(cpu / tasks * 1000, 2),
         "peak_mb": peak_mb(rig.worker),
+        "calls": await asyncio.to_thread(
+            calls.verify, rig.url, "concurrent", rig.published, "Stepline"
+        ),
     }
+    if waves > 3:
+        # Without the first and last wave, in which the slots fill and empty. Tasks end in bursts,
+        # so this compares whole waves and does not count between two instants.
+        ends = sorted(datetime.fromisoformat(o["finished_at"]).timestamp() for o in outcomes)
+        span = statistics.fmean(ends[-2 * CROWD : -CROWD]) - statistics.fmean(
+            ends[CROWD : 2 * CROWD]
+        )
+        found["steady_share_of_ideal"] = round((waves - 3) * CROWD / span / ideal, 3)
+    return found
 
 
 async def takeover(rig: Rig) -> Figures:
@@ -192,13 +210,21 @@ async def hot_key(rig: Rig) -> Figures:
 
 async def one_key(rig: Rig) -> Figures:
     """Ticks of a single key, each of which changes its memory and is then skipped."""
-    await rig.timed(5000, {})
+    await rig.timed(rig.scaled(2000), {})
+    ticks = rig.scaled(3000)
+    # Polling would blur a run that is over in a moment.
+    while (seconds := await _skip(rig, ticks)) < 4 * rig.scale:
+        ticks *= 3
+    return {"skips_per_second": round(ticks / seconds), "ticks": ticks}
+
+
+async def _skip(rig: Rig, ticks: int) -> float:
     started = time.monotonic()
-    await rig.publish({}, [b"one"] * 3000)
-    while sum(map(len, (await rig.reader.bounds(["bench.skipped"])).values())) < 8000:
+    await rig.publish({}, [b"one"] * ticks)
+    while await rig.count("bench.skipped") < rig.published:
         rig.worker.check_alive()
         await asyncio.sleep(0.1)
-    return {"skips_per_second": round(3000 / (time.monotonic() - started))}
+    return time.monotonic() - started
 
 
 async def two_workers(rig: Rig) -> Figures:
@@ -328,14 +354,23 @@ async def many_waits(rig: Rig) -> Figures:
 
 
 async def publish(rig: Rig) -> Figures:
-    """`stepline publish` on files of 100,000 and 1,000,000 lines."""
+    """`stepline publish` on 100,000 and 1,000,000 lines, and a bare aiokafka loop on the latter."""
     found, file = {}, rig.worker.log.with_name("events.csv")
-    for lines in (100_000, 1_000_000):
+    await topics.create_missing(rig.reader.admin, ["lines"], PARTITIONS)
+
+    async def send(lines: int, *arguments: str, module: str = "stepline") -> Figures:
+        before = await rig.count("lines")
+        figures = await rig.command(*arguments, module=module)
+        if (arrived := await rig.count("lines") - before) != lines:
+            raise RuntimeError(f"{module} sent {arrived} of {lines} lines.")
+        return figures
+
+    for lines in map(rig.scaled, (100_000, 1_000_000)):
         with file.open("w") as output:
             output.writelines(
                 itertools.chain(["id,text\n"], (f"{n},Where is it?\n" for n in range(lines)))
             )
-        found[str(lines)] = await rig.command(
-            "publish", "lines", str(file), "--key", "id", "--create"
-        )
-    return found
+        found[str(lines)] = own = await send(lines, "publish", "lines", str(file), "--key", "id")
+    bare = await send(lines, "lines", str(file), module="benchmarks.bare_publish")
+    ratios = {"seconds_to_bare": round(own["seconds"] / bare["seconds"], 2)}
+    return found | {"bare": bare, "ratios": ratios}

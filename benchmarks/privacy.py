@@ -7,7 +7,7 @@ import statistics
 import time
 from unittest import mock
 
-from benchmarks import comparisons
+from benchmarks import comparisons, report
 from benchmarks.rig import Figures, Rig
 from stepline import Client
 from stepline.state.vault.master import VARIABLE
@@ -29,7 +29,7 @@ async def encryption(rig: Rig) -> Figures:
     await _turn_encryption_on(rig)
     measured["encrypted"] = await comparisons.throughput(rig, 5000)
     plain, encrypted = (statistics.median(each["rates"]) for each in measured.values())
-    return comparisons.summary(measured) | {"cost_percent": round(100 * (1 - encrypted / plain), 1)}
+    return report.summary(measured) | {"cost_percent": round(100 * (1 - encrypted / plain), 1)}
 
 
 async def erasure(rig: Rig) -> Figures:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import re
 import sys
 import time
@@ -45,12 +46,21 @@ def peak_mb(child: Child) -> int:
 
 class Rig:
     def __init__(
-        self, servers: Servers, url: str, app: str, reader: Reader, sender: Sender, client: Client
+        self,
+        servers: Servers,
+        url: str,
+        app: str,
+        reader: Reader,
+        sender: Sender,
+        client: Client,
+        scale: float,
     ) -> None:
         self._servers = servers
         self._sender = sender
-        self._published = 0
-        self.app = f"benchmarks.workload:{app}"
+        self.published = 0
+        self.app = app if ":" in app else f"benchmarks.workload:{app}"
+        self.url = url
+        self.scale = scale
         self.reader = reader
         self.client = client
         self.environment = (
@@ -60,11 +70,12 @@ class Rig:
         self.worker: Child
         self.tasks_per_user = 0
 
-    def start(self, *arguments: str) -> Child:
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self.scale))
+
+    def start(self, *arguments: str, module: str = "stepline") -> Child:
         log = self._servers.folder / f"process{next(_numbers)}.log"
-        child = Child(
-            "Stepline", [sys.executable, "-m", "stepline", *arguments], log, self.environment
-        )
+        child = Child(module, [sys.executable, "-m", module, *arguments], log, self.environment)
         self.children.append(child)
         return child
 
@@ -73,9 +84,9 @@ class Rig:
         await asyncio.to_thread(self.worker.wait_for_log, '"assigned"')
         return self.worker
 
-    async def command(self, *arguments: str) -> Figures:
+    async def command(self, *arguments: str, module: str = "stepline") -> Figures:
         """Run a command to its end."""
-        started, child, peak = time.monotonic(), self.start(*arguments), 0
+        started, child, peak = time.monotonic(), self.start(*arguments, module=module), 0
         while child.process.poll() is None:
             with contextlib.suppress(IndexError, OSError):
                 peak = peak_mb(child)
@@ -86,9 +97,9 @@ class Rig:
 
     async def publish(self, event: Figures | bytes, keys: Iterable[bytes]) -> None:
         value, rest = event if isinstance(event, bytes) else orjson.dumps(event), iter(keys)
-        while batch := list(enumerate(itertools.islice(rest, 2000), self._published)):
+        while batch := list(enumerate(itertools.islice(rest, 2000), self.published)):
             records = [Outgoing("events", key, value, self._headers(n)) for n, key in batch]
-            self._published += len(await self._sender.send_all(records))
+            self.published += len(await self._sender.send_all(records))
 
     def _headers(self, number: int) -> list[tuple[str, bytes]]:
         each = self.tasks_per_user
@@ -114,7 +125,14 @@ class Rig:
 
     async def lag(self) -> int:
         offsets = await topics.group_offsets(self.reader.admin, "bench")
-        return self._published - sum(found.offset for found in offsets.values())
+        return self.published - sum(found.offset for found in offsets.values())
+
+    def redis_cpu_seconds(self) -> float:
+        """Without its children, which rewrite the append-only file at no regular time."""
+        return sum(psutil.Process(self._servers.redis.child.process.pid).cpu_times()[:2])
+
+    async def count(self, topic: str) -> int:
+        return sum(map(len, (await self.reader.bounds([topic])).values()))
 
     async def redis_bytes(self) -> int:
         memory = await self.client._store._client.info("memory")
@@ -149,15 +167,22 @@ def new_keys(count: int) -> Iterator[bytes]:
 
 
 @contextlib.asynccontextmanager
-async def running(servers: Servers, url: str, app: str) -> AsyncIterator[Rig]:
+async def running(
+    servers: Servers, url: str, app: str, scale: float = 1, source: Path | None = None
+) -> AsyncIterator[Rig]:
+    """The worker imports Stepline from the folder `source`, if there is one."""
     kafka = servers.kafka.address
+    client = Client(servers.redis.url, kafka=kafka, namespace="")
     async with (
         reading(kafka) as reader,
         contextlib.aclosing(Sender(kafka)) as sender,
-        Client(servers.redis.url, kafka=kafka, namespace="") as client,
+        # This checkout's client must not touch what another release stores.
+        contextlib.nullcontext() if source else client,
     ):
         await topics.create_missing(reader.admin, ["events"], PARTITIONS)
-        rig = Rig(servers, url, app, reader, sender, client)
+        rig = Rig(servers, url, app, reader, sender, client, scale)
+        if source:
+            rig.environment["PYTHONPATH"] = f"{source}{os.pathsep}{_ROOT['PYTHONPATH']}"
         try:
             await rig.add_worker()
             yield rig

@@ -1,14 +1,19 @@
-"""The apps that the benchmarks run, with every default left as it is unless it is named here."""
+"""The apps that the benchmarks run, with every default left as it is unless it is named here.
+
+`before` loads this file with an earlier release, so it may use only what that has too.
+"""
 
 import asyncio
 import os
 import time
 from pathlib import Path
 
+from benchmarks import desk
 from stepline import Agent, App, Task, Tool, tool
 
 STEPS = 7
 IN_FLIGHT = 200  # As many as the peers have.
+CROWD = 1000
 PAYLOAD = {"text": "x" * 480, "n": 1}
 LEDGER = "calls.log"
 URL = os.environ.get("BENCH_URL", "http://127.0.0.1")
@@ -87,6 +92,42 @@ _STOCK = Tool(
         "fields": {"qty": "/qty", "text": "/text"},
     },
 )
+_RESERVE = Tool(
+    description="Put one of an item aside.",
+    effect="write",
+    approval="never",
+    http=f"POST {URL}/reserve",
+    parameters={"type": "object", "required": ["sku"], "properties": {"sku": {"type": "string"}}},
+    contract={"fields": {"id": "/id"}},
+)
+_ENTRY = {"number": {"type": "integer"}, "date": {"type": "string"}, "note": {"type": "string"}}
+_RECORD = {
+    "id": {"type": "string"},
+    "status": {"type": "string"},
+    "total": {"type": "number"},
+    "history": {"type": "array", "items": {"required": list(_ENTRY), "properties": _ENTRY}},
+}
+_CONTRACT = {"schema": {"properties": _RECORD}, "fields": {name: f"/{name}" for name in _RECORD}}
+_DESK = {
+    name: Tool(
+        description=description,
+        effect="read",
+        http=f"GET {URL}/desk/{name}/{{id}}",
+        parameters=desk.READ_PARAMETERS,
+        contract=_CONTRACT,
+    )
+    for name, description in desk.READS.items()
+} | {
+    name: Tool(
+        description=description,
+        effect="write",
+        approval="never",
+        http=f"POST {URL}/desk/{name}",
+        parameters=desk.WRITE_PARAMETERS,
+        contract=_CONTRACT,
+    )
+    for name, description in desk.WRITES.items()
+}
 _ORDERS = Tool(
     effect="read",
     http=f"GET {URL}/orders",
@@ -111,6 +152,15 @@ agent = _app(
     instructions="Answer the question.",
     model=_model("model"),
     max_in_flight=IN_FLIGHT,
+)
+support = _app(
+    _DESK, instructions=desk.INSTRUCTIONS, model=_model("support"), max_in_flight=IN_FLIGHT
+)
+crowd = _app(
+    {"stock": _STOCK, "reserve": _RESERVE},
+    instructions="Reserve the item if it is in stock.",
+    model=_model("patient"),
+    max_in_flight=CROWD,
 )
 slow = _app(instructions="Answer the question.", model=_model("slow"), max_in_flight=1000)
 ticks = _app(

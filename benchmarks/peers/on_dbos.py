@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 
-import work
 from dbos import DBOS, SetWorkflowID
+
+from . import work
 
 PACKAGE = "dbos"
 
@@ -21,14 +23,16 @@ async def _steps(run_id: str) -> work.Json:
 
 
 @DBOS.workflow()
-async def _agent(run_id: str) -> work.Json:
-    return await work.agent(run_id, _ask_model, _call_tool)
+async def _agent(chat: str, run_id: str) -> work.Json:
+    return await work.agent(chat, run_id, _ask_model, _call_tool)
+
+
+def worker(address: str, workload: str) -> contextlib.AbstractAsyncContextManager[work.Run]:
+    return running(address, partial(_agent, workload) if workload in work.CHATS else _steps)
 
 
 @contextlib.asynccontextmanager
-async def worker(address: str, agent: bool) -> AsyncIterator[work.Run]:
-    workflow = _agent if agent else _steps
-
+async def running(address: str, workflow: work.Run) -> AsyncIterator[work.Run]:
     async def run(run_id: str) -> work.Json:
         # Called directly, which is as durable as a queue and spares its polling.
         with SetWorkflowID(run_id):

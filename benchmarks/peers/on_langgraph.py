@@ -11,11 +11,12 @@ import operator
 from collections.abc import AsyncIterator
 from typing import Annotated, TypedDict
 
-import work
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.graph import END, START, StateGraph
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
+
+from . import work
 
 PACKAGE = "langgraph"
 
@@ -38,10 +39,6 @@ async def _produce(state: _Steps) -> _Steps:
     return {"result": result, "count": state["count"] + result["n"]}
 
 
-async def _model(state: _Chat) -> _Chat:
-    return {"messages": [await work.ask_model(state["messages"])]}
-
-
 async def _tool(state: _Chat) -> _Chat:
     calls = state["messages"][-1]["tool_calls"]
     return {"messages": [await work.call_tool(call) for call in calls]}
@@ -56,14 +53,18 @@ def _steps() -> StateGraph:
     return StateGraph(_Steps).add_sequence(nodes).add_edge(START, "step0")
 
 
-def _agent() -> StateGraph:
-    graph = StateGraph(_Chat).add_node("model", _model).add_node("tool", _tool)
+def _agent(chat: str) -> StateGraph:
+    async def model(state: _Chat) -> _Chat:
+        return {"messages": [await work.ask_model(chat, state["messages"])]}
+
+    graph = StateGraph(_Chat).add_node("model", model).add_node("tool", _tool)
     graph.add_edge(START, "model").add_edge("tool", "model")
     return graph.add_conditional_edges("model", _after_model, ["tool", END])
 
 
 @contextlib.asynccontextmanager
-async def worker(address: str, agent: bool) -> AsyncIterator[work.Run]:
+async def worker(address: str, workload: str) -> AsyncIterator[work.Run]:
+    agent = workload in work.CHATS
     # The options that the checkpointer gives its own connections.
     options = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
     async with AsyncConnectionPool(
@@ -72,14 +73,14 @@ async def worker(address: str, agent: bool) -> AsyncIterator[work.Run]:
         await pool.wait()
         await AsyncPostgresSaver(pool).setup()
         # A checkpointer holds a lock around each query, so one alone would leave the pool idle.
-        graph = _agent() if agent else _steps()
+        graph = _agent(workload) if agent else _steps()
         graphs = itertools.cycle(
             [graph.compile(AsyncPostgresSaver(pool)) for _ in range(_CONNECTIONS)]
         )
 
         async def run(run_id: str) -> work.Json:
             state = await next(graphs).ainvoke(
-                {"messages": [work.question(run_id)]} if agent else {"count": 0},
+                {"messages": [work.question(workload, run_id)]} if agent else {"count": 0},
                 {"configurable": {"thread_id": run_id}},
                 durability="sync",
             )

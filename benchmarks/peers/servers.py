@@ -2,15 +2,44 @@
 
 import contextlib
 import os
+import platform
 import pwd
 import secrets
+import shutil
+import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from stepline.operators.local.processes import Child, free_ports
-from stepline.operators.local.programs import conda_prefix
+from stepline.operators.local.programs import cache_folder, conda_prefix, filling
 
+RESTATE_VERSION = "1.8.1"
+_RESTATE_SETTINGS = """\
+disable-telemetry = true
+disable-prometheus = true
+log-filter = "warn"
+listen-mode = "tcp"
+bind-ip = "127.0.0.1"
+advertised-host = "127.0.0.1"
+bind-address = "127.0.0.1:{node}"
+advertised-address = "http://127.0.0.1:{node}"
+# The default of 24 is for larger machines. Fewer put more steps into each write to the disk.
+default-num-partitions = 1
+rocksdb-perf-level = "disable"
+[ingress]
+bind-address = "127.0.0.1:{ingress}"
+[admin]
+bind-address = "127.0.0.1:{admin}"
+disable-web-ui = true
+[worker.storage]
+rocksdb-disable-statistics = true
+[log-server]
+rocksdb-disable-statistics = true
+# The default, spelled out because the comparison rests on it.
+rocksdb-disable-wal-fsync = false
+"""
 _POSTGRES_SETTINGS = {
     "listen_addresses": "127.0.0.1",
     "unix_socket_directories": "",
@@ -83,6 +112,42 @@ def temporal(folder: Path) -> Iterator[str]:
     )
     with _running(server, "Metrics:"):
         yield f"127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def restate(folder: Path) -> Iterator[str]:
+    """Gives two addresses with a space between them: for tasks, and for administration."""
+    node, ingress, admin = free_ports(3)
+    settings = _RESTATE_SETTINGS.format(node=node, ingress=ingress, admin=admin)
+    (folder / "restate.toml").write_text(settings)
+    command = [_restate_program(), "--no-logo", "--config-file=restate.toml"]
+    server = Child("Restate", command, folder / "restate.log", {"DO_NOT_TRACK": "1"})
+    server.wait_until(lambda: _listens(admin) and _listens(ingress))
+    try:
+        yield f"http://127.0.0.1:{ingress} http://127.0.0.1:{admin}"
+    finally:
+        server.stop(0)
+
+
+def _restate_program() -> Path:
+    # The makers' package for this platform. The general one adds one that reports installs.
+    processor = "x64" if platform.machine() == "x86_64" else "arm64"
+    package = f"@restatedev/restate-server-{sys.platform}-{processor}"
+    folder = cache_folder() / f"restate-{RESTATE_VERSION}"
+    with filling(folder) as empty:
+        if empty:
+            if not (npm := shutil.which("npm")):
+                raise RuntimeError("Restate's server comes from npm. Install Node.js first.")
+            folder.mkdir()
+            options = ["--ignore-scripts", "--no-audit", "--no-fund", f"--prefix={folder}"]
+            command = [npm, "install", *options, f"{package}@{RESTATE_VERSION}"]
+            subprocess.run(command, stdout=sys.stderr, check=True)
+    return folder / "node_modules" / package / "bin" / "restate-server"
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 @contextlib.contextmanager

@@ -1,12 +1,15 @@
 """What the steps do, and the two loops over them. The same for every peer."""
 
-import json
+import functools
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import httpx
+import orjson
 from httpx_aiohttp import AiohttpTransport
+
+from benchmarks import desk
 
 Json = dict[str, Any]
 # Takes a run's ID and returns its `outcome`.
@@ -15,27 +18,24 @@ Run = Callable[[str], Awaitable[Json]]
 STEPS = 7
 IN_FLIGHT = 200
 
-_STOCK = {
-    "type": "function",
-    "function": {
-        "name": "stock",
-        "description": "Look up the stock of a product.",
-        "parameters": {
-            "type": "object",
-            "properties": {"sku": {"type": "string"}},
-            "required": ["sku"],
-        },
-    },
-}
+URL = os.environ["BENCH_URL"]
 
-# Stepline's transport and limits, called as directly, so that HTTP costs both sides the same.
+# Every call of a model or a tool goes through `client` and `_send`. They are Stepline's transport
+# and limits, called as directly, so that HTTP costs both sides the same.
 client = AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
-_URL = os.environ["PEER_URL"]
-_MODEL = httpx.URL(f"{_URL}/model/chat/completions")
+_parsed = functools.lru_cache(httpx.URL)
+_JSON = {"content-type": "application/json"}
 
 
-async def _send(method: str, url: httpx.URL | str, body: Json | None = None) -> bytes:
-    request = httpx.Request(method, url, json=body, extensions={"timeout": {"connect": 10}})
+async def _send(method: str, url: str, body: Json | None = None) -> bytes:
+    content, headers = (orjson.dumps(body), _JSON) if body else (None, None)
+    request = httpx.Request(
+        method,
+        _parsed(url),
+        content=content,
+        headers=headers,
+        extensions={"timeout": {"connect": 10}},
+    )
     reply = await client.handle_async_request(request)
     content = await reply.aread()
     if reply.status_code != 200:
@@ -43,23 +43,55 @@ async def _send(method: str, url: httpx.URL | str, body: Json | None = None) -> 
     return content
 
 
+def _offer(name: str, description: str, parameters: Json) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+_SKU = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
+# By workload: the model's URL, the system messages and the tools. They are added inside the step,
+# so that no peer stores them.
+CHATS: dict[str, tuple[str, list[Json], list[Json]]] = {
+    "agent": (
+        f"{URL}/model/chat/completions",
+        [],
+        [_offer("stock", "Look up the stock of a product.", _SKU)],
+    ),
+    "support": (
+        f"{URL}/support/chat/completions",
+        [{"role": "system", "content": desk.INSTRUCTIONS}],
+        [_offer(*tool, desk.READ_PARAMETERS) for tool in desk.READS.items()]
+        + [_offer(*tool, desk.WRITE_PARAMETERS) for tool in desk.WRITES.items()],
+    ),
+}
+
+
 async def produce() -> Json:
     return {"text": "x" * 480, "n": 1}
 
 
-async def ask_model(messages: list[Json]) -> Json:
-    body = {"model": "bench", "messages": messages, "tools": [_STOCK]}
-    return dict(json.loads(await _send("POST", _MODEL, body))["choices"][0]["message"])
+async def ask_model(chat: str, messages: list[Json]) -> Json:
+    url, system, tools = CHATS[chat]
+    body = {"model": "bench", "messages": system + messages, "tools": tools}
+    return dict(orjson.loads(await _send("POST", url, body))["choices"][0]["message"])
+
+
+async def use_tool(name: str, arguments: Json) -> bytes:
+    if name in desk.WRITES:
+        return await _send("POST", f"{URL}/desk/{name}", arguments)
+    if name in desk.READS:
+        return await _send("GET", f"{URL}/desk/{name}/{arguments['id']}")
+    return await _send("GET", f"{URL}/stock/{arguments['sku']}")
 
 
 async def call_tool(call: Json) -> Json:
-    sku = json.loads(call["function"]["arguments"])["sku"]
-    reply = await _send("GET", f"{_URL}/stock/{sku}")
+    reply = await use_tool(call["function"]["name"], orjson.loads(call["function"]["arguments"]))
     return {"role": "tool", "tool_call_id": call["id"], "content": reply.decode()}
 
 
-def question(run_id: str) -> Json:
-    return {"role": "user", "content": f"Is order {run_id} in stock?"}
+def question(chat: str, run_id: str) -> Json:
+    text = desk.QUESTION if chat == "support" else "Is it in stock?"
+    return {"role": "user", "content": f"{text} Ticket {run_id}."}
 
 
 def outcome(run_id: str, steps: int) -> Json:
@@ -76,13 +108,14 @@ async def steps(run_id: str, step: Callable[[], Awaitable[Json]]) -> Json:
 
 
 async def agent(
+    chat: str,
     run_id: str,
-    model: Callable[[list[Json]], Awaitable[Json]],
+    model: Callable[[str, list[Json]], Awaitable[Json]],
     tool: Callable[[Json], Awaitable[Json]],
 ) -> Json:
-    messages = [question(run_id)]
+    messages = [question(chat, run_id)]
     while True:
-        messages.append(await model(messages))
+        messages.append(await model(chat, messages))
         if not (calls := messages[-1].get("tool_calls")):
             return agent_outcome(run_id, messages)
         for call in calls:
