@@ -35,6 +35,7 @@ async def _repeat(rig: Rig, tasks: int, repeats: int, event: Figures) -> Figures
 async def _sized(rig: Rig, workload: str, event: Figures) -> Figures:
     """Warms up with ever more tasks, and sizes the repeats by the rate that this reached."""
     await asyncio.to_thread(calls.take, rig.url)
+    await rig.completed(1, event)  # The first is slow, and must not end the warm-up.
     tasks = rig.scaled(IN_FLIGHT)
     while (seconds := (await rig.completed(tasks, event))[0]) < _WARM_UP_SECONDS * rig.scale:
         tasks *= 2

@@ -37,4 +37,5 @@ if __name__ == "__main__":
     workload, port = sys.argv[1:]
     # No other peer writes a line for each task.
     logging.getLogger("uvicorn.access").addFilter(lambda _: False)
+    work.tune_collector()
     uvloop.run(restate.serve(restate.app([_service(workload)]), host="127.0.0.1", port=int(port)))

@@ -1,6 +1,7 @@
 """What the steps do, and the two loops over them. The same for every peer."""
 
 import functools
+import gc
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -41,6 +42,12 @@ async def _send(method: str, url: str, body: Json | None = None) -> bytes:
     if reply.status_code != 200:
         raise RuntimeError(f"{url} answered {reply.status_code}.")
     return content
+
+
+def tune_collector() -> None:
+    """As Stepline's worker does. Anyone can, so it should not count as Stepline's lead."""
+    gc.set_threshold(200_000)
+    gc.freeze()
 
 
 def _offer(name: str, description: str, parameters: Json) -> Json:
