@@ -85,7 +85,8 @@ async def _throughput(load: _Load, runs: int, seconds: float) -> work.Json:
 async def _measure(peer: str, workload: str, scale: float) -> work.Json:
     prefix = "pydantic_" if workload == "pydantic-ai" else ""
     module = importlib.import_module(f".{prefix}on_{peer}", __package__)
-    lanes = 1 if workload == "lone" else max(1, round(work.IN_FLIGHT * scale))
+    most = getattr(module, "IN_FLIGHT", work.IN_FLIGHT)
+    lanes = 1 if workload == "lone" else max(1, round(most * scale))
     async with work.client, module.worker(os.environ["PEER_SERVER"], workload) as run:
         work.tune_collector()
         load = _Load(run, lanes)

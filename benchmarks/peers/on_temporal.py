@@ -88,6 +88,8 @@ async def running(
         max_concurrent_workflow_tasks=2 * work.IN_FLIGHT,
         # Turns off the deadlock detector, which takes a wait for a busy core for a deadlock.
         debug_mode=True,
+        # Past this, the server would make the worker replay a workflow that it still has.
+        sticky_queue_schedule_to_start_timeout=_PATIENCE,
         # What Temporal's guide to worker performance recommends.
         workflow_task_poller_behavior=PollerBehaviorAutoscaling(),
         **options,

@@ -14,6 +14,8 @@ from temporalio.worker import PollerBehaviorAutoscaling
 from . import on_temporal, pydantic_agent, work
 
 PACKAGE = on_temporal.PACKAGE
+# With as many as the others have, its server falls behind and the rate halves.
+IN_FLIGHT = 40
 
 _AGENT = pydantic_agent.build([TemporalDurability()])
 

@@ -103,6 +103,7 @@ def temporal(folder: Path) -> Iterator[str]:
         "--sqlite-pragma=journal_mode=WAL",
         "--sqlite-pragma=synchronous=FULL",
         "--dynamic-config-value=system.enableEagerWorkflowStart=true",
+        "--dynamic-config-value=system.enableActivityEagerExecution=true",
     ]
     server = Child(
         "Temporal",
