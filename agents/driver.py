@@ -18,7 +18,7 @@ from stepline.schemas.errors import CodeChanged
 from stepline.schemas.support import Logger, private
 from stepline.schemas.wire import Event
 from stepline.state.journal import Journal
-from stepline.state.journal.entries import EVENT, OUTCOME, Ended, TakenOver
+from stepline.state.journal.entries import EVENT, OUTCOME, Ended, Remembered, TakenOver
 from stepline.state.runs import Run, Slots
 from stepline.state.runs.waiting import Waiting
 from stepline.state.store import (
@@ -34,7 +34,7 @@ from stepline.state.store import (
 )
 from stepline.tools.recording import Recording
 
-from . import spending, stored_tasks
+from . import admission, spending, stored_tasks
 from .program import Context, Program
 from .relatives import arrivals, children
 from .relatives.peers import Peers
@@ -142,7 +142,9 @@ class Driver:
                 left = await self._park(run, has_moved=len(journal.history) > first_new)
             else:
                 await self._settle_relatives(run, None)
-                left = await self._finish(run, event, ended, await output.finished(ended))
+                archive = await output.finished(ended)
+                await self._settle_passed(journal, event)
+                left = await self._finish(run, event, ended, archive)
             self.observe(journal, event, first_new)
             return left
         except errors.UnusableJournal as error:
@@ -193,6 +195,13 @@ class Driver:
             self.counts["joined"] += len(joined)
         if given_up != []:
             await children.cancel_open(run.journal, self.peers, given_up)
+
+    async def _settle_passed(self, journal: Journal, event: Event) -> None:
+        """End the tasks of the events that were skipped with this one."""
+        decided = journal.has_relatives and journal.find(admission.PATH, Remembered)
+        if decided and decided.passed and journal.generation == 1:
+            await self.peers.end_passed(event, decided.passed)
+            self.counts["skipped"] += len(decided.passed)
 
     async def _park(self, run: Run, *, has_moved: bool) -> Left:
         waits, journal = run.waiting.parked, run.journal

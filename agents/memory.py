@@ -48,8 +48,8 @@ class TaskMemory:
         raw = await sharing.recall(self._run.journal, self._key)
         return dict(exact_json.load_stored(raw or b"{}"))
 
-    def evaluate(self, rules: Mapping[str, Expression], memory: Data, **more: Any) -> Data:
-        variables = self._event.variables | {"memory": memory} | more
+    def evaluate(self, rules: Mapping[str, Expression], memory: Data, seen: Data) -> Data:
+        variables = seen | {"memory": memory}
         found = {}
         for name, rule in rules.items():
             try:
@@ -71,7 +71,7 @@ class TaskMemory:
         def changed() -> Data:
             data = self.data
             for event in events:
-                data = data | self.evaluate(self._terms.each_event, data, **event.variables)
+                data = data | self.evaluate(self._terms.each_event, data, event.variables)
             return data
 
         await self._change(path, changed)
@@ -96,16 +96,26 @@ class TaskMemory:
             self.data, self._latest = entry.data or {}, entry.index
         return entry.data or {}
 
-    async def record(self, entry: Remembered, stored: Data, data: Data) -> Entry:
-        """Journal the step and write the memory, as one."""
-        journal, event, terms, path = self._run.journal, self._event, self._terms, entry.path
+    def storable(self, data: Data) -> Data:
+        """The data as the next task would read it. Raises StepFailed."""
         try:
-            raw, data = exact_json.round_trip(secrets.scrub(terms.trimmed(data)))
+            raw, data = exact_json.round_trip(secrets.scrub(self._terms.trimmed(data)))
         except JsonError as error:
-            return await self._run.fail(path, "memory_error", f"The memory is not JSON: {error}.")
-        if len(raw) > terms.max_bytes:
+            raise StepFailed(f"The memory is not JSON: {error}.", cause="memory_error") from None
+        if len(raw) > self._terms.max_bytes:
             reason = f"The memory would take {len(raw)} bytes. Keep less, or raise its max_bytes."
-            return await self._run.fail(path, "memory_error", reason)
+            raise StepFailed(reason, cause="memory_error")
+        return dict(data)
+
+    async def record(
+        self, entry: Remembered, stored: Data, data: Data, event: Event | None = None
+    ) -> Entry:
+        """Journal the step and write the memory, as one. `event` is the last that it counts."""
+        journal, event, terms = self._run.journal, event or self._event, self._terms
+        try:
+            data = self.storable(data)
+        except StepFailed as error:
+            return await self._run.fail(entry.path, error.cause, str(error))
         place, newest = [event.record.timestamp, event.record.offset], stored.get("newest", [])
         out_of_turn = journal.generation > 1 or journal.replay is not None
         is_stale = out_of_turn and stored.get("task_id") != event.task_id and place <= newest

@@ -108,8 +108,8 @@ class Runner:
         await self._end_if_unconfirmed(context)
         memory, terms, changes = context.memory, context.agent.memory, None
         if memory and terms and terms.after_task and not self._event.delegation:
-            events = self._event.all_data
-            changes = memory.evaluate(terms.after_task, memory.data, output=output, events=events)
+            seen = self._event.variables | {"output": output, "events": self._event.all_data}
+            changes = memory.evaluate(terms.after_task, memory.data, seen)
         # Between the two, so that a task which fails does neither.
         output = await self._publish(context, output)
         if memory and changes is not None:

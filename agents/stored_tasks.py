@@ -11,6 +11,11 @@ from stepline.state.store import NEWEST_FORMAT, NewTask
 _NOBODY = Identity()
 
 
+def fingerprint_of(event: Event) -> str:
+    """Tells a duplicate from another event with the same ID."""
+    return exact_json.digest(event.data)[:16]
+
+
 def new_task(event: Event, version: str, max_queue: int = 0, now: int = 0) -> NewTask:
     record, now = event.record.to_json(), now or clock.now_ms()
     created = Created(path=EVENT, at=now, id=event.id, version=version, record=record)
@@ -20,7 +25,7 @@ def new_task(event: Event, version: str, max_queue: int = 0, now: int = 0) -> Ne
         created.task_type = event.task_type
     if event.delegation:
         created.delegation, created.format = event.delegation, NEWEST_FORMAT
-    fingerprint, trace_id = exact_json.digest(event.data)[:16], (event.parent or [""])[0]
+    fingerprint, trace_id = fingerprint_of(event), (event.parent or [""])[0]
     stored = (codec.encode(created), max_queue, trace_id, created)
     return NewTask(event.id, event.queue_key, fingerprint, *stored, event.subject, event.record)
 

@@ -29,7 +29,9 @@ def verify(body: bytes, prompt: CheckedPrompt) -> dict[str, int]:
             if part.text and not texts[part.text]:
                 raise Dropped(f"message {number} is missing from it or was changed")
             texts[part.text] -= 1
-            if not all(any(texts[form] for form in forms_of(file)) for file in part.files):
+            if part.files and not all(
+                any(texts[form] for form in forms_of(file)) for file in part.files
+            ):
                 raise Dropped(f"a file of message {number} is missing from it or was changed")
     return counts
 
@@ -40,20 +42,21 @@ def forms_of(file: File) -> Iterator[str]:
     yield base64.urlsafe_b64encode(file.data).decode()
 
 
-def _outside_texts(body: bytes | str) -> Iterator[str]:
+def _outside_texts(body: bytes | str) -> list[str]:
     """Every text in the conversation that the model did not write, in any provider's format."""
     request = orjson.loads(body)
-    return _texts([request.get(name) for name in ("messages", "input", "contents")])
+    return _texts([request.get(name) for name in ("messages", "input", "contents")], [])
 
 
-def _texts(node: Any) -> Iterator[str]:
-    if isinstance(node, str):
-        yield node
-    elif isinstance(node, list):
-        for item in node:
-            yield from _texts(item)
-    elif isinstance(node, dict) and node.get("role", node.get("type")) not in _THE_MODELS_OWN:
-        yield from _texts(list(node.values()))
+def _texts(nodes: Iterable[Any], found: list[str]) -> list[str]:
+    for node in nodes:
+        if (kind := type(node)) is str:
+            found.append(node)
+        elif kind is list:
+            _texts(node, found)
+        elif kind is dict and node.get("role", node.get("type")) not in _THE_MODELS_OWN:
+            _texts(node.values(), found)
+    return found
 
 
 def lists_in(texts: Iterable[str]) -> dict[str, list[Any]]:

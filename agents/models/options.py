@@ -9,7 +9,8 @@ _GROUPS = ("text", "generationConfig", "inferenceConfig", "toolConfig")
 
 
 def with_options(body: dict[str, Any], options: dict[str, Any]) -> bytes:
-    return exact_json.dumps(_merged(body, options))
+    exact_json.dumps(options)  # Raises for NaN.
+    return exact_json.dumps_finite(_merged(body, options))
 
 
 def _merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:

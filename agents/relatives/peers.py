@@ -1,5 +1,7 @@
 """How a task reaches other tasks. A worker does that through Redis and Kafka."""
 
+from typing import Any
+
 from stepline.schemas.wire import Event
 from stepline.schemas.wire.messages import Skip
 from stepline.state.store import Claim, NewTask, StoredTask
@@ -22,6 +24,16 @@ class Peers:
         return True
 
     async def end_joined(self, joined: list[tuple[Event, Skip]]) -> None:
+        """Safe to repeat. Raises Unavailable."""
+
+    def admitted(self, event: Event) -> None:
+        """Its task is not skipped, so it takes no followers."""
+
+    async def followers(self, event: Event, most: int) -> list[Event]:
+        """The key's next events in order, as far as each is sure to get a new task."""
+        return []
+
+    async def end_passed(self, event: Event, passed: list[dict[str, Any]]) -> None:
         """Safe to repeat. Raises Unavailable."""
 
     async def look_at(self, task_id: str) -> StoredTask | None:

@@ -87,7 +87,7 @@ async def _measure(peer: str, workload: str, scale: float) -> work.Json:
     module = importlib.import_module(f".{prefix}on_{peer}", __package__)
     most = getattr(module, "IN_FLIGHT", work.IN_FLIGHT)
     lanes = 1 if workload == "lone" else max(1, round(most * scale))
-    async with work.client, module.worker(os.environ["PEER_SERVER"], workload) as run:
+    async with work.client(), module.worker(os.environ["PEER_SERVER"], workload) as run:
         work.tune_collector()
         load = _Load(run, lanes)
         rate = await load.warm_up(_WARM_UP_SECONDS * scale)

@@ -6,9 +6,9 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import httpx
+import aiohttp
 import orjson
-from httpx_aiohttp import AiohttpTransport
+import yarl
 
 from benchmarks import desk
 
@@ -21,27 +21,27 @@ IN_FLIGHT = 200
 
 URL = os.environ["BENCH_URL"]
 
-# Every call of a model or a tool goes through `client` and `_send`. They are Stepline's transport
-# and limits, called as directly, so that HTTP costs both sides the same.
-client = AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
-_parsed = functools.lru_cache(httpx.URL)
+_parsed = functools.lru_cache(512)(functools.partial(yarl.URL, encoded=True))
 _JSON = {"content-type": "application/json"}
+_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=10)
+
+
+@functools.cache
+def client() -> aiohttp.ClientSession:
+    """Stepline's client and limits, so that HTTP costs both sides the same."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=_TIMEOUT,
+    )
 
 
 async def _send(method: str, url: str, body: Json | None = None) -> bytes:
     content, headers = (orjson.dumps(body), _JSON) if body else (None, None)
-    request = httpx.Request(
-        method,
-        _parsed(url),
-        content=content,
-        headers=headers,
-        extensions={"timeout": {"connect": 10}},
-    )
-    reply = await client.handle_async_request(request)
-    content = await reply.aread()
-    if reply.status_code != 200:
-        raise RuntimeError(f"{url} answered {reply.status_code}.")
-    return content
+    async with client().request(method, _parsed(url), data=content, headers=headers) as reply:
+        if reply.status != 200:
+            raise RuntimeError(f"{url} answered {reply.status}.")
+        return await reply.read()
 
 
 def tune_collector() -> None:

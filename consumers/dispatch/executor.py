@@ -20,6 +20,7 @@ from stepline.state.runs import Run
 from stepline.state.store import UNFINISHED, Denied, Snapshot
 
 from . import conflation
+from .followers import Followers
 from .intake_gate import IntakeGate
 from .peers import WorkerPeers
 from .scheduler import Scheduler
@@ -48,8 +49,11 @@ class Executor(Driver):
         self._vault = vault = process.store.vault
         terms = (program.name, program.names, vault.namespace, program.app.plain_topics)
         self.outbox = Outbox(process.sender, *terms)
-        self.peers = WorkerPeers(program, process, self.outbox, self._queue_fetched)
         self.rewinds = Rewinds(process.store.control(program.id))
+        self._followers = Followers(program, process.store, self.scheduler, self.rewinds)
+        self.peers = WorkerPeers(
+            program, process, self.outbox, self._queue_fetched, self._followers
+        )
         self._announcer = Announcer(program, self.outbox)
         self._observers = observers
         self.commit_bell = process.pulse.listen(program.id)
@@ -100,7 +104,12 @@ class Executor(Driver):
             self.stalls.note(Stall.OFFSETS_SET_BACK, _REWOUND.format(settings.app_reference()))
             return False
         await self.process.room.take(record.size)
-        left = await self.drive(event.task_id, event, placed)
+        try:
+            left = await self.drive(
+                event.task_id, event, self._followers.holding_back(event, placed)
+            )
+        finally:
+            self._followers.let_go(event)
         if left is Denied.AWAITED:
             left = await self._bring_to_its_taker(event)
         elif left is Denied.FULL:

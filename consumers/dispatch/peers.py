@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from aiokafka.errors import KafkaError
 
@@ -19,6 +20,8 @@ from stepline.schemas.wire import Event, task_ids
 from stepline.schemas.wire.messages import Skip
 from stepline.state.store import UNFINISHED, Claim, Ending, NewTask, StoredTask
 
+from .followers import Followers
+
 # How long after joining its group a worker is taken to have read what was waiting for it.
 _CATCH_UP_MS = 2000
 _KAFKA_FAULTS = (SteplineError, KafkaError, TimeoutError)
@@ -31,11 +34,13 @@ class WorkerPeers(Peers):
         process: Process,
         outbox: Outbox,
         queue_fetched: Callable[[bytes, int], Awaitable[None]],
+        followers: Followers,
     ) -> None:
         self._program = program
         self._store, self._reader = process.store, process.reader
         self._outbox = outbox
         self._queue_fetched = queue_fetched
+        self._followers = followers
         self._has_topic = program.names.skipped in preflight.own_topics(program.app, program.name)
         self.reads_since: int | None = None
 
@@ -58,9 +63,29 @@ class WorkerPeers(Peers):
         window_ms = int(self._program.agent.deduplicate_seconds * 1000)
         for (event, skip), place in zip(joined, places, strict=True):
             await self._store.restore_ending(
-                *(event.task_id, event.record.key, stored_tasks.new_task(event, "").fingerprint),
+                *(event.task_id, event.record.key, stored_tasks.fingerprint_of(event)),
                 *(1, clock.from_text(skip.finished_at), Ending("skipped", "", 0, window_ms, place)),
             )
+
+    def admitted(self, event: Event) -> None:
+        self._followers.let_go(event)
+
+    async def followers(self, event: Event, most: int) -> list[Event]:
+        return await self._followers.of(event, most)
+
+    async def end_passed(self, event: Event, passed: list[dict[str, Any]]) -> None:
+        places = await self._outbox.skips(event, [own["message"].encode() for own in passed])
+        window_ms, now = int(self._program.agent.deduplicate_seconds * 1000), clock.now_ms()
+        await asyncio.gather(
+            *(
+                self._store.restore_ending(
+                    *(own["task_id"], event.record.key, own["fingerprint"]),
+                    *(1, now, Ending("skipped", "", 0, window_ms, place)),
+                )
+                for own, place in zip(passed, places, strict=True)
+            )
+        )
+        self._followers.finish(event, passed[-1]["position"])
 
     async def _create_topic(self) -> None:
         """Most handlers never need it, and their clients may lack the right to create it."""

@@ -1,6 +1,7 @@
 """Fills an agent's slots with fetched records and woken tasks."""
 
 import asyncio
+import itertools
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -104,6 +105,18 @@ class Scheduler:
     def next_with(self, key: bytes) -> list[Record]:
         """The key's fetched records that can take their places now, oldest first."""
         return [delivery.record for delivery in self._lanes.next_in_line(without_schema(key))]
+
+    def first_with(self, key: bytes, most: int) -> list[Record]:
+        return [d.record for d in itertools.islice(self._lanes.waiting(without_schema(key)), most)]
+
+    def finish_up_to(self, key: bytes, position: dict[str, Any]) -> None:
+        """Count a key's fetched records as handled. The one before them must not be placed yet."""
+        waiting = self._lanes.waiting(without_schema(key))
+        count = next((n for n, d in enumerate(waiting, 1) if d.record.position == position), 0)
+        for delivery in (waiting.popleft() for _ in range(count)):
+            delivery.progress.let_go(delivery.record.size)
+            delivery.progress.finish(delivery.record.offset)
+        self.room.set()
 
     def close(self) -> None:
         self._closed = True

@@ -82,6 +82,14 @@ class Outbox:
     async def skip(self, event: Event, message: bytes) -> str:
         return await self._send(_about(event.record, self._names.skipped, message), {})
 
+    async def skips(self, event: Event, messages: list[bytes]) -> list[str]:
+        """For events with this one's key."""
+        records = (_about(event.record, self._names.skipped, message) for message in messages)
+        try:
+            return [f"{at.partition}:{at.offset}" for at in await self._sender.send_all(records)]
+        except TooLarge:
+            return [await self.skip(event, message) for message in messages]
+
     async def memory(self, key: bytes, seal: Seal, stored: bytes) -> None:
         record = Outgoing(self._names.memory, key, stored, _HEADERS)
         await self._send(record, {"data": {}}, seal, memory_place(key))

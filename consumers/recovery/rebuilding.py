@@ -303,7 +303,7 @@ class _Rebuild:
         is_old = last.at < clock.now_ms() - self._window_ms
         if place and isinstance(last, Ended) and (is_delivered or is_old):
             at = clock.from_text(last.outcome.finished_at)
-            fingerprint = stored_tasks.new_task(event, "").fingerprint
+            fingerprint = stored_tasks.fingerprint_of(event)
             self._history.note(
                 task_id,
                 PastEnding(generation, last.status, at, event.record.key, b"", place, fingerprint),
@@ -317,7 +317,7 @@ class _Rebuild:
             for event in map(stored_tasks.joined_event, entry.events):
                 known = self._history.of(event.task_id)
                 place = known.archive if known else ""
-                fingerprint = stored_tasks.new_task(event, "").fingerprint
+                fingerprint = stored_tasks.fingerprint_of(event)
                 ending = PastEnding(
                     1, "skipped", entry.at, event.record.key, b"", place, fingerprint
                 )

@@ -57,6 +57,7 @@ def publish(
     import itertools
 
     from stepline.producers.files import formats, publishing
+    from stepline.producers.files.copies import Copies
     from stepline.producers.kafka import topics
     from stepline.schemas import settings
     from stepline.schemas.formats import from_file
@@ -72,7 +73,9 @@ def publish(
             codec = from_file(schema) if schema else None
             source.encoder = Encoder(topic, codec, subject, registry=not no_registry)
             asyncio.run(source.encoder.prepare(register=False))
-        count = None if is_pipe else sum(1 for _ in source.records(with_ids=False))
+        count, records = None, source.records(source.drafts(), Copies())
+        if not is_pipe:
+            count, records = click.get_current_context().with_resource(source.checked())
     except (SteplineError, ValueError) as error:
         raise SteplineError(f"{error}\nNothing was sent.") from None
 
@@ -84,7 +87,6 @@ def publish(
             await source.encoder.prepare()
         unknown = (number for number in itertools.count()) if is_pipe else None
         with click.progressbar(unknown, count, show_pos=True, file=sys.stderr) as bar:
-            records = source.records()
             return await publishing.publish_all(
                 servers, records, rate=rate, is_pipe=is_pipe, on_sent=bar.update
             )

@@ -48,8 +48,20 @@ def _interrupt_on_signal() -> None:
 @host_option
 @click.option("--port", type=_PORT, help="Serve /metrics, /livez and /readyz here.")
 @click.option("--only-shadow", is_flag=True, help="Take no events; serve this app's shadow runs.")
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 256),
+    default=1,
+    help="Run this many workers, for as many cores.",
+)
 def run(
-    app: str, reload: bool, only: tuple[str, ...], host: str, port: int | None, only_shadow: bool
+    app: str,
+    reload: bool,
+    only: tuple[str, ...],
+    host: str,
+    port: int | None,
+    only_shadow: bool,
+    processes: int,
 ) -> None:
     """Run a worker. SIGTERM drains it."""
     import gc
@@ -57,20 +69,28 @@ def run(
     import uvloop
 
     from stepline.consumers.worker import run_shadow_worker, run_worker
+    from stepline.operators import processes as several
     from stepline.schemas.definitions import load_app
 
     if reload:
         return asyncio.run(_run_reloading(app))
+    listen = (host, port) if port else None
+    if socket := os.environ.pop(several.SOCKET_VARIABLE, None):
+        listen = listen and (socket, 0)
+    elif processes > 1:
+        sys.exit(asyncio.run(several.run(sys.argv[1:], processes, listen)))
     loaded = load_app(app)
     for name in set(only) - loaded.agents.keys():
         raise SteplineError(f"The app has no agent '{name}'. It has: {', '.join(loaded.agents)}.")
 
     async def work() -> None:
         names, stop = only or list(loaded.agents), _stop_on_signal()
+        if socket:
+            several.stop_with_parent(stop.set)
         if only_shadow:
             await run_shadow_worker(loaded, names, stop)
         else:
-            await run_worker(loaded, names, stop, (host, port) if port else None)
+            await run_worker(loaded, names, stop, listen)
         # A tool's thread that outlived drain_seconds would otherwise keep the process alive.
         sys.stdout.flush()
         os._exit(0)

@@ -3,26 +3,34 @@
 import asyncio
 import contextlib
 import itertools
+import pickle
+import tempfile
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from stepline.producers import outgoing
 from stepline.producers.kafka import Outgoing, Sender
 from stepline.schemas.errors import SteplineError
-from stepline.schemas.support import exact_json, scratch
+from stepline.schemas.support import exact_json
+from stepline.schemas.wire.events import EVENT_ID_HEADER
 from stepline.tools.formats.encoding import Encoder
 
 from . import formats
 from .cells import Typing
+from .copies import Copies
 
 # Kafka's usual limit, less room for the batch around the record.
 MAX_RECORD_BYTES = 1024 * 1024 - 1024
-_BATCH_RECORDS = 2000
+_BATCH_RECORDS = 5000
 _BATCH_BYTES = 8 * 1024 * 1024
+
+# A key and a value, and either the event's own ID or the hash of its content.
+Draft = tuple[bytes | None, bytes, bytes | None, str]
+R = TypeVar("R", Draft, Outgoing)
 
 
 @dataclass
@@ -39,21 +47,36 @@ class Source:
     tenant: str | None = None
     encoder: Encoder | None = None
 
-    def records(self, *, with_ids: bool = True) -> Iterator[Outgoing]:
+    def drafts(self) -> Iterator[Draft]:
         is_table = self.format in ("csv", "tsv")
         codec = self.encoder.codec if self.encoder else None
         typing = Typing(codec.json_schema) if codec and is_table else None
-        with scratch.database("seen (content BLOB PRIMARY KEY, times) WITHOUT ROWID") as seen:
-            for line, event in formats.read_events(self.path, self.format):
-                try:
-                    event = typing.apply(event) if typing else event
-                    value = self.encoder.encode(event) if self.encoder else event
-                    event_id = self._field(event, self.id)
-                    if with_ids and event_id is None:
-                        event_id = self._content_id(seen, event)
-                    yield self._record(event, value, event_id)
-                except (ValueError, SteplineError) as error:
-                    raise SteplineError(f"{self.path}:{line}: {error}") from None
+        for line, event in formats.read_events(self.path, self.format):
+            try:
+                yield self._draft(typing.apply(event) if typing else event)
+            except (ValueError, SteplineError) as error:
+                raise SteplineError(f"{self.path}:{line}: {error}") from None
+
+    def records(self, drafts: Iterable[Draft], copies: Copies) -> Iterator[Outgoing]:
+        who = outgoing.event_record(self.topic, b"", user=self.user, tenant=self.tenant).headers
+        with copies.counting() as number_of:
+            for key, value, event_id, content in drafts:
+                # The same wherever the event stands in a file, yet each copy of a row has its own.
+                event_id = event_id or f"{content}-{number_of(content)}".encode()
+                yield Outgoing(self.topic, key, value, [(EVENT_ID_HEADER, event_id), *who])
+
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[tuple[int, Iterator[Outgoing]]]:
+        """Reads the whole file first, so that a bad line stops it before anything is sent."""
+        copies, count, drafts = Copies(), 0, self.drafts()
+        with tempfile.TemporaryFile() as spool:
+            while batch := next(_batches(drafts, _BATCH_RECORDS), None):
+                count += len(batch)
+                copies.expect(content for *_, content in batch if content)
+                pickle.dump(batch, spool)
+            spool.seek(0)
+            # A new schema gets its ID from the registry only once the file is known to be good.
+            yield count, self.records(self.drafts() if self.encoder else _read(spool), copies)
 
     def _field(self, event: Any, name: str | None) -> Any:
         value = formats.field(event, name) if name else None
@@ -64,34 +87,37 @@ class Source:
             raise ValueError(f"there is no text or number in '{name}'.")
         return value
 
-    def _content_id(self, seen: scratch.Database, event: Any) -> str:
-        """The same wherever the event stands in a file, yet each copy of a row has its own."""
-        content = exact_json.digest(self.batch, self.user, self.tenant, event)[:24]
-        (times,) = seen.execute(
-            "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET times = times + 1 "
-            "RETURNING times",
-            (bytes.fromhex(content),),
-        ).fetchone()
-        return f"{content}-{times}"
-
-    def _record(self, event: Any, value: Any, event_id: Any) -> Outgoing:
-        who: dict[str, Any] = {"user": self.user, "tenant": self.tenant, "event_id": event_id}
-        record = outgoing.event_record(self.topic, value, key=self._field(event, self.key), **who)
-        if len(record.value or b"") + len(record.key or b"") > MAX_RECORD_BYTES:
+    def _draft(self, event: Any) -> Draft:
+        value = self.encoder.encode(event) if self.encoder else exact_json.dumps(event)
+        event_id = outgoing.label("event ID", self._field(event, self.id)) if self.id else None
+        key = outgoing.label("key", self._field(event, self.key)) if self.key else None
+        if len(value) + len(key or b"") > MAX_RECORD_BYTES:
             raise ValueError(f"the event is over {MAX_RECORD_BYTES} bytes. Send a reference.")
-        return record
+        content = "" if event_id else exact_json.digest(self.batch, self.user, self.tenant, event)
+        return key, value, event_id, content[:24]
 
 
-async def in_batches(records: Iterable[Outgoing], most: int) -> AsyncIterator[list[Outgoing]]:
-    rest = iter(records)
+def _batches(rest: Iterator[R], most: int) -> Iterator[list[R]]:
+    """Of drafts or records. Both have their value third from the end."""
     while True:
         batch, size = [], 0
         for record in itertools.islice(rest, most):
             batch.append(record)
-            if (size := size + len(record.value or b"")) > _BATCH_BYTES:
+            if (size := size + len(record[-3] or b"")) > _BATCH_BYTES:
                 break
         if not batch:
             return
+        yield batch
+
+
+def _read(spool: IO[bytes]) -> Iterator[Draft]:
+    with contextlib.suppress(EOFError):
+        while True:
+            yield from pickle.load(spool)
+
+
+async def in_batches(records: Iterable[Outgoing], most: int) -> AsyncIterator[list[Outgoing]]:
+    for batch in _batches(iter(records), most):
         yield batch
 
 
@@ -141,7 +167,7 @@ async def publish_all(
                     await asyncio.sleep(next_at - time.monotonic())
                     next_at = time.monotonic() + len(batch) / rate
                 unsure = len(batch)
-                await sender.send_all(batch)
+                await sender.send_in_bulk(batch)
                 sent, unsure = sent + unsure, 0
                 on_sent(len(batch))
     except (SteplineError, asyncio.CancelledError) as error:

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError, MessageSizeTooLargeError, RecordListTooLargeError
+from aiokafka.partitioner import DefaultPartitioner
 from aiokafka.structs import RecordMetadata
 
 from stepline.schemas.errors import TooLarge, Unavailable
@@ -23,6 +24,7 @@ _STUCK_SECONDS = 3
 _BATCH_BYTES = 128 * 1024
 # aiokafka counts only a record's key and value toward max_request_size.
 _HEADER_BYTES = 16 * 1024
+_LARGEST_IN_BULK = 8 * 1024
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
 
 Headers = Sequence[tuple[str, bytes | None]]
@@ -64,8 +66,16 @@ class Sender:
             async with contextlib.aclosing(Sender(self._servers)) as alone:
                 return (await alone.send_all([record], seconds))[0]
 
+    async def send_in_bulk(self, records: Sequence[Outgoing]) -> None:
+        """As `send_all`, for many records of one topic. It fills Kafka's batches itself."""
+        await self.send_all(records[:1], rest=records[1:])
+
     async def send_all(
-        self, records: Iterable[Outgoing], seconds: float = _SEND_SECONDS
+        self,
+        records: Iterable[Outgoing],
+        seconds: float = _SEND_SECONDS,
+        *,
+        rest: Sequence[Outgoing] = (),
     ) -> list[RecordMetadata]:
         """In order. If this raises, any of them may have arrived."""
         producer, queued = None, False
@@ -82,6 +92,9 @@ class Sender:
                     about = (key, partition, clock.now_ms(), list(headers))
                     sending = producer.send(topic, value, *about)
                     deliveries.append((topic, await sending))
+                if rest and producer:
+                    async for delivery in _in_batches(producer, rest):
+                        deliveries.append((topic, delivery))
                 queued, sent = True, []
                 for topic, delivery in deliveries:
                     self._waits[deadline] = (began, topic)
@@ -131,6 +144,28 @@ class Sender:
     async def aclose(self) -> None:
         self._retire()
         await asyncio.gather(*self._stopping)
+
+
+async def _in_batches(
+    producer: AIOKafkaProducer, records: Sequence[Outgoing]
+) -> AsyncIterator[Any]:
+    topic, now, choose = records[0].topic, clock.now_ms(), DefaultPartitioner()
+    numbers = sorted(await producer.partitions_for(topic))
+    batches = {number: producer.create_batch() for number in numbers}
+    for _, key, value, headers, _ in records:
+        number = choose(key, numbers, numbers)
+        is_large = len(value or b"") > _LARGEST_IN_BULK
+        if is_large or not batches[number].append(
+            timestamp=now, key=key, value=value, headers=headers
+        ):
+            if batches[number].record_count():
+                yield await producer.send_batch(batches[number], topic, partition=number)
+                batches[number] = producer.create_batch()
+            # Only `send` holds a record to the client's limit on size.
+            yield await producer.send(topic, value, key, number, now, list(headers))
+    for number, batch in batches.items():
+        if batch.record_count():
+            yield await producer.send_batch(batch, topic, partition=number)
 
 
 def _new_producer(servers: str) -> AIOKafkaProducer:

@@ -1,9 +1,11 @@
 """JSON that comes back as it went in: no rounded number, and no NaN turned into null."""
 
+import contextlib
 import hashlib
 import json
 import math
 import re
+from collections.abc import Iterable
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
@@ -107,6 +109,14 @@ def dumps(value: Any) -> bytes:
     return _dump_directly(value) or _dump_exactly(value, canonical=False)
 
 
+def dumps_finite(value: Any) -> bytes:
+    """For what was read from JSON, or has been written as JSON before, and so holds no NaN."""
+    try:
+        return orjson.dumps(value)
+    except TypeError:
+        return _dump_exactly(value, canonical=False)
+
+
 def dumps_trusted(value: Any) -> bytes:
     """For what holds no float."""
     try:
@@ -165,7 +175,19 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
 
 def digest(*values: Any) -> str:
     """A hash that ignores key order and the spelling of numbers. Stored IDs depend on it."""
+    if _has_only_text(values):
+        with contextlib.suppress(TypeError):
+            return hashlib.sha256(orjson.dumps(values, option=orjson.OPT_SORT_KEYS)).hexdigest()
     return hashlib.sha256(_dump_exactly(values, canonical=True)).hexdigest()
+
+
+def _has_only_text(items: Iterable[Any], depth: int = 0) -> bool:
+    for item in items:
+        if (kind := type(item)) is not str and item is not None:
+            inner = item.values() if kind is dict else item if kind is list else None
+            if inner is None or depth > MAX_DEPTH or not _has_only_text(inner, depth + 1):
+                return False
+    return True
 
 
 def _dump_exactly(value: Any, *, canonical: bool) -> bytes:

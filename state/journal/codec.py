@@ -28,9 +28,13 @@ _REQUIRED = {
 
 
 def value_of(entry: Entry) -> Any:
-    if isinstance(entry, Bare):
-        return entry.value
-    return {_STORED_AS.get(name, name): value for name, value in entry.given().items()}
+    return entry.value if isinstance(entry, Bare) else _as_stored(entry.given())
+
+
+def _as_stored(fields: dict[str, Any]) -> dict[str, Any]:
+    if _STORED_AS.keys().isdisjoint(fields):
+        return fields
+    return {_STORED_AS.get(name, name): value for name, value in fields.items()}
 
 
 def from_value(kind: str, value: Any, **envelope: Any) -> Entry:
@@ -47,11 +51,12 @@ def from_value(kind: str, value: Any, **envelope: Any) -> Entry:
 
 def encode(entry: Entry) -> bytes:
     """Also replaces its fields with what a resumed task would read, so that both agree."""
-    value, copy = exact_json.round_trip(value_of(entry))
     if isinstance(entry, Bare):
-        entry.value = copy
+        value, entry.value = exact_json.round_trip(entry.value)
     else:
-        entry.__dict__.update(zip(entry.given(), copy.values(), strict=True))
+        given = entry.given()
+        value, copy = exact_json.round_trip(_as_stored(given))
+        entry.__dict__.update(zip(given, copy.values(), strict=True))
     stored = {"v": entry.format, "path": entry.path, "kind": entry.KIND, "at": entry.at}
     if entry.duration_ms:
         stored["ms"] = entry.duration_ms

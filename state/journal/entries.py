@@ -210,6 +210,9 @@ class Remembered(Entry):
     data: Json | None = None
     # What was written, as it is on the memory topic.
     stored: Json | None = None
+    # The key's next events that were skipped with this one: each `task_id`, `fingerprint`,
+    # `position` and `message`. The memory is as it was after the last.
+    passed: list[Json] | None = None
 
 
 # Other tasks.

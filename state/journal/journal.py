@@ -27,6 +27,7 @@ from .entries import (
     Intent,
     Joined,
     Published,
+    Remembered,
     Replayed,
     Retried,
     root_of,
@@ -87,7 +88,9 @@ class Journal:
             self._forget_last_timeouts()
         elif kind is Elapsed:
             self.has_timeouts = True
-        elif kind is Joined or kind is Delegated:
+        elif (
+            kind is Joined or kind is Delegated or (isinstance(entry, Remembered) and entry.passed)
+        ):
             self.has_relatives = True
         elif isinstance(entry, Retried):
             self.tries += 1
@@ -96,9 +99,10 @@ class Journal:
         elif isinstance(entry, Replayed):
             self._start_over(entry)
         if entry.usage:
-            self.usage.update(entry.usage)
+            for name, count in entry.usage.items():
+                self.usage[name] += count
         self._entries[entry.path] = entry
-        self._parents.add(entry.parent)
+        self._parents.add(entry.path.rpartition("/")[0])
         entry.index = len(self.history)
         self.history.append(entry)
         self.has_written |= kind is Intent
@@ -229,7 +233,7 @@ class Journal:
             self._raw.append(raw)  # It is sent even if this call is cancelled.
             self._add(entry)
             self.touched_at = entry.at
-            totals = exact_json.dumps(dict(self.usage)).decode() if self.usage else ""
+            totals = exact_json.dumps_trusted(self.usage).decode() if self.usage else ""
             step = entry.path if entry.KIND in STEP_KINDS else ""
             if await self.store.append(
                 self.claim, Append(index, raw, step, totals, replicas, memory)

@@ -5,10 +5,11 @@ local task = task_key(id)
 
 local function take()
   redis.call('HSET', task, 'status', 'running', 'owner', worker, 'token', token,
-    'updated', now, 'stalls_after', stalls_after)
+    'updated', NOW, 'stalls_after', stalls_after)
   redis.call('HSET', held_key(worker), id, token)
   -- Renewing is left to the sweep, which also finds the tasks that a worker has forgotten.
-  if (tonumber(redis.call('ZSCORE', LEASES, worker)) or 0) < now + lease_ms / 2 then
+  if is_first(worker, LEASES)
+    and (tonumber(redis.call('ZSCORE', LEASES, worker)) or 0) < now + lease_ms / 2 then
     redis.call('ZADD', LEASES, now + lease_ms, worker)
   end
 end

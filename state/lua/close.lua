@@ -4,15 +4,15 @@ local id, token, worker, status, reason, keep_ms, window_ms, archive = unpack(AR
 local task = task_key(id)
 
 return witnessed(ARGV, function()
-  local holder, fingerprint, gate, generation, trace, label = unpack(
-    redis.call('HMGET', task, 'token', 'fingerprint', 'gate', 'generation', 'trace', 'subject'))
+  local holder, fingerprint, gate, generation, trace, label, requests = unpack(redis.call(
+    'HMGET', task, 'token', 'fingerprint', 'gate', 'generation', 'trace', 'subject', 'requests'))
   if holder ~= token then return false end
 
-  redis.call('HSET', task, 'status', status, 'reason', reason, 'updated', now)
-  redis.call('HDEL', task, 'stalls_after', 'requests', 'stepped_out')
-  disown(id, worker)
+  redis.call('HSET', task, 'status', status, 'reason', reason, 'updated', NOW)
+  redis.call('HDEL', task, 'stalls_after', 'requests', 'stepped_out', 'owner', 'token', 'alone')
+  redis.call('HDEL', held_key(worker), id)
   redis.call('ZREM', OPEN, id)
-  redis.call('ZREM', ASKING, id)
+  if requests then redis.call('ZREM', ASKING, id) end
   redis.call('ZREM', OUTAGE, id)
   redis.call('DEL', signals_key(id))
   redis.call('PEXPIRE', task, keep_ms)
@@ -24,9 +24,11 @@ return witnessed(ARGV, function()
 
   if keep_ms ~= '0' then
     for _, index in ipairs({DONE, status ~= 'completed' and DONE .. ':' .. status or nil}) do
-      redis.call('ZREMRANGEBYSCORE', index, 0, now - keep_ms)
-      redis.call('ZADD', index, now, id)
-      redis.call('PEXPIRE', index, keep_ms)
+      redis.call('ZADD', index, NOW, id)
+      if is_first('trim', index) then
+        redis.call('ZREMRANGEBYSCORE', index, 0, now - keep_ms)
+        redis.call('PEXPIRE', index, keep_ms)
+      end
     end
   end
   return leave_queue(id, gate)

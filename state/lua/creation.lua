@@ -7,7 +7,7 @@ end
 -- Stores a task's snapshot. Returns whether it is at the head of its key's queue.
 local function create(id, generation, format, label, position, fingerprint, gate, event_id, key, trace)
   redis.call('HSET', task_key(id), 'format', format, 'fingerprint', fingerprint, 'gate', gate,
-    'event_id', event_id, 'key', key, 'generation', generation, 'created', now, 'subject', label)
+    'event_id', event_id, 'key', key, 'generation', generation, 'created', NOW, 'subject', label)
   hold(bucket, label, 't:' .. id, 'inf')
   if position ~= '' then redis.call('HSET', task_key(id), 'position', position) end
   if trace ~= '' then
@@ -15,6 +15,6 @@ local function create(id, generation, format, label, position, fingerprint, gate
     redis.call('SADD', bucket .. 'r:' .. trace, id)
     redis.call('PERSIST', bucket .. 'r:' .. trace)
   end
-  redis.call('ZADD', OPEN, now, id)
+  redis.call('ZADD', OPEN, NOW, id)
   return join_queue(id, gate)
 end

@@ -6,9 +6,7 @@ local function hold(prefix, label, what, at)
   local key, member = prefix .. 'u:' .. subject, life .. ':' .. what
   redis.call('ZADD', key, at, member)
   if at == 'inf' then return redis.call('PERSIST', key) end
-  local longest, last = unpack(redis.call('ZRANGE', key, -1, -1, 'WITHSCORES'))
-  if last ~= 'inf' then redis.call('PEXPIREAT', key, last) end
-  if longest ~= member or redis.call('ZCARD', key) > 1 then
-    redis.call('ZREMRANGEBYSCORE', key, 0, now)
-  end
+  local longest = redis.call('ZRANGE', key, '-2', '-1', 'WITHSCORES')
+  if longest[#longest] ~= 'inf' then redis.call('PEXPIREAT', key, longest[#longest]) end
+  if #longest > 2 then redis.call('ZREMRANGEBYSCORE', key, '0', NOW) end
 end

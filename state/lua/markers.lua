@@ -2,9 +2,9 @@
 -- Markers are members of sets in lexical order, which is smaller than a key each and lets an event
 -- ID find them. Each set holds a slice of the window and expires whole.
 local function find_marker(id)
-  for _, slice in ipairs(redis.call('ZREVRANGEBYSCORE', SLICES, '+inf', now)) do
+  for _, slice in ipairs(redis.call('ZREVRANGEBYSCORE', SLICES, '+inf', NOW)) do
     local key = bucket .. 'd:' .. slice
-    local text = redis.call('ZRANGEBYLEX', key, '[' .. id, '(' .. id .. '~', 'LIMIT', 0, 1)[1]
+    local text = redis.call('ZRANGEBYLEX', key, '[' .. id, '(' .. id .. '~', 'LIMIT', '0', '1')[1]
     if text then
       local fingerprint, generation, expiry = string.match(text, '^%x+,(%x*),%x*,%a,(%d+),(%x+),')
       if tonumber(expiry, 16) <= now then return nil end
@@ -20,7 +20,8 @@ local function put_marker(id, fingerprint, gate, status, generation, archive, en
   local text = string.format(
     '%s,%.8s,%.6s,%s,%d,%x,%s', id, fingerprint, gate, letter, generation, expiry, archive)
   local key = bucket .. 'd:' .. slice
-  redis.call('ZADD', key, 0, text)
+  redis.call('ZADD', key, '0', text)
+  if not is_first('mark', key) then return end
   if redis.call('ZCARD', key) == 1 then keep_until(key, slice) end
   if redis.call('ZADD', SLICES, slice, slice) == 1 then
     redis.call('ZREMRANGEBYSCORE', SLICES, 0, now)

@@ -15,6 +15,14 @@ enter(KEYS[1])
 
 local UNFINISHED = {queued = true, ready = true, running = true, waiting = true}
 
+-- What is the same for all tasks of a bucket is done once, however many calls a script serves.
+local done = {}
+local function is_first(what, key)
+  local was_done = done[what .. key]
+  done[what .. key] = true
+  return not was_done
+end
+
 local function task_key(id) return bucket .. 't:' .. id end
 local function journal_key(id) return bucket .. 'j:' .. id end
 local function signals_key(id) return bucket .. 's:' .. id end
@@ -50,9 +58,9 @@ end
 -- Returns the task that became the head, or false.
 local function leave_queue(id, gate)
   if gate == '' then return false end
-  local was_head = redis.call('LINDEX', queue_key(gate), 0) == id
-  redis.call('LREM', queue_key(gate), 1, id)
-  local successor = was_head and redis.call('LINDEX', queue_key(gate), 0)
+  local head, second = unpack(redis.call('LRANGE', queue_key(gate), '0', '1'))
+  redis.call('LREM', queue_key(gate), '1', id)
+  local successor = head == id and second or false
   if successor then make_ready(successor) end
   return successor
 end

@@ -10,7 +10,8 @@ from .batching import Argument, Batcher, Late, Script
 
 _HELPERS = {
     "claim": ("intact", "witnessed", "keeping", "markers", "holdings", "creation", "relatives"),
-    **dict.fromkeys(("release", "signal", "newcomers", "reserve"), ("relatives",)),
+    **dict.fromkeys(("release", "signal", "newcomers"), ("relatives",)),
+    "reserve": ("keeping", "markers"),
     "restore": ("keeping", "markers", "holdings", "creation"),
     "close": ("intact", "witnessed", "keeping", "markers", "holdings", "costs"),
     "read": ("keeping", "markers"),

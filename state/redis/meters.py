@@ -43,8 +43,6 @@ class Meters:
     ) -> tuple[int, bool]:
         """Count a call in all windows or none. Returns the wait, and whether a hold causes it."""
         parts = [part for w in windows for part in (w.name, w.limit, w.length_ms, w.cost)]
-        if not windows and time.monotonic() < self._free_until.get((downstream, user), 0):
-            return 0, False
         wait_ms, held = await (
             self._on_windows("admit", downstream, call, _UNSETTLED_MS, user, *map(str, parts))
             if windows
@@ -54,6 +52,10 @@ class Meters:
             self._free_until = {} if len(self._free_until) > _USERS_KEPT else self._free_until
             self._free_until[downstream, user] = time.monotonic() + _FREE_FOR_SECONDS
         return wait_ms, bool(held)
+
+    def is_free(self, downstream: str, user: str) -> bool:
+        """Whether Redis has only just said that there is no hold."""
+        return time.monotonic() < self._free_until.get((downstream, user), 0)
 
     def _hold_on(self, downstream: str, user: str) -> asyncio.Future[Any]:
         """With nothing to count, calls that ask at the same time share one answer."""

@@ -6,7 +6,7 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 from stepline.schemas.definitions.limits import Quota
@@ -33,7 +33,7 @@ class Permit:
     user: str
     line: str
     patience: float
-    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    id: str = ""
     on_arrival: Callable[[], object] | None = None
 
     @contextlib.contextmanager
@@ -89,7 +89,8 @@ class Limiter:
             return
         if estimates := {window: window.cost for window in permit.windows}:
             permit.on_arrival = partial(meters.settle, self._downstream, permit.id, estimates)
-        if held_ms := await self._wait_for_room(run, meters, permit):
+        is_free = not permit.windows and meters.is_free(self._downstream, permit.user)
+        if not is_free and (held_ms := await self._wait_for_room(run, meters, permit)):
             reason = f"{self._downstream} is unavailable: it sent Retry-After"
             raise Held(reason, retry_after=held_ms / 1000)
         try:
@@ -126,7 +127,7 @@ class Limiter:
         line = exact_json.digest(identity.tenant, [window.name for window in windows])[:16]
         has_rivals = identity.tenant or identity.user
         patience = _PATIENCE_SECONDS if has_rivals else LONGEST_PAUSE_SECONDS
-        return Permit(tokens, windows, user, line, patience)
+        return Permit(tokens, windows, user, line, patience, os.urandom(8).hex())
 
     async def _ask(self, meters: Meters, permit: Permit) -> tuple[int, bool]:
         windows = list(permit.windows)

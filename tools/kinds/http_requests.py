@@ -62,6 +62,8 @@ class RequestForm:
         url = self._placeholder.sub(lambda name: self._segment(name[1], arguments), self._url)
         try:
             parsed = _parse_url(url)
+            if not (rest or tool.query or self._parameters):
+                return Request(parsed, headers, body)
             # An argument must not override a parameter that the definition fixes.
             for name in (rest.keys() - page.keys()) & {*tool.query, *parsed.params}:
                 raise ValueError(f"at /{name}: this parameter is fixed")

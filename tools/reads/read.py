@@ -49,9 +49,8 @@ async def fetch(
         key = exact_json.digest(call.idempotency_key, place)[:32] if place else call.idempotency_key
 
         async def attempt() -> T:
-            async with attempts.prepared(
-                dataclasses.replace(call, idempotency_key=key), tool
-            ) as go:
+            own = dataclasses.replace(call, idempotency_key=key) if place else call
+            async with attempts.prepared(own, tool) as go:
                 return await go.send(check, **{"url": url} | place)
 
         return await (
