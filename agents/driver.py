@@ -66,6 +66,9 @@ class Output:
         """Returns where the task's history is kept."""
         return ""
 
+    async def remembered(self) -> None:
+        """Comes last, or a rebuilt memory could count an event that is then run again."""
+
 
 class Driver:
     waiting = Waiting
@@ -144,6 +147,7 @@ class Driver:
                 await self._settle_relatives(run, None)
                 archive = await output.finished(ended)
                 await self._settle_passed(journal, event)
+                await output.remembered()
                 left = await self._finish(run, event, ended, archive)
             self.observe(journal, event, first_new)
             return left

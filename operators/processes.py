@@ -37,6 +37,8 @@ def stop_with_parent(stop: Callable[[], None]) -> None:
         stop()
 
     loop.add_reader(0, on_end)
+    # systemd signals every process, and the parent passes its signal on as well.
+    loop.add_signal_handler(signal.SIGTERM, stop)
 
 
 class _Workers:
@@ -47,10 +49,11 @@ class _Workers:
 
     def stop(self) -> None:
         """The first call drains them, and a second ends them at once."""
+        number = signal.SIGKILL if self._is_stopping else signal.SIGTERM
         self._is_stopping = True
         for process in self._running:
             with contextlib.suppress(ProcessLookupError):
-                process.terminate()
+                process.send_signal(number)
 
     async def keep_one(self, socket: Path) -> int:
         while not self._is_stopping:

@@ -14,7 +14,7 @@ from stepline.schemas.wire import Event
 from stepline.state.journal import codec
 from stepline.state.redis.store import RedisStore
 
-from .scheduler import Scheduler
+from .scheduler import Scheduler, has_its_place
 
 
 class Followers:
@@ -27,10 +27,12 @@ class Followers:
         self._scheduler, self._rewinds = scheduler, rewinds
         # By task, the call that lets its key's next record go to Redis.
         self._held_back: dict[str, Placed] = {}
+        # Those of them whose followers are records that have not left the worker.
+        self._have_fetched: set[str] = set()
 
     def holding_back(self, event: Event, placed: Placed) -> Placed:
         """The key's next records stay in the worker until it is known if this one is skipped."""
-        if not (self._may_skip and event.record.key):
+        if not (self._may_skip and event.record.key) or placed is has_its_place:
             return placed
 
         def later(is_queued: bool) -> None:
@@ -42,18 +44,24 @@ class Followers:
         return later
 
     def let_go(self, event: Event) -> None:
+        self._have_fetched.discard(event.task_id)
         if placed := self._held_back.pop(event.task_id, None):
             placed(False)
 
     async def of(self, event: Event, most: int) -> list[Event]:
         if not event.record.key:
             return []
-        queued, found = await self._store.newcomers(event.task_id, most, []), []
+        store, found = self._store, []
+        queued, where = await asyncio.gather(
+            store.newcomers(event.task_id, most, []), store.locate(event.task_id)
+        )
         with contextlib.suppress(UnusableJournal):
-            for task_id, first in queued.items():
-                found.append(stored_tasks.stored_event(task_id, codec.decode(first)))
-        if not queued and event.task_id in self._held_back:
+            # Up to a task that has begun, which may yet change the memory.
+            for task_id in itertools.takewhile(queued.__contains__, where.key_queue[1:]):
+                found.append(stored_tasks.stored_event(task_id, codec.decode(queued[task_id])))
+        if len(where.key_queue) == 1 and event.task_id in self._held_back:
             found = await self._fetched(event, most)
+            self._have_fetched.add(event.task_id)
         # The memory notes which users have changed it.
         return list(itertools.takewhile(lambda e: e.identity.user == event.identity.user, found))
 
@@ -66,11 +74,13 @@ class Followers:
                 if later := await self._intake.load(record):
                     if later.record.key != event.record.key or later.task_id in found:
                         break
+                    if await self._store.vault.covers(later.subject, record):
+                        break
                     found[later.task_id] = later
         known = await asyncio.gather(*map(self._store.status, found))
         return list(found.values())[: next((n for n, own in enumerate(known) if own), None)]
 
     def finish(self, event: Event, last_position: dict[str, Any]) -> None:
         """Their tasks have ended, so those that are still in the worker need no turn."""
-        if event.task_id in self._held_back:
+        if event.task_id in self._have_fetched:
             self._scheduler.finish_up_to(event.record.key_on_kafka or b"", last_position)

@@ -5,6 +5,7 @@ import itertools
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Coroutine, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -18,6 +19,10 @@ from .lanes import Lanes
 
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
+
+
+def has_its_place(_: bool) -> None:
+    """Is given with a record that is offered again, when others may have followed it."""
 
 
 class Work(Protocol):
@@ -177,10 +182,9 @@ class Scheduler:
         progress.let_go(record.size)
         if not progress.full:
             self.room.set()
+        placed = has_its_place if delivery.placed else partial(self._place, delivery)
         try:
-            safe = not progress.revoked and await self._work.handle(
-                record, lambda queued: self._place(delivery, queued)
-            )
+            safe = not progress.revoked and await self._work.handle(record, placed)
         except Exception as error:
             log.error("cannot handle", **record.position, stack=stack(error))
             safe = False

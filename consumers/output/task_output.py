@@ -90,5 +90,7 @@ class TaskOutput(Output):
             data, trail = archive.encode(journal.raw), audit.unpublished(event, journal.history)
             piece = self._piece(data, 0, is_final=True)
             place = await self._outbox.outcome(event, self._seal, message, data, piece, trail)
-        await self._save_memory(len(journal.raw))
         return place
+
+    async def remembered(self) -> None:
+        await self._save_memory(len(self._journal.raw))

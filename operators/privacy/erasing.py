@@ -80,13 +80,13 @@ class _Eraser:
         erasure = await self._record()
         found = await self.look(erasure.at)
         await each(self._blank_memory, found.memories)
-        was_running = await self._stop_running(found.unfinished)
+        await self._stop_running(found.unfinished)
+        # Until then, a worker that has not heard may start one more, which may write anything.
         await asyncio.sleep(TRUSTED_SECONDS)
-        # A worker that had not heard yet may have started one more.
-        if await self._stop_running(found.unfinished) or was_running:
-            later = await self.look(erasure.at)
-            await each(self._blank_memory, later.memories)
-            found.holdings = later.holdings
+        await self._stop_running(found.unfinished)
+        later = await self.look(erasure.at)
+        await each(self._blank_memory, later.memories)
+        found.holdings = later.holdings
         await each(self._end, found.unfinished)
 
         await each(self.read_writes, found.tasks)
@@ -125,8 +125,8 @@ class _Eraser:
         await each(lambda value: save(*value), (v for v in names if v[0].startswith(key_log.WRITE)))
         self._business_keys.clear()
 
-    async def _stop_running(self, unfinished: list[str]) -> bool:
-        """Lets calls in flight be journaled. Returns whether any task was running."""
+    async def _stop_running(self, unfinished: list[str]) -> None:
+        """Lets calls in flight be journaled."""
         statuses = await each(self._store.status, unfinished)
         running = [t for t, status in zip(unfinished, statuses, strict=True) if status == "running"]
         await each(self._store.holdings.interrupt, running)
@@ -135,7 +135,6 @@ class _Eraser:
             if time.monotonic() > self._patient_until:
                 break
             await asyncio.sleep(_POLL_SECONDS)
-        return bool(running)
 
     async def _record(self) -> Erasure:
         store, subject = self._store, self._subject.id

@@ -47,6 +47,9 @@ class Source:
     tenant: str | None = None
     encoder: Encoder | None = None
 
+    def __post_init__(self) -> None:
+        self._who = outgoing.event_record("", b"", user=self.user, tenant=self.tenant).headers
+
     def drafts(self) -> Iterator[Draft]:
         is_table = self.format in ("csv", "tsv")
         codec = self.encoder.codec if self.encoder else None
@@ -58,12 +61,11 @@ class Source:
                 raise SteplineError(f"{self.path}:{line}: {error}") from None
 
     def records(self, drafts: Iterable[Draft], copies: Copies) -> Iterator[Outgoing]:
-        who = outgoing.event_record(self.topic, b"", user=self.user, tenant=self.tenant).headers
         with copies.counting() as number_of:
             for key, value, event_id, content in drafts:
                 # The same wherever the event stands in a file, yet each copy of a row has its own.
                 event_id = event_id or f"{content}-{number_of(content)}".encode()
-                yield Outgoing(self.topic, key, value, [(EVENT_ID_HEADER, event_id), *who])
+                yield Outgoing(self.topic, key, value, [(EVENT_ID_HEADER, event_id), *self._who])
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[tuple[int, Iterator[Outgoing]]]:

@@ -103,7 +103,8 @@ class Sender:
         except TimeoutError:
             raise Unavailable(f"Kafka did not acknowledge {topic or 'a record'} in time") from None
         except KafkaError as error:
-            too_large = f"Kafka refuses a record of {len(value or b'')} bytes for {topic}"
+            size = max(len(each or b"") for each in (value, *(record.value for record in rest)))
+            too_large = f"Kafka refuses a record of {size} bytes for {topic}"
             if isinstance(error, _TOO_LARGE) and not queued:
                 raise TooLarge(too_large) from None
             self._deadlines.discard(deadline)

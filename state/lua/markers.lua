@@ -21,9 +21,8 @@ local function put_marker(id, fingerprint, gate, status, generation, archive, en
     '%s,%.8s,%.6s,%s,%d,%x,%s', id, fingerprint, gate, letter, generation, expiry, archive)
   local key = bucket .. 'd:' .. slice
   redis.call('ZADD', key, '0', text)
-  if not is_first('mark', key) then return end
   if redis.call('ZCARD', key) == 1 then keep_until(key, slice) end
-  if redis.call('ZADD', SLICES, slice, slice) == 1 then
+  if is_first('list', key) and redis.call('ZADD', SLICES, slice, slice) == 1 then
     redis.call('ZREMRANGEBYSCORE', SLICES, 0, now)
     keep_until(SLICES, redis.call('ZRANGE', SLICES, -1, -1)[1])
   end

@@ -1,11 +1,18 @@
 """A key's events are judged in batches, and must end as if each had had its own turn."""
 
+import asyncio
 import json
 import random
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from stepline.consumers.dispatch.followers import Followers
+from stepline.consumers.dispatch.scheduler import Scheduler
+from stepline.consumers.group.progress import Progress
+from stepline.consumers.output.outbox import Outbox
+from stepline.schemas.wire import Record
 from tests.support.apps import app
 from tests.support.waiting import until
 
@@ -99,3 +106,46 @@ async def test_through_crashes(stage):
         worker.signal(signal.SIGKILL)
     await stage.spawn(watcher())
     await assert_as_one_by_one(stage, events)
+
+
+async def test_a_bad_record_among_queued_ones_still_gets_its_dead_letter(stage):
+    """The first task puts the others in Redis as it looks for a burst, and leaves the bad one."""
+    one, two, three = ({"id": n, "price": 1} for n in (1, 2, 3))
+    await stage.publish({"id": 0, "price": 100}, key="k", headers=[("stepline-user", b"ann")])
+    await stage.publish(one, two, b"{", three, key="k", headers=[("stepline-user", b"bob")])
+    await stage.run(watcher(debounce_seconds=0.1, max_in_flight=1))
+    await stage.messages("skipped", 3)
+    await stage.lag_is_zero()
+    assert len(await stage.records("dead-letters")) == 1
+
+
+async def test_kafka_has_the_skips_before_the_memory_that_counts_them(stage, monkeypatch):
+    usual, memories_before = Outbox.skips, []
+
+    async def look_first(*arguments):
+        memories_before.append(len(await stage.records("memory")))
+        return await usual(*arguments)
+
+    monkeypatch.setattr(Outbox, "skips", look_first)
+    await stage.publish(*ticks(20), key="k")
+    await stage.run(watcher())
+    (memory,) = await stage.messages("memory", 1)
+    assert (memories_before, memory["data"]["seen"]) == ([0], 20)
+
+
+async def test_a_record_that_is_offered_again_holds_nothing_back():
+    """By then its follower may have left the lane, so the next in the lane is not its next."""
+    offers = asyncio.Queue()
+
+    async def handle(record, placed):
+        placed(False)
+        offers.put_nowait(followers.holding_back(SimpleNamespace(record=record), placed) is placed)
+        return False
+
+    scheduler = Scheduler(SimpleNamespace(handle=handle, tenant_of=lambda _: None), 1)
+    program = SimpleNamespace(agent=SimpleNamespace(latest_only=True), intake=None)
+    followers = Followers(program, None, scheduler, None)
+    scheduler.offer(Record("in", 0, 0, key=b"k"), Progress(0, 10, 10))
+    scheduler.start_offered(crowded=True)
+    assert [await offers.get(), await offers.get()] == [False, True]
+    scheduler.close()

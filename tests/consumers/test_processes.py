@@ -39,6 +39,7 @@ async def test_workers_share_one_port_are_started_again_and_drain_together(stage
     assert (await stage.http.get(f"{url}/livez")).is_success
     await parent.logs("started", 3)
     workers = workers_of(parent)
+    workers[0].terminate()  # As systemd does, beside the parent.
     assert await parent.terminate() == 0
     assert (len(parent.lines("stopped")), have_ended(workers)) == (2, True)
 

@@ -45,6 +45,11 @@ def build_request(
     usual = _HEADERS if body is None else _HEADERS_WITH_BODY
     given = {name.lower(): text for name, text in headers.items()}
     escaped = httpx.URL(url) if isinstance(url, str) else url
+    # aiohttp would refuse these only after connecting, when a write counts as sent.
+    for name in (name for name, text in given.items() if "\n" in text or "\r" in text):
+        raise Unavailable(f"the header {name} holds a line break; check where its value comes from")
+    if "authorization" in given and escaped.userinfo:
+        raise Unavailable("the URL has a password beside the header Authorization; remove one")
     return Request(method, str(escaped), usual | given, body, connect)
 
 
