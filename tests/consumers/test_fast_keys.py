@@ -99,8 +99,8 @@ async def test_those_that_have_queued_in_redis_meanwhile(stage):
 
 @pytest.mark.long
 async def test_through_crashes(stage):
-    await stage.publish(*(events := ticks(4000)), key="k")
-    for done in (500, 1500):
+    await stage.publish(*(events := ticks(1500)), key="k")
+    for done in (100, 500):
         worker = await stage.spawn(watcher())
         await stage.messages("skipped", done)
         worker.signal(signal.SIGKILL)

@@ -14,17 +14,13 @@ from tests.test_docs import PAGES, blocks
 
 USES = Path(__file__).with_name("uses.py")
 CHECKERS = {
-    "mypy": [
-        "mypy",
-        "--strict",
-        "--cache-dir",
-        str(Path(__file__).parents[2] / ".mypy_cache/uses"),
-    ],
+    "mypy": ["mypy", "--strict", "--cache-dir", str(Path(__file__).parents[2] / ".mypy_cache")],
     "pyright": ["pyright", "--pythonpath", sys.executable],
 }
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)  # Without its cache, mypy reads all three frameworks.
 @pytest.mark.parametrize("checker", CHECKERS)
 def test_documented_uses_pass_and_mistakes_are_caught(tmp_path, checker):
     shutil.copy(USES, tmp_path)
