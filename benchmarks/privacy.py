@@ -2,14 +2,15 @@
 
 import asyncio
 import base64
+import contextlib
 import os
 import statistics
 import time
 from unittest import mock
 
-from benchmarks import comparisons, report
-from benchmarks.rig import Figures, Rig
+from benchmarks.rig import Figures, Rig, running
 from stepline import Client
+from stepline.operators.local.servers import local_servers
 from stepline.state.vault.master import VARIABLE
 
 TASKS_PER_USER = 10
@@ -21,15 +22,24 @@ async def _turn_encryption_on(rig: Rig) -> None:
     await rig.add_worker()
 
 
-async def encryption(rig: Rig) -> Figures:
-    """`steps` with a new user for every ten tasks: without encryption, and then with it."""
-    rig.tasks_per_user = TASKS_PER_USER
-    await rig.timed(10_000, {})  # The broker's JVM would otherwise favour what comes second.
-    measured = {"plain": await comparisons.throughput(rig, 5000)}
-    await _turn_encryption_on(rig)
-    measured["encrypted"] = await comparisons.throughput(rig, 5000)
-    plain, encrypted = (statistics.median(each["rates"]) for each in measured.values())
-    return report.summary(measured) | {"cost_percent": round(100 * (1 - encrypted / plain), 1)}
+async def encryption(plain: Rig) -> Figures:
+    """`steps` with a new user for every ten tasks, without encryption and with it, in turns."""
+    with contextlib.ExitStack() as stack:
+        # Encryption cannot be turned off again, so it gets servers of its own.
+        servers = await asyncio.to_thread(stack.enter_context, local_servers())
+        async with running(servers, plain.environment["BENCH_URL"], "steps", plain.scale) as other:
+            await _turn_encryption_on(other)
+            rigs, tasks = {"plain": plain, "encrypted": other}, plain.scaled(4000)
+            for rig in rigs.values():
+                rig.tasks_per_user = TASKS_PER_USER
+                await rig.timed(2 * tasks, {})
+            turns = [[await rig.completed(tasks, {}) for rig in rigs.values()] for _ in range(7)]
+    runs = dict(zip(rigs, zip(*turns, strict=True), strict=True))
+    cost = statistics.median(1 - without[0] / sealed[0] for without, sealed in turns)
+    return {
+        "tasks_per_second": {n: [round(tasks / seconds) for seconds, _ in runs[n]] for n in rigs},
+        "cost_percent": round(100 * cost, 1),
+    }
 
 
 async def erasure(rig: Rig) -> Figures:

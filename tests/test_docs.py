@@ -245,7 +245,9 @@ async def test_a_kms_sealed_outcomes_and_an_erasure(stage, monkeypatch):
         await stage.publish(user, headers=[("stepline-user", user.encode())])
     await stage.outcomes(2)
     assert await python_of("docs/erasing.md")["forget"]("c-17") == []
-    outputs = python_of("docs/encryption.md")["outputs"](await stage.records("outcomes"))
+    outputs = python_of("docs/encryption.md")["outputs"](
+        [r.value for r in await stage.records("outcomes")]
+    )
     assert [output async for output in outputs] == ["c-18"]
 
 

@@ -128,7 +128,7 @@ class HandlerSteps:
                     attempt = partial(call_function, function, args, kwargs)
                     result = await breaker.call(run, path, attempt, policy=policy)
                     result = to_json(result) if to_json else result
-                if secrets.are_known():
+                if secrets.may_be_in(result, also=b'"$file"'):
                     result = files.masked(secrets.scrub(exact_json.round_trip(result)[1]))
                 ms = int((time.monotonic() - started) * 1000)
                 entry: Entry = await run.record(StepResult(path=path, value=result, duration_ms=ms))

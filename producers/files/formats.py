@@ -154,6 +154,8 @@ def _table(path: Path, file: TextIO, delimiters: str) -> Numbered:
 
 
 def _filled_width(cells: list[str]) -> int:
+    if cells and cells[-1].strip():
+        return len(cells)
     return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 

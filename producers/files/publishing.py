@@ -25,7 +25,7 @@ from .copies import Copies
 
 # Kafka's usual limit, less room for the batch around the record.
 MAX_RECORD_BYTES = 1024 * 1024 - 1024
-_BATCH_RECORDS = 5000
+_BATCH_RECORDS = 4000
 _BATCH_BYTES = 8 * 1024 * 1024
 
 # A key and a value, and either the event's own ID or the hash of its content.
@@ -82,6 +82,8 @@ class Source:
 
     def _field(self, event: Any, name: str | None) -> Any:
         value = formats.field(event, name) if name else None
+        if value and type(value) is str:
+            return value
         if name and value is None:
             has = f"has: {', '.join(event)[:200]}" if isinstance(event, dict) else "is no object"
             raise ValueError(f"there is no '{name}'. The event {has}. Check the name and --format.")

@@ -59,7 +59,7 @@ def records(
     version = seals.FORMAT_VERSION if seal.has_key else FORMAT_VERSION
     for start in range(first.start, len(data), size):
         header = b"%d %d %d %d %d %d" % (version, *first[:2], start, *first[3:])
-        value = seal.close(data[start : start + size], f"{task_id} {header.decode()}")
+        value = seal.close_journal(task_id, data[start : start + size], header)
         headers = [(_HEADER, header), (seals.SUBJECT_HEADER, seal.label.encode())]
         yield Outgoing(topic, task_id.encode(), value, headers)
 
@@ -72,8 +72,8 @@ def label_of(record: Record) -> str:
 async def content(vault: Vault, record: Record) -> bytes:
     """Raises Erased, Locked or Altered."""
     seal = await vault.seal_of(label) if (label := label_of(record)) else UNSEALED
-    place = b"%b %b" % (record.key or b"", dict(record.headers).get(_HEADER) or b"")
-    return seal.open(record.value or b"", place.decode(errors="replace"))
+    task_id, header = record.key_text or "", dict(record.headers).get(_HEADER) or b""
+    return seal.open_journal(task_id, record.value or b"", header)
 
 
 async def read(reader: Reader, vault: Vault, topic: str, task_id: str, pointer: str) -> list[bytes]:

@@ -1,6 +1,5 @@
 """JSON that comes back as it went in: no rounded number, and no NaN turned into null."""
 
-import contextlib
 import hashlib
 import json
 import math
@@ -175,10 +174,11 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
 
 def digest(*values: Any) -> str:
     """A hash that ignores key order and the spelling of numbers. Stored IDs depend on it."""
-    if _has_only_text(values):
-        with contextlib.suppress(TypeError):
-            return hashlib.sha256(orjson.dumps(values, option=orjson.OPT_SORT_KEYS)).hexdigest()
-    return hashlib.sha256(_dump_exactly(values, canonical=True)).hexdigest()
+    try:
+        quick = _has_only_text(values) and orjson.dumps(values, option=orjson.OPT_SORT_KEYS)
+    except TypeError:
+        quick = False
+    return hashlib.sha256(quick or _dump_exactly(values, canonical=True)).hexdigest()
 
 
 def _has_only_text(items: Iterable[Any], depth: int = 0) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import orjson
+
 MASK = "[secret]"
 # Shorter values are placeholders such as "none", and masking them would garble ordinary words.
 _SHORTEST = 8
@@ -108,7 +110,21 @@ def mask_bytes(data: bytes) -> bytes:
 
 def scrub(value: Any) -> Any:
     """JSON data with every secret masked."""
-    return _scrubbed(value) if are_known() else value
+    return _scrubbed(value) if may_be_in(value) else value
+
+
+def may_be_in(value: Any, also: bytes = b"\0") -> bool:
+    """Much quicker than a walk. Where there are secrets, JSON that holds `also` counts too."""
+    if not are_known():
+        return False
+    try:
+        raw = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATACLASS)
+        for secret in (*_in_use.get(), *_known):
+            if orjson.dumps(secret)[1:-1] in raw:
+                return True
+    except TypeError:
+        return True
+    return also in raw
 
 
 def _scrubbed(value: Any) -> Any:

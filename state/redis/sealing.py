@@ -53,19 +53,26 @@ def format_of(seal: Seal) -> int:
 
 def position_of(seal: Seal, record: Record | None) -> bytes:
     """`state/lua/restore.lua` orders tasks by this part of their first entry."""
-    return exact_json.dumps({"record": record.position}) if seal.has_key and record else b""
+    return exact_json.dumps_trusted({"record": record.position}) if seal.has_key and record else b""
 
 
 def entry(seal: Seal, task_id: str, index: int, raw: bytes) -> bytes:
-    return seal.close(raw, f"{task_id} {index}")
+    return seal.close_journal(task_id, raw, b"%d" % index)
 
 
 def entries(seal: Seal, task_id: str, raws: list[bytes]) -> list[bytes]:
     return [entry(seal, task_id, index, raw) for index, raw in enumerate(raws)]
 
 
+async def first_entry(vault: Vault, task_id: str, stored: bytes) -> bytes:
+    """Raises Erased, Locked or Altered."""
+    if not seals.is_sealed(stored):
+        return stored
+    return (await vault.seal_of(seals.label_of(stored))).open_journal(task_id, stored, b"0")
+
+
 def text(seal: Seal, task_id: str, field: str, value: bytes) -> bytes:
-    return seal.close_as_text(value, f"{task_id} {field}")
+    return value and seal.close_as_text(value, f"{task_id} {field}")
 
 
 def signal_place(task_id: str, name: str) -> str:
@@ -91,7 +98,7 @@ async def open_task(vault: Vault, seal: Seal, task: store.StoredTask) -> store.S
         return task
     for index, raw in enumerate(task.entries):
         try:
-            task.entries[index] = seal.open(raw, f"{task_id} {index}")
+            task.entries[index] = seal.open_journal(task_id, raw, b"%d" % index)
         except Altered:
             task.entries[index], task.damage = b"altered", _REFUSED.format(f"Journal entry {index}")
     for field in ("reason", "requests"):

@@ -172,9 +172,10 @@ class RedisStore:
         arguments.append(seals.FORMAT_VERSION)
         if new:
             try:
-                claim.seal = seal = await self.vault.seal_for(new.subject, new.record)
+                seal = await self.vault.seal_for(new.subject, new.record)
             except Erased:
                 return store.Denied.ERASED
+            claim.seal = seal = seal.copy() if seal.has_key else seal
             first_entry = sealing.entry(seal, claim.task_id, 0, new.first_entry)
             arguments += [first_entry, new.max_queue, *_described(new, seal)]
         is_intact, reply = await self._checked("claim", claim, *arguments)
@@ -208,7 +209,7 @@ class RedisStore:
         self, claim: store.Claim, task: store.StoredTask
     ) -> store.StoredTask:
         vault, label, task_id = self.vault, task.snapshot.subject, claim.task_id
-        claim.seal = await vault.seal_of(label) if label else seals.UNSEALED
+        claim.seal = (await vault.seal_of(label)).copy() if label else seals.UNSEALED
         task = await sealing.open_task(vault, claim.seal, task)
         if claim.seal.has_key or (label and not vault.is_on):
             return task
@@ -301,7 +302,7 @@ class RedisStore:
         for local_id, first in found.items():
             other = _sibling(task_id, local_id.encode())
             try:
-                firsts[other] = await self.vault.open(first, f"{other} 0")
+                firsts[other] = await sealing.first_entry(self.vault, other, first)
             except (Erased, Altered):
                 firsts[other] = b""
             except Locked as error:

@@ -3,23 +3,28 @@
 A label is `SUBJECT:LIFE`, followed by `:SERIAL` if it names a data key. LIFE is the time of the
 subject's last erasure, or 0. Data is erased once its subject has been erased at a later time.
 
-The cipher is AES-SIV, which gives the same bytes for the same input. So an outcome that is
-delivered twice is the same both times.
+A data key has two parts. The first is for AES-SIV, which gives the same bytes for the same input,
+so that an outcome which is delivered twice is the same both times. From the second, HKDF derives a
+key for each task's journal. That is sealed with AES-GCM, which is several times as fast.
 """
 
 import base64
+import os
 import re
 from typing import Any
 
+import orjson
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM, AESSIV
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
 from stepline.schemas.errors import Altered
-from stepline.schemas.support import exact_json
 from stepline.schemas.wire.subjects import NOBODY
 
 FORMAT_VERSION = 4
-DATA_KEY_BYTES = 64
+_SIV_KEY_BYTES, _GCM_KEY_BYTES, _NONCE_BYTES = 64, 32, 12
+DATA_KEY_BYTES = _SIV_KEY_BYTES + _GCM_KEY_BYTES
 # On Kafka: the label of a journal or a dead letter, and the namespace of a sealed message.
 SUBJECT_HEADER, SEALED_HEADER = "stepline-subject", "stepline-sealed"
 # No JSON begins so.
@@ -73,17 +78,27 @@ def from_text(text: Any) -> bytes:
 def parts_of(message: Json) -> tuple[bytes, str]:
     """A sealed message's secret part, and the place to which that is bound: all the rest."""
     rest = {name: value for name, value in message.items() if name != "sealed"}
-    return from_text(message["sealed"]), exact_json.digest(rest)
+    try:
+        return from_text(message["sealed"]), _spelled(rest)
+    except TypeError:
+        raise Altered(_ALTERED) from None
+
+
+def _spelled(readable: Json) -> str:
+    """Readable fields hold no fractions, so this is the same however they were passed on."""
+    return orjson.dumps(readable, option=orjson.OPT_SORT_KEYS).decode()
 
 
 class Seal:
     """Without a data key, it leaves data as it is. Sealed data opens only for the same `place`."""
 
-    __slots__ = ("_cipher", "_head", "label")
+    __slots__ = ("_cipher", "_head", "_journal", "_root", "label")
 
     def __init__(self, label: str, data_key: bytes | None = None) -> None:
         self.label = label
-        self._cipher = AESSIV(data_key) if data_key else None
+        self._cipher = AESSIV(data_key[:_SIV_KEY_BYTES]) if data_key else None
+        self._root = (data_key or b"")[_SIV_KEY_BYTES:]
+        self._journal: tuple[str, AESGCM] | None = None
         self._head = b"%b%b " % (_MARK, label.encode()) if data_key else b""
 
     @property
@@ -105,6 +120,36 @@ class Seal:
         except (InvalidTag, ValueError):
             raise Altered(_ALTERED) from None
 
+    def copy(self) -> "Seal":
+        """A seal keeps the journal's cipher of one task, so each running task has its own."""
+        own = Seal(self.label)
+        own._cipher, own._head, own._root = self._cipher, self._head, self._root
+        return own
+
+    def _cipher_of(self, task_id: str) -> AESGCM:
+        if self._journal is None or self._journal[0] != task_id:
+            key = HKDFExpand(SHA256(), _GCM_KEY_BYTES, task_id.encode()).derive(self._root)
+            self._journal = (task_id, AESGCM(key))
+        return self._journal[1]
+
+    def close_journal(self, task_id: str, data: bytes, place: bytes) -> bytes:
+        if self._cipher is None:
+            return data
+        nonce = os.urandom(_NONCE_BYTES)
+        return self._head + nonce + self._cipher_of(task_id).encrypt(nonce, data, place)
+
+    def open_journal(self, task_id: str, data: bytes, place: bytes) -> bytes:
+        if self._cipher is None:
+            return data
+        start = len(self._head) + _NONCE_BYTES
+        try:
+            if not data.startswith(self._head):
+                raise Altered(_ALTERED)
+            nonce = data[len(self._head) : start]
+            return self._cipher_of(task_id).decrypt(nonce, data[start:], place)
+        except (InvalidTag, ValueError):
+            raise Altered(_ALTERED) from None
+
     def close_as_text(self, data: bytes, place: str) -> bytes:
         return base64.b64encode(self.close(data, place)) if self._cipher else data
 
@@ -117,11 +162,11 @@ class Seal:
             return message
         outer = {
             name: value if name in _READABLE or value is None else _IN_THEIR_PLACE.get(name)
-            for name, value in exact_json.load_stored(message).items()
+            for name, value in orjson.loads(message).items()
         }
         outer["version"] = FORMAT_VERSION
-        outer["sealed"] = self.close_as_text(message, place + exact_json.digest(outer)).decode()
-        return exact_json.dumps_trusted(outer)
+        outer["sealed"] = self.close_as_text(message, place + _spelled(outer)).decode()
+        return orjson.dumps(outer)
 
 
 UNSEALED = Seal(f"{NOBODY}:0")

@@ -1,7 +1,7 @@
 """What Redis holds on each subject: its wrapped data keys, and its last erasure."""
 
 from collections.abc import AsyncIterator, Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -82,7 +82,7 @@ class SubjectRecords:
         raw: bytes | None = None
         while True:
             change(record := _decoded(raw))
-            new = orjson.dumps(asdict(record)) if record.keys or record.erasure else b""
+            new = orjson.dumps(record) if record.keys or record.erasure else b""
             arguments = (subject, raw or b"", new, record.life)
             raw = await self._batcher.run(Script.of("now", "subject"), self._keys, arguments)
             if raw == new:

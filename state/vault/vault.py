@@ -139,7 +139,8 @@ class Vault:
                 return self._keep(subject, seal)
             if subject == NOBODY:
                 raise Locked(_NOT_ON)
-            await self.seal_for(NOBODY)  # A wrong master key must not wrap anything.
+            if NOBODY not in self._seals:  # A wrong master key must not wrap anything.
+                await self.seal_for(NOBODY)
             if created := await self._create_key(subject, record.life):
                 return self._keep(subject, created)
 

@@ -43,7 +43,7 @@ def key_of(stage, kind, task_id):
 
 
 def test_no_change_to_a_sealed_message_goes_unnoticed():
-    seal = seals.Seal("u1:0:00000000", bytes(range(64)))
+    seal = seals.Seal("u1:0:00000000", bytes(range(seals.DATA_KEY_BYTES)))
     message = b'{"version":1,"task_id":"t","status":"failed","output":"secret","new":"secret"}'
     outer = json.loads(seal.close_message(message))
     assert (outer["status"], outer["output"], outer["new"]) == ("failed", None, None)
