@@ -108,13 +108,14 @@ async def test_a_damaged_batch_holds_only_its_partition_until_it_is_skipped(
     stage = await new_stage(own_servers.environment)
     await stage.create_topic(partitions=2)
     producer = await stage.new_producer(compression_type=codec)
-    (segment,) = own_servers.folder.rglob(f"{stage.topic}-0/*.log")
     ends = []
     for ids in (range(3), range(3, 10), range(10, 12)):
         batch = producer.create_batch()
         for number in ids:
             batch.append(key=b"k", value=json.dumps({"id": number}).encode(), timestamp=None)
         await (await producer.send_batch(batch, stage.topic, partition=0))
+        # The broker lists a new topic a moment before it has the partition's folder.
+        (segment,) = own_servers.folder.rglob(f"{stage.topic}-0/*.log")
         ends.append(segment.stat().st_size)
     with segment.open("r+b") as file:
         file.seek(ends[1] - 5)
