@@ -1,4 +1,4 @@
-"""Builds the record for an event, in the format that docs/publishing.md describes."""
+"""Builds the record for an event, in the format that the manual gives for any Kafka client."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -9,6 +9,7 @@ from stepline import App
 from stepline.consumers.telemetry.metrics import Metrics
 from stepline.operators.local.processes import free_ports
 from stepline.schemas.definitions.app import WorkerOptions
+from tests.manual.pages import text_of
 from tests.support.apps import app
 from tests.support.handlers import echo
 from tests.support.stage import ROOT
@@ -28,7 +29,7 @@ def test_alerts_dashboard_and_manual_name_the_metrics_that_exist():
     for file in (DEPLOY / "prometheus/alerts.yaml", DEPLOY / "grafana/dashboard.json"):
         named = set(re.findall(r"stepline_\w+", file.read_text()))
         assert (len(named) > 5, named - served) == (True, set())
-    assert set(re.findall(r"stepline_\w+", (ROOT / "docs/observing.md").read_text())) == served
+    assert set(re.findall(r"stepline_\w+", text_of("monitor"))) == served
 
 
 def test_the_grace_periods_fit_the_drain():

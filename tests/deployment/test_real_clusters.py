@@ -13,9 +13,9 @@ from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import RedisServer
 from stepline.producers.kafka import topics
 from tests.deployment.conftest import PASSWORD, REDIS_RIGHTS
+from tests.manual.pages import text_of
 from tests.support.apps import app, read_tool, write_tool
 from tests.support.servers import three_brokers
-from tests.support.stage import ROOT
 from tests.support.waiting import until
 
 # Each process would otherwise start a secured broker of its own.
@@ -88,7 +88,7 @@ async def test_the_doctor_names_a_missing_right_and_a_wrong_password(
         True,
         False,
     )
-    assert REDIS_RIGHTS in (ROOT / "docs/deploying.md").read_text()
+    assert REDIS_RIGHTS in text_of("deploy")
 
 
 async def test_a_rolling_restart_on_secured_kafka_and_redis_cluster_repeats_no_step(

@@ -6,8 +6,8 @@ import pytest
 import agents
 from stepline.testing import simulate_async
 from tests.integrations.shops import fickle
+from tests.manual.pages import blocks, python_of
 from tests.support.stage import ROOT
-from tests.test_docs import blocks, python_of
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 
@@ -64,10 +64,10 @@ async def test_an_example(desk, capsys, name):
     assert (result.output, capsys.readouterr().out.count("Refunded 30")) == ("Refunded.", 1)
 
 
-@pytest.mark.parametrize(("page", "number"), [("README.md", 1), ("docs/frameworks.md", 0)])
+@pytest.mark.parametrize(("page", "number"), [("README", 1), ("bring-your-own-agent", 0)])
 async def test_the_manuals_example(desk, monkeypatch, page, number):
     monkeypatch.syspath_prepend(ROOT / "examples/frameworks")
     sys.modules.pop("with_pydantic_ai", None)  # Its client has another test's URL.
     result = await simulate_async(python_of(page, number)["app"], {}, approve=True)
     assert result.output == "Refunded."
-    assert len([line for line in blocks("README.md", "python")[1].splitlines() if line]) <= 6
+    assert len([line for line in blocks("README", "python")[1].splitlines() if line]) <= 6

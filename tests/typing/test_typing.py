@@ -10,7 +10,7 @@ import pytest
 
 from stepline import Agent, App, Model, Tool
 from stepline.schemas.definitions import keywords
-from tests.test_docs import PAGES, blocks
+from tests.manual.pages import PAGES, blocks
 
 USES = Path(__file__).with_name("uses.py")
 CHECKERS = {

@@ -5,16 +5,14 @@ import shlex
 
 import pytest
 
+from tests.manual.pages import text_of
 from tests.support.apps import model_app, read_tool, write_tool
-from tests.support.stage import ROOT
 from tests.support.waiting import until
 from tests.support.world import calls, says, status
 
 RECIPES = dict(
     re.findall(
-        r"## ([^\n]*)\n(?:(?!\n## ).)*?```sh\n(.*?)```",
-        (ROOT / "docs/runbook.md").read_text(),
-        re.S,
+        r"## ([^\n]*)\n(?:(?!\n## ).)*?```sh\n(.*?)```", text_of("recover-from-an-incident"), re.S
     )
 )
 
