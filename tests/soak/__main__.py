@@ -19,7 +19,9 @@ from tests.soak import story, worker
     "--without", type=click.Choice(list(worker.SAFEGUARDS)), help="Remove one, to see it fail."
 )
 @click.option(
-    "--keep", type=click.Path(path_type=Path), help="Keep the logs, ledger and data here."
+    "--keep",
+    type=click.Path(path_type=Path),
+    help="Keep the logs, ledger and data here. A file named stop in it ends the run early.",
 )
 @click.option("--encrypted/--plain", default=True, show_default=True)
 def soak(tasks, faults, only, seed, without, keep, encrypted):

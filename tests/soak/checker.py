@@ -39,7 +39,8 @@ def violations(events, ledger, deliveries):
             ledger["plain", name] + ledger["approved", name],
             ledger["idempotent", name],
         )
-        if len(once) > 1 or len({arrival.key for arrival in resendable}) > 1:
+        notes = ledger["noted", name]
+        if max(len(once), len(notes)) > 1 or len({arrival.key for arrival in resendable}) > 1:
             found["doubled"].append(name)
         approved_at = min((a.number for a in ledger["approval", name]), default=math.inf)
         if any(arrival.number < approved_at for arrival in ledger["approved", name]):
@@ -48,10 +49,13 @@ def violations(events, ledger, deliveries):
             found["lost"].append(name)
             continue
         outcome = json.loads(outcomes[name][0])
-        if outcome["status"] != "completed" or not (once and resendable):
+        if outcome["status"] != "completed" or not (
+            once and resendable and (notes or not event["framework"])
+        ):
             found["not_completed"].append(name)
             continue
-        if {arrival.body["seen"] for arrival in once + resendable} != {outcome["output"]}:
+        output, seen = outcome["output"], {arrival.body["seen"] for arrival in once + resendable}
+        if seen != {output} or any(note.body["seen"] not in output.split(" ") for note in notes):
             found["repeated"].append(name)
         if len(set(outcomes[name])) > 1:
             found["two_outcomes"].append(name)

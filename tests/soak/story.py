@@ -10,6 +10,7 @@ from collections import Counter
 from unittest import mock
 
 from aiokafka.errors import KafkaError
+from redis.exceptions import RedisError
 
 from stepline import Client, SteplineError, Unsealer
 from stepline.operators.local.processes import free_ports
@@ -60,7 +61,10 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None, *, e
             stack.callback(task.cancel)
         for number, fault in enumerate(faults):
             await story.strike(fault, -(-tasks // len(faults)))
-            say(f"{number + 1} of {len(faults)}: {fault}, {len(story.ended_at)} ended")
+            seconds, ended = round(time.monotonic() - started), len(story.ended_at)
+            say(f"{number + 1} of {len(faults)}: {fault}, {ended} ended after {seconds} s")
+            if (folder / "stop").exists():
+                break
         await story.come_to_rest()
         delivered = await story.read_conversations()
         async with Unsealer(cluster.kafka, namespace="") as unsealer:
@@ -76,12 +80,14 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None, *, e
     rebuilds = Counter(rebuilds=cluster.count_in_logs("rebuilt redis"))
     return {
         "tasks": len(story.events),
+        "framework_tasks": sum(event["framework"] for event in story.events),
         "messages": len(story.messages),
+        "faults": sum(story.done[fault] for fault in WEIGHTS),
         "sealed_outcomes": sum('\\"sealed\\"' in value for value in story.deliveries),
         "seconds": round(time.monotonic() - started),
         "slowest_event_seconds": round(slowest),
         "done": dict(story.done + services.struck + rebuilds),
-        "violations": found | {"late": late},
+        "violations": found | {"late": late, "unstaged_faults": story.unstaged},
     }
 
 
@@ -96,7 +102,7 @@ class Story:
         self._dice = random.Random(seed)
         self._faults = Faults(cluster, services, client, self._dice)
         self.events, self.deliveries, self.ended_at = [], [], {}
-        self.server_faults, self.messages = [], []
+        self.server_faults, self.messages, self.unstaged = [], [], []
         self.done = Counter()
         self._has_read_all = asyncio.Event()
 
@@ -113,7 +119,11 @@ class Story:
                 await until(lambda: self._services.writes >= wanted, 10)
                 self.done["faults_amid_writes"] += 1
             began = time.time()
-            await getattr(self._faults, fault)()
+            try:
+                await getattr(self._faults, fault)()
+            except (TimeoutError, RedisError, SteplineError) as error:
+                # One fault that could not be staged must not cost an hour's evidence.
+                self.unstaged.append(f"{fault}: {error!r}")
             self.server_faults += [(began, time.time())] * (fault in OF_SERVERS)
         self.done[fault] += 1
 
@@ -160,6 +170,7 @@ class Story:
                 "needs_erp": is_unlucky or dice.random() < 0.1,
                 "asks": dice.random() < 0.05,
                 "sleeps": dice.random() < 0.1,
+                "framework": number % 10 == 0,
             }
             for number in range(first, first + count)
         ]

@@ -10,7 +10,7 @@ from tests.soak.services import Arrival
 
 CLEAN = (
     "read:a approval:a approved:a idempotent:a idempotent:a outcome:a outcome:a "
-    "read:b plain:b idempotent:b outcome:b"
+    "read:b noted:b plain:b idempotent:b outcome:b"
 )
 
 
@@ -24,7 +24,7 @@ def judge(story):
             deliveries.append(json.dumps(outcome))
         else:
             ledger[what, name].append(Arrival(number, name, {"seen": seen}))
-    events = [{"id": name, "key": "k"} for name in "ab"]
+    events = [{"id": name, "key": "k", "framework": name == "b"} for name in "ab"]
     return {
         kind: ids for kind, ids in checker.violations(events, ledger, deliveries).items() if ids
     }
@@ -39,6 +39,9 @@ def judge(story):
         (CLEAN.replace("plain:b", "plain:b plain:b"), {"doubled": ["b"]}),
         (CLEAN.replace("approval:a approved:a", "approved:a approval:a"), {"unapproved": ["a"]}),
         (CLEAN.replace("idempotent:b", "idempotent:b:other"), {"repeated": ["b"]}),
+        (CLEAN.replace("noted:b", ""), {"not_completed": ["b"]}),
+        (CLEAN.replace("noted:b", "noted:b noted:b"), {"doubled": ["b"]}),
+        (CLEAN.replace("noted:b", "noted:b:other"), {"repeated": ["b"]}),
         (f"{CLEAN} idempotent:a", {"disordered": ["b"]}),
         (f"outcome:b {CLEAN}", {"disordered": ["b"]}),
         (f"{CLEAN} outcome:a:other", {"two_outcomes": ["a"]}),

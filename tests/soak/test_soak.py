@@ -11,6 +11,7 @@ async def test_a_short_soak_with_every_kind_of_fault(tmp_path):
     assert {name: ids for name, ids in report["violations"].items() if ids} == {}
     assert report["sealed_outcomes"] >= report["tasks"]
     assert report["done"]["approval"] > 0
+    assert report["framework_tasks"] > 0
     assert all(report["done"][name] for name in ("signals", *conversations.TOPICS))
     assert report["done"]["rebuilds"] > 0
     assert report["done"]["erp_calls_hit"] > 0

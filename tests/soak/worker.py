@@ -11,6 +11,7 @@ from stepline.operators.cli import main
 from stepline.state.redis.batching import Script
 from stepline.state.runs.waiting import Waiting
 from stepline.tools.writes.intents import Intents
+from tests.soak.framework import clerk
 
 # Each with what the checker must find without it.
 SAFEGUARDS = {"fencing": "two_outcomes", "intent": "doubled", "commit": "lost", "parking": "late"}
@@ -24,6 +25,8 @@ async def handle(task):
             await task.call("erp", **event)
     read = await task.call("read", id=event["id"])
     seen = f"{read['id']} {await task.ask('Is this fine?', data=event)}"
+    if event["framework"]:
+        seen += f" {(await clerk.run(task, event['id'])).output}"
     if event["sleeps"]:
         await task.sleep(0.5)
     await task.call("approved" if event["asks"] else "plain", id=event["id"], seen=seen)
