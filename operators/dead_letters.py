@@ -29,9 +29,10 @@ _NOTE_IF_NEW = "INSERT OR IGNORE INTO seen VALUES (?)"
 async def _opened(vault: Vault, record: Record) -> Letter:
     try:
         letter: Letter = exact_json.load_stored(await vault.open_message(record.value or b""))
+        label = archive.label_of(record)
     except Altered as error:
         return dict(exact_json.load_stored(record.value or b"")) | {"reason": str(error)}
-    if label := archive.label_of(record):
+    if label:
         await vault.seal_of(label)
     elif letter["record"]:
         original = Record.from_json(letter["record"])

@@ -16,8 +16,11 @@ def label(name: str, value: Any) -> bytes | None:
     """A key, ID, user or tenant, as bytes."""
     if value is None:
         return None
-    if type(value) is str and 0 < len(encoded := value.encode()) <= events.MAX_LABEL_CHARS:
-        return encoded
+    try:
+        if type(value) is str and 0 < len(encoded := value.encode()) <= events.MAX_LABEL_CHARS:
+            return encoded
+    except UnicodeEncodeError:
+        raise SteplineError(f"The {name} is not UTF-8.") from None
     if isinstance(value, bool) or not isinstance(value, bytes | str | int | float) or value == "":
         raise SteplineError(f"The {name} must be text or a number, and not empty.")
     encoded = value if isinstance(value, bytes) else str(value).encode()

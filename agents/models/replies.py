@@ -55,8 +55,11 @@ def noting_emptiness(turn: Turn) -> Turn:
 
 
 def usage(inputs: Any, outputs: Any, cache_reads: Any, cache_writes: Any) -> dict[str, int]:
-    counts = (inputs, outputs, cache_reads, cache_writes)
-    return {name: int(count or 0) for name, count in zip(TOKEN_COUNTS, counts, strict=True)}
+    """A negative count stands for an unknown one, and must not add to a budget."""
+    counts = [max(int(count or 0), 0) for count in (inputs, outputs, cache_reads, cache_writes)]
+    if max(counts) >= 2**53:
+        raise ValueError("no model counts so many tokens")
+    return dict(zip(TOKEN_COUNTS, counts, strict=True))
 
 
 def without_thinking(text: str, *, may_be_open: bool = False) -> str:

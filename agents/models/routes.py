@@ -75,7 +75,10 @@ def read_turn(dialect: Dialect, reply: Reply, *, has_files: bool = False) -> Tur
     documents = replies.documents_in(reply, has_files=has_files)
     try:
         whole = dialect.assemble(documents) if replies.is_stream(reply) else documents[0]
-        return replies.noting_emptiness(dialect.turn(whole))
+        turn = dialect.turn(whole)
+        if not (isinstance(turn.text, str) and all(isinstance(c.name, str) for c in turn.calls)):
+            raise TypeError
+        return replies.noting_emptiness(turn)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise Uncertain(replies.UNREADABLE) from None
 

@@ -11,6 +11,23 @@ Order = dict[str, Any]
 VERSION = 3
 
 
+def is_whole(order: Order) -> bool:
+    match order:
+        case {"kind": "pause", "at": int(), "paused": dict() | None}:
+            return True
+        case {
+            "kind": "signal",
+            "at": int(),
+            "task_id": str(),
+            "generation": int(),
+            "position": {"topic": str(), "partition": int(), "offset": int(), **more},
+            "name": str(),
+            "request": _,
+        }:
+            return not more
+    return False
+
+
 async def pause(control: Control, paused: dict[str, str] | None) -> None:
     """With None, resume."""
     now = clock.now_ms()

@@ -22,7 +22,15 @@ from stepline.consumers.replays import generations
 from stepline.producers.kafka import Reader, archive, topics
 from stepline.producers.kafka.archive import Piece
 from stepline.schemas.definitions import App
-from stepline.schemas.errors import Altered, BadEvent, Erased, SteplineError, UnusableJournal
+from stepline.schemas.errors import (
+    Altered,
+    BadEvent,
+    Damaged,
+    Erased,
+    JsonError,
+    SteplineError,
+    UnusableJournal,
+)
 from stepline.schemas.support import clock, exact_json, scratch
 from stepline.schemas.wire import Event, Record, subjects
 from stepline.schemas.wire.messages import FORMAT_VERSION
@@ -188,8 +196,16 @@ class _Rebuild:
             if stored and stored.snapshot.generation == order["generation"]:
                 await self._store.signal(task_id, name, exact_json.dumps(order["request"]))
 
-    def _take_order(self, order: orders.Order) -> None:
-        if order["kind"] == "pause":
+    async def _read_order(self, record: Record) -> None:
+        try:
+            order = await self._opened(record, orders.VERSION)
+        except Damaged:
+            order = {}
+        if order is None:
+            return
+        if not orders.is_whole(order):
+            self._counts["unreadable"] += 1
+        elif order["kind"] == "pause":
             self._pause = max(self._pause or order, order, key=itemgetter("at"))
         else:
             key = (order["task_id"], order["name"])
@@ -224,8 +240,8 @@ class _Rebuild:
             for record in batch:
                 if record.key != archive.ORDERS_KEY:
                     await self._take_piece((record.key or b"").decode(), Piece.of(record), record)
-                elif order := await self._opened(record, orders.VERSION):
-                    self._take_order(order)
+                else:
+                    await self._read_order(record)
             self._progress("journals", len(batch))
         for task_id, generation in self._sql(
             "SELECT task, max(generation) FROM pieces GROUP BY task"
@@ -433,7 +449,14 @@ class _Rebuild:
 
 
 def _message(record: Record, newest: int = FORMAT_VERSION) -> dict[str, Any]:
-    message = exact_json.load_stored(record.value or b"")
+    message = None
+    with contextlib.suppress(JsonError):
+        message = exact_json.load_stored(record.value or b"")
+    if not (isinstance(message, dict) and isinstance(message.get("version"), int)):
+        raise Damaged(
+            f"The record at {record.topic}:{record.partition}:{record.offset} is damaged, or "
+            "Stepline did not write it."
+        )
     if message["version"] > newest:
         raise SteplineError(
             f"{record.topic} has format {message['version']}. Run a newer Stepline."

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aiokafka import TopicPartition
 
-from stepline.schemas.errors import Erased, SteplineError
+from stepline.schemas.errors import Altered, Damaged, Erased, SteplineError
 from stepline.schemas.wire import Record
 from stepline.schemas.wire.messages import FORMAT_VERSION
 from stepline.state.redis import sealing
@@ -34,13 +34,18 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, record: Record) -> "Piece":
-        version, begun_at, generation, start, total, final = map(
-            int, (dict(record.headers).get(_HEADER) or b"0 0 0 0 0 0").split()[:6]
-        )
-        if version not in (FORMAT_VERSION, seals.FORMAT_VERSION):
+        words = (dict(record.headers).get(_HEADER) or b"").split()[:6]
+        numbers = [int(word) for word in words if word.isdigit() and len(word) <= 18]
+        if numbers and numbers[0] not in (FORMAT_VERSION, seals.FORMAT_VERSION):
             raise SteplineError(
-                f"{record.topic} holds a journal in format {version}. Run a newer Stepline."
+                f"{record.topic} holds a journal in format {numbers[0]}. Run a newer Stepline."
             )
+        if len(numbers) < 6:
+            raise Damaged(
+                f"The record at {record.topic}:{record.partition}:{record.offset} is no piece of "
+                f"a journal: its header {_HEADER} is missing or damaged."
+            )
+        _, begun_at, generation, start, total, final = numbers
         return cls(begun_at, generation, start, total, bool(final))
 
 
@@ -65,8 +70,11 @@ def records(
 
 
 def label_of(record: Record) -> str:
-    """Empty for a piece of a format before 4."""
-    return (dict(record.headers).get(seals.SUBJECT_HEADER) or b"").decode(errors="replace")
+    """Empty for a piece of a format before 4. Raises Altered."""
+    label = (dict(record.headers).get(seals.SUBJECT_HEADER) or b"").decode(errors="replace")
+    if label and not seals.LABEL.fullmatch(label):
+        raise Altered(f"The header {seals.SUBJECT_HEADER} of a record has been altered.")
+    return label
 
 
 async def content(vault: Vault, record: Record) -> bytes:

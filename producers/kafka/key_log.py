@@ -6,6 +6,7 @@ write:HASH        a business key that an erased subject had used, and `until` wh
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,9 +15,10 @@ from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 
 from stepline.schemas import settings
-from stepline.schemas.errors import SteplineError
+from stepline.schemas.errors import Damaged, SteplineError
 from stepline.schemas.support import scratch
-from stepline.state.vault.seals import FORMAT_VERSION
+from stepline.state.vault.seals import FORMAT_VERSION, LABEL
+from stepline.state.vault.subject_records import Erasure
 
 from . import topics
 from .reader import Reader
@@ -68,16 +70,36 @@ class KeyLog:
 
     def get(self, name: str) -> Json | None:
         row = self._sql("SELECT value FROM latest WHERE name = ?", (name,)).fetchone()
-        return self._decoded(row[0]) if row and row[0] else None
+        return self._decoded(name, row[0]) if row and row[0] else None
 
     def all(self, kind: str) -> Iterator[tuple[str, Json]]:
         """In the order in which they first came."""
         query = "SELECT name, value FROM latest WHERE name GLOB ? AND value NOT NULL ORDER BY rowid"
         for name, value in self._sql(query, (f"{kind}*",)):
-            yield name.removeprefix(kind), self._decoded(value)
+            yield name.removeprefix(kind), self._decoded(name, value)
 
-    def _decoded(self, raw: bytes) -> Json:
-        value: Json = orjson.loads(raw)
-        if (version := value.pop("version")) > FORMAT_VERSION:
-            raise SteplineError(f"{self._topic} has format {version}. Run a newer Stepline.")
-        return value
+    def _decoded(self, name: str, raw: bytes) -> Json:
+        """A damaged record is not passed over, since it may have been an erasure."""
+        with contextlib.suppress(orjson.JSONDecodeError):
+            value = orjson.loads(raw)
+            version = value.pop("version", None) if isinstance(value, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise SteplineError(f"{self._topic} has format {version}. Run a newer Stepline.")
+            if isinstance(version, int) and _is_whole(name, value):
+                return dict(value)
+        raise Damaged(
+            f"The record {name[:100]!r} of {self._topic} is damaged. Publish its earlier value "
+            "again, or a tombstone if Stepline did not write it."
+        )
+
+
+def _is_whole(name: str, value: Json) -> bool:
+    match value:
+        case {"wrapped": str()} if name.startswith(KEY):
+            return bool(LABEL.fullmatch(name.removeprefix(KEY)))
+        case {"at": int(), "ends": dict(ends), **rest} if name.startswith(ERASURE):
+            is_known = rest.keys() <= {field.name for field in dataclasses.fields(Erasure)}
+            return is_known and all(isinstance(end, int) for end in ends.values())
+        case {"until": int()}:
+            return name.startswith(WRITE)
+    return False

@@ -1,5 +1,6 @@
 """The client settings that STEPLINE_KAFKA_OPTIONS passes through, and their defaults."""
 
+import re
 from typing import Any, Literal
 
 from aiokafka import codec
@@ -42,8 +43,10 @@ def _given() -> dict[str, Any]:
             raise SteplineError(
                 f"STEPLINE_KAFKA_OPTIONS cannot set '{name}'. It takes: {', '.join(known)}."
             )
-        if name not in _TEXTS and not (text.isascii() and text.isdecimal()):
-            raise SteplineError(f"In STEPLINE_KAFKA_OPTIONS, {name} takes a whole number.")
+        if name not in _TEXTS and not (re.fullmatch(r"[0-9]{1,10}", text) and int(text) < 2**31):
+            raise SteplineError(
+                f"In STEPLINE_KAFKA_OPTIONS, {name} takes a whole number, up to {2**31 - 1}."
+            )
         given[name] = text if name in _TEXTS else int(text)
     if given.get("max_request_size", _SMALLEST_REQUEST) < _SMALLEST_REQUEST:
         raise SteplineError(f"Set max_request_size to {_SMALLEST_REQUEST} or more.")

@@ -9,7 +9,7 @@ from typing import Any
 import fastavro
 from fastavro.read import LOGICAL_READERS
 
-from stepline.schemas.errors import ShapeError
+from stepline.schemas.errors import Problem, ShapeError
 from stepline.schemas.support import describe
 
 from . import avro_bytes, scalars, times
@@ -57,12 +57,16 @@ def _special_form(schema: dict[str, Any]) -> Form | None:
         scale, limits = schema.get("scale", 0), (schema.get("precision"), schema.get("size", 0))
         if not (type(scale) is int and type(limits[0]) is int):
             raise ValueError("a decimal's precision and scale must be whole numbers")
+        if type(limits[1]) is not int or max(abs(scale), limits[1]) > scalars.MOST_DIGITS:
+            raise ValueError(f"a decimal's scale and size must be at most {scalars.MOST_DIGITS}")
         sizes: Any = limits
         read = partial(scalars.read_decimal, scale=scale)
         return Form(
             read, lambda value: scalars.write_decimal(value, scale, *sizes)[0], scalars.NUMBER
         )
     if kind == "fixed":
+        if type(schema["size"]) is not int or schema["size"] < 0:
+            raise ValueError("the size of a fixed must be a whole number")
         return scalars.UUID if logical == "uuid" and schema["size"] == 16 else scalars.BYTES
     if kind == "record" and connect == VARIABLE_DECIMAL:
         return Form(
@@ -75,12 +79,18 @@ def _special_form(schema: dict[str, Any]) -> Form | None:
 
 def _marked(schema: Any) -> Any:
     if isinstance(schema, list):
+        if any(isinstance(branch, list) for branch in schema):
+            raise ValueError("a union cannot hold a union")
         return list(map(_marked, schema))
     if schema in ("float", "double", "bytes"):
         schema = {"type": schema}
     if not isinstance(schema, dict):
         return schema
     result = {name: value for name, value in schema.items() if name != "logicalType"}
+    if schema["type"] in ("record", "error") and not isinstance(schema.get("fields"), list):
+        raise ValueError("a record needs a list of fields")
+    if schema["type"] == "enum" and not isinstance(schema.get("symbols"), list):
+        raise ValueError("an enum needs a list of symbols")
     for nested in result.keys() & {"items", "values"}:
         result[nested] = _marked(result[nested])
     if "fields" in result:
@@ -92,6 +102,8 @@ def _marked(schema: Any) -> Any:
 
 def _marked_field(field: dict[str, Any]) -> dict[str, Any]:
     """Its default is set aside. fastavro's checks of one would fail for a marked type."""
+    if not isinstance(field["name"], str):
+        raise ValueError("a field's name must be text")
     own = {name: value for name, value in field.items() if name != "default"}
     return own | {
         "type": _marked(field["type"]),
@@ -133,9 +145,16 @@ class Avro(Codec):
         return avro_bytes.read(raw, self._schema, self._named)
 
     def encode(self, data: Any) -> bytes:
-        stream, datum = io.BytesIO(), self._datum(data, self._schema, ())
-        whole = datum if self._whole is self._schema else {"_": datum}
-        fastavro.schemaless_writer(stream, self._whole, whole)
+        stream = io.BytesIO()
+        try:
+            datum = self._datum(data, self._schema, ())
+            whole = datum if self._whole is self._schema else {"_": datum}
+            fastavro.schemaless_writer(stream, self._whole, whole)
+        except ShapeError:
+            raise
+        except Exception:  # All else has been checked. A wrong default does not hinder reading.
+            problem = "a field is left out whose default in the schema does not fit its type"
+            raise ShapeError([Problem((), problem, "", "")]) from None
         return stream.getvalue()
 
     def _datum(self, value: Any, schema: Any, place: Place) -> Any:

@@ -13,7 +13,7 @@ from stepline.schemas.support.exact_json import SpelledFloat
 
 NUMBER = {"type": "number"}
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_MOST_DIGITS = 1000
+MOST_DIGITS = 1000
 _SINGLE = struct.Struct("f")
 
 
@@ -101,14 +101,14 @@ def _write_uuid(value: Any) -> bytes:
 def spelled(number: Decimal) -> int | float:
     """The JSON number with exactly these digits."""
     _, digits, exponent = number.as_tuple()
-    if not isinstance(exponent, int) or len(digits) + abs(exponent) > _MOST_DIGITS:
-        raise ValueError(f"a decimal has more than {_MOST_DIGITS} digits")
+    if not isinstance(exponent, int) or len(digits) + abs(exponent) > MOST_DIGITS:
+        raise ValueError(f"a decimal has more than {MOST_DIGITS} digits")
     return int(number) if exponent >= 0 else SpelledFloat(f"{number:f}")
 
 
 def read_decimal(unscaled: bytes, scale: int) -> int | float:
-    if len(unscaled) > _MOST_DIGITS:
-        raise ValueError(f"a decimal has more than {_MOST_DIGITS} digits")
+    if max(len(unscaled), abs(scale)) > MOST_DIGITS:
+        raise ValueError(f"a decimal has more than {MOST_DIGITS} digits")
     return spelled(Decimal(f"{int.from_bytes(unscaled, signed=True)}e{-scale}"))
 
 
@@ -122,7 +122,7 @@ def to_decimal(value: Any) -> Decimal:
 
 
 def write_decimal(
-    value: Any, scale: int | None = None, precision: int = _MOST_DIGITS, size: int = 0
+    value: Any, scale: int | None = None, precision: int = MOST_DIGITS, size: int = 0
 ) -> tuple[bytes, int]:
     """The unscaled value and its scale. Nothing is rounded."""
     number = to_decimal(value)
@@ -131,7 +131,10 @@ def write_decimal(
     unscaled, rest = divmod(above * 10 ** max(scale, 0), below * 10 ** max(-scale, 0))
     if rest or len(str(abs(unscaled))) > precision:
         raise ValueError(f"at most {precision} digits, {scale} of them after the point")
-    return unscaled.to_bytes(size or unscaled.bit_length() // 8 + 1, signed=True), scale
+    try:
+        return unscaled.to_bytes(size or unscaled.bit_length() // 8 + 1, signed=True), scale
+    except OverflowError:
+        raise ValueError(f"a number that {size} bytes can hold") from None
 
 
 NULL = _as_it_is(type(None), "null", "null")

@@ -39,6 +39,9 @@ def check_schema(source: dict[str, Any] | SchemaFile) -> None:
     import jsonschema
 
     schema = source.schema if isinstance(source, SchemaFile) else source
+    stated = schema.get("$schema", "") if isinstance(schema, dict) else ""
+    if not (isinstance(schema, dict | bool) and isinstance(stated, str)):
+        raise ValueError("this is not a valid JSON Schema: give an object, with text as $schema")
     dialect: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
     try:
         # Python's own regular expressions lack some of what JSON Schema's have.
@@ -106,7 +109,8 @@ class Shape:
     def schema(self) -> dict[str, Any]:
         if isinstance(self._checker, TypeAdapter):
             return self._checker.json_schema()
-        return dict(self._source.schema if isinstance(self._source, SchemaFile) else self._source)
+        schema = self._source.schema if isinstance(self._source, SchemaFile) else self._source
+        return {} if schema is True else {"not": {}} if schema is False else dict(schema)
 
     def parse(self, value: Any) -> Any:
         """The value itself for a schema, or an instance for a Python type."""

@@ -32,6 +32,7 @@ _MARK = b"\0\4"
 # Stands where a value was erased.
 ERASED = _MARK + b"erased"
 _HEAD = re.compile(rb"\x00\x04([0-9a-z]{1,25}:\d{1,15}:[0-9a-f]{8}) ")
+LABEL = re.compile(r"[0-9a-z]{1,25}:[0-9]{1,15}(:[0-9a-f]{8})?")
 _ALTERED = "Sealed data has been altered, or belongs somewhere else."
 # The fields of messages that other systems can read without a key.
 _READABLE = frozenset(

@@ -55,8 +55,12 @@ class Registry:
 
     async def latest(self, subject: str) -> tuple[int, Codec] | None:
         found = await self._ask(f"{_path(subject)}/versions/latest")
-        codec = None if found is None else await self._compiled(found)
-        return (found["id"], codec) if codec else None
+        if found is None:
+            return None
+        codec = await self._compiled(found)
+        if type(found.get("id")) is not int or not 0 <= found["id"] < 2**32:
+            raise RegistryUnavailable(f"the schema registry gives no ID for {subject}")
+        return found["id"], codec
 
     async def has(self, subject: str) -> bool:
         return bool(await self._ask(f"{_path(subject)}/versions?deleted=true"))
@@ -89,8 +93,10 @@ class Registry:
     async def _source(self, found: dict[str, Any], seen: dict[str, Source | None]) -> Source:
         if not (isinstance(found, dict) and isinstance(found.get("schema"), str)):
             raise RegistryUnavailable(f"the schema registry gives no schema. {_FIXES[404]}")
-        references = {}
-        for reference in found.get("references") or ():
+        references, listed = {}, found.get("references") or []
+        if not (isinstance(listed, list) and all(map(_is_reference, listed))):
+            raise ValueError("its references need a name, a subject and a version each")
+        for reference in listed:
             path = f"{_path(reference['subject'])}/versions/{reference['version']}?deleted=true"
             if path not in seen and len(seen) < _MOST_REFERENCES:
                 seen[path] = None
@@ -148,6 +154,13 @@ class Registry:
             secrets.remember(password := url.password or login.required("PASSWORD"))
             request = next(httpx.BasicAuth(user, password).auth_flow(request))
         return request
+
+
+def _is_reference(given: Any) -> bool:
+    match given:
+        case {"name": str(), "subject": str(), "version": int() | str()}:
+            return True
+    return False
 
 
 def _checked(text: str) -> httpx.URL:

@@ -196,7 +196,12 @@ class _Request:
         self._required |= {"body"} if body.get("required") else set()
         files = frozenset(name for name, child in fields.items() if self._holds_files(child))
         written_as = kind if kind in (FORM, MULTIPART) else media_type
-        self._described.body = Body(written_as, about.get("encoding") or {}, files)
+        encoding = about.get("encoding") or {}
+        for name, rule in encoding.items():
+            texts = ((rule or {}).get(key, "") for key in ("style", "contentType"))
+            if not all(isinstance(text, str) for text in texts):
+                raise ValueError(f"the encoding of '{name}' takes text as style and contentType")
+        self._described.body = Body(written_as, encoding, files)
 
     def _holds_files(self, schema: Any) -> bool:
         parts = list(self._schemas.parts(schema, of_unions=True))

@@ -55,7 +55,14 @@ class Schemas:
         """What a converted schema's `$ref` leads to."""
         name = reference.removeprefix("#/$defs/")
         if name not in self._converted:
-            self._converted[name] = self.convert(self._document.target(self._references[name]))
+            reference = self._references[name]
+            try:
+                self._converted[name] = self.convert(self._document.target(reference))
+            except (LookupError, TypeError, AttributeError):
+                if self._of_requests:
+                    raise
+                # A reply's schemas are converted once the call has been made, too late to refuse.
+                self._converted[name] = {UNUSABLE: f"{reference} is not a well-formed schema"}
         return self._converted[name]
 
     def standalone(self, schema: Node) -> Node:
@@ -118,7 +125,7 @@ class Schemas:
     def _plain(self, schema: Node) -> Node:
         """Examples and extensions go, and so does what would make the schema invalid."""
         schema = json_schemas.with_numeric_bounds(schema)
-        node = {k: v for k, v in schema.items() if k in _PLAIN and isinstance(v, _PLAIN[k])}
+        node = {k: v for k, v in schema.items() if k in _PLAIN and _is_valid(k, v)}
         types = node.get("type", [])
         for unknown in set(map(str, [types] if isinstance(types, str) else types)) - _TYPES:
             raise Dangling(f"'{unknown}' is not a type")
@@ -224,6 +231,18 @@ def is_binary(schema: Node) -> bool:
         or schema.get("type") == "file"
         or (has_bytes and not is_json)
     )
+
+
+def _is_valid(keyword: str, value: Any) -> bool:
+    if not isinstance(value, kind := _PLAIN[keyword]):
+        return False
+    if isinstance(value, bool):
+        return kind in (bool, object)
+    if keyword == "type" and isinstance(value, list):
+        return 0 < len(value) == len(set(map(str, value)))
+    if keyword == "multipleOf":
+        return bool(value > 0)
+    return kind is not int or value >= 0
 
 
 def _below(places: frozenset[Place], name: str) -> frozenset[Place]:
