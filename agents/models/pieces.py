@@ -33,7 +33,8 @@ class _Kinds(dict[int, str]):
 _KINDS = _Kinds()
 _ONLY = {kind: _table(b" ", **{kind: kind}) for kind in "lm"}
 _CASES = _table(b"", a=string.ascii_lowercase, A=string.ascii_uppercase)
-_JOINT = re.compile(rb'"[,:]"?|[{,]"|"}')
+# Each alternative begins with a plain character, which lets `re` skip all others.
+_JOINT = re.compile(rb'"[,:]"?|"}|{"|,"')
 _CONSONANTS = _table(b" ", c="bcdfghjklmnpqrstvwxz")
 _RARE = _table(b"\0", c="jqxz")
 

@@ -91,17 +91,27 @@ def _nests_beyond(value: Any, limit: int) -> bool:
 
 def with_decimals(value: Any) -> Any:
     """The value with Decimal in place of SpelledFloat, for libraries that refuse subclasses."""
+    return _with_decimals(value) if has_spelled_floats(value) else value
+
+
+def _with_decimals(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: with_decimals(item) for key, item in value.items()}
+        return {key: _with_decimals(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [with_decimals(item) for item in value]
+        return [_with_decimals(item) for item in value]
     return Decimal(value.text) if isinstance(value, SpelledFloat) else value
 
 
 def has_spelled_floats(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(has_spelled_floats, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, SpelledFloat)
+    pending = [value]
+    for node in pending:
+        if type(node) in _PLAIN_SCALARS:
+            continue
+        if isinstance(node, SpelledFloat):
+            return True
+        if isinstance(node, (dict, list)):
+            pending += node.values() if isinstance(node, dict) else node
+    return False
 
 
 def dumps(value: Any) -> bytes:

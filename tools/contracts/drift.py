@@ -54,8 +54,10 @@ class DriftWatch:
 def _collect(value: Any, place: Place, places: set[Place]) -> None:
     if isinstance(value, dict) and len(place) < _DEEPEST:
         for key, item in value.items():
-            places.add((*place, key))
-            _collect(item, (*place, key), places)
+            places.add(own := (*place, key))
+            if isinstance(item, (dict, list)):
+                _collect(item, own, places)
     elif isinstance(value, list) and len(place) < _DEEPEST:
+        each = (*place, "*")
         for item in value:
-            _collect(item, (*place, "*"), places)
+            _collect(item, each, places)

@@ -78,8 +78,17 @@ class Screen:
 
     def apply(self, value: Any) -> tuple[Any, bool]:
         """The value as a model may see it, and whether any of it reads like an instruction."""
+        if self._is_harmless(value):
+            return value, False
         suspects: list[str] = []
         return self._walk(value, (), suspects), bool(suspects)
+
+    def _is_harmless(self, value: Any) -> bool:
+        """One search of all its texts together, which is much quicker than one of each."""
+        if self._patterns:  # A user's own may be anchored to the start of a text.
+            return False
+        text = "\n".join(_texts_in(value))
+        return secrets.mask(text) == text and not reads_like_an_instruction(text)
 
     def keeping_ids(self, value: Any, ids: Container[str]) -> Any:
         return self._walk(value, ids, [])
@@ -107,6 +116,19 @@ class Screen:
         if self._instructions == "flag":
             return text
         return "\n".join(map(_withhold, text.split("\n")))
+
+
+def _texts_in(value: Any) -> list[str]:
+    texts, keys, pending = [], set[str](), [value]
+    for node in pending:
+        if isinstance(node, str):
+            texts.append(node)
+        elif isinstance(node, dict):
+            keys.update(node)
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
+    return [*keys, *texts]
 
 
 def _withhold(line: str) -> str:
