@@ -15,7 +15,7 @@ from stepline.producers.kafka import topics
 from tests.state.conftest import form_cluster
 
 PASSWORD = "a-password-of-the-worker"
-# As docs/how-to/operations/deploy.md gives them.
+# As docs/how-to/operations/set-up-redis.md gives them.
 REDIS_RIGHTS = "~stepline:* +@read +@write +@scripting +@connection -@dangerous "
 REDIS_RIGHTS += "+time +info +config|get +cluster|slots"
 TOPIC, GROUP, PREFIXED, ALLOW = 2, 3, 4, 3

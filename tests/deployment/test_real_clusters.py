@@ -88,7 +88,7 @@ async def test_the_doctor_names_a_missing_right_and_a_wrong_password(
         True,
         False,
     )
-    assert REDIS_RIGHTS in text_of("deploy")
+    assert REDIS_RIGHTS in text_of("set-up-redis")
 
 
 async def test_a_rolling_restart_on_secured_kafka_and_redis_cluster_repeats_no_step(

@@ -75,7 +75,7 @@ async def test_a_poison_event(stage, desk):
     worker = await stage.run(desk(filter="event.kind == 1"))
     await stage.lag_is_zero()
     await redeploy(stage, worker, desk())
-    await follow(stage, "An event poisons its agent", CAUSE="filter_error")
+    await follow(stage, "An event cannot be handled", CAUSE="filter_error")
     assert (await stage.outcome())["status"] == "completed"
 
 
