@@ -35,8 +35,8 @@ from . import (
 def stepline(log_level: str) -> None:
     """Run LLM agents on Kafka events, and never lose a step.
 
-    STEPLINE_KAFKA and STEPLINE_REDIS say where the servers are. APP is a YAML file or
-    module:attribute.
+    STEPLINE_KAFKA and STEPLINE_REDIS say where the servers are. APP is an app's YAML or JSON file,
+    or a Python app as module:attribute.
     """
     from stepline.schemas.support import logs
 

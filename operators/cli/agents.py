@@ -32,10 +32,13 @@ def list_agents(as_json: bool) -> None:
 
 @agents.command()
 @click.argument("agent")
-@click.option("--reason", default="", help="Shown to whoever wonders.")
+@click.option("--reason", default="", help="Why, as `stepline agents` and the console will show.")
 @by_option
 def pause(agent: str, reason: str, by: str) -> None:
-    """Stop an agent on all workers. Calls in flight are journaled first."""
+    """Pause AGENT on all workers.
+
+    The workers stop within about a second, once their calls in flight have been journaled.
+    """
     output.with_client(lambda client: client.pause(agent, by=by, reason=reason))
     click.echo(f"Workers stop within about a second. Undo with: stepline agents resume {agent}")
 
@@ -44,7 +47,7 @@ def pause(agent: str, reason: str, by: str) -> None:
 @click.argument("agent")
 @by_option
 def resume(agent: str, by: str) -> None:
-    """Let a paused agent go on."""
+    """Let the paused AGENT go on."""
     output.with_client(lambda client: client.resume(agent, by=by))
     click.echo("Workers go on within about a second.")
 
@@ -54,7 +57,11 @@ def resume(agent: str, by: str) -> None:
 @click.argument("position", metavar="TOPIC:PARTITION:OFFSET")
 @by_option
 def skip(agent: str, position: str, by: str) -> None:
-    """Give up a damaged batch that holds a partition. Sound records are never skipped."""
+    """Give up a damaged batch that holds up a partition.
+
+    `stepline agents` gives the TOPIC:PARTITION:OFFSET at which AGENT stands. Sound records are
+    never skipped, and a dead letter names the range that was given up.
+    """
     skipped = output.with_client(lambda client: client.skip(agent, position, by=by))
     click.echo(
         "Offsets {from} to {to} of {topic}:{partition} are skipped within a few seconds, and leave "
@@ -63,12 +70,16 @@ def skip(agent: str, position: str, by: str) -> None:
 
 
 @click.command()
-@click.option("--days", type=int, default=7, show_default=True, help="UTC days, up to today.")
+@click.option("--days", type=int, default=7, show_default=True, help="How many UTC days, up to 45.")
 @click.option("--agent", help="Only this agent.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @output.json_option
 def costs(as_csv: bool, as_json: bool, **options: Any) -> None:
-    """Report tokens and money, against as many days before."""
+    """Report tokens and money, against as many days before.
+
+    The report is by agent, task type, tenant, model and tool. A task counts on the UTC day on which
+    it ends. Only `--json` and `--csv` give every row.
+    """
     from stepline.operators.costs import as_csv as to_csv
 
     report = output.with_client(lambda client: client.costs(**options))

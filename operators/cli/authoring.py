@@ -22,13 +22,36 @@ if TYPE_CHECKING:
     from stepline.tools.calls import ReadyTool
 
 _STARTER = Path(__file__).parents[1] / "starter"
+# By each folder of starter/: the arguments of `stepline try`, and the extra that it needs.
+_TEMPLATES = {
+    "help-desk": ("app.yaml tickets.jsonl", None),
+    "market-watch": ("app.yaml prices.jsonl --key ACME", None),
+    "existing-agent": ("app:app tickets.jsonl", "pydantic-ai"),
+}
 
 
 @click.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
-def init(folder: Path) -> None:
-    """Write a small project that runs as it stands."""
-    files = [file for file in _STARTER.iterdir() if file.is_file()]
+@click.option(
+    "--template",
+    type=click.Choice(list(_TEMPLATES)),
+    default="help-desk",
+    show_default=True,
+    help="Which project to write.",
+)
+def init(folder: Path, template: str) -> None:
+    """Write a small project that runs as it stands, with no API key.
+
+    The files go into FOLDER, by default the current one. No file is overwritten. Each template
+    comes with sample events and a test:
+
+    \b
+    help-desk       Looks up an order, and replies on the ticket.
+    market-watch    Remembers each symbol's price, and alerts on a move.
+    existing-agent  Runs a Pydantic AI agent, with an approved refund.
+    """
+    arguments, extra = _TEMPLATES[template]
+    files = [file for file in (_STARTER / template).iterdir() if file.is_file()]
     if taken := sorted(file.name for file in files if (folder / file.name).exists()):
         raise SteplineError(f"{folder} already has {', '.join(taken)}. Name a new folder.")
     try:
@@ -38,24 +61,37 @@ def init(folder: Path) -> None:
     except OSError as error:
         raise SteplineError(f"Cannot write to {folder}: {error.strerror}.") from None
     click.echo(f"Wrote {', '.join(sorted(file.name for file in files))} to {folder}.")
-    click.echo("In that folder, start with: stepline try app.yaml tickets.jsonl")
+    if extra:
+        click.echo(
+            f"It needs Stepline's `{extra}` extra. Install Stepline again with that added, "
+            f'as in: pip install ".[{extra}]"'
+        )
+    click.echo(f"In that folder, start with: stepline try {arguments}")
 
 
 @click.command("try")
 @app_argument
 @click.argument("event", required=False)
 @click.option(
-    "--task", metavar="ID", help="Run a real task again from its journal, in place of EVENT."
+    "--task", metavar="ID", help="In place of EVENT, run the journal of this task or event ID."
 )
 @click.option(
-    "--go-on", is_flag=True, help="With --task: also run its failed step and what follows."
+    "--go-on",
+    is_flag=True,
+    help="With --task, also run the failed step and what follows. The model, reads and steps are"
+    " then really called.",
 )
-@click.option("--pdb", "debug", is_flag=True, help="Open the debugger at the first exception.")
+@click.option(
+    "--pdb",
+    "debug",
+    is_flag=True,
+    help="Open the debugger at the first exception of a handler, step or tool.",
+)
 @click.option("--raw", is_flag=True, help="EVENT is a file with one record's value, as on Kafka.")
 @click.option("--agent", help="Which agent, if the app has several.")
 @click.option("--key", help="The event's Kafka key.")
 @click.option("--user", help="Whom the task acts for, as in the header stepline-user.")
-@click.option("--tenant", help="As in the header stepline-tenant.")
+@click.option("--tenant", help="The task's tenant, as in the header stepline-tenant.")
 @click.option("--send-writes", is_flag=True, help="Really send writes, asking for approvals here.")
 @json_option
 def try_event(
@@ -73,10 +109,10 @@ def try_event(
 ) -> None:
     """Run one event with no servers, and print each step.
 
-    EVENT is JSON, or a file whose first event is taken. The model and read tools are really
-    called. Sleeps are skipped, and nothing is published.
+    EVENT is JSON, or a file whose first event is taken. The model and read tools are really called.
+    Writes are not sent, sleeps are skipped, and nothing is published.
 
-    With --task, the code gets the results in that task's journal, and stops where they end. No
+    With `--task`, your code gets the results in that task's journal, and stops where they end. No
     model, tool or step is called, and the real task is not changed.
     """
     from stepline.operators.trials import real_tasks
@@ -175,7 +211,11 @@ def _withhold_writes(tools: "dict[str, ReadyTool]") -> None:
 @app_argument
 @click.option("--title", default="Stepline app", help="The document's title.")
 def asyncapi(app: "App", title: str) -> None:
-    """Print an AsyncAPI 3 document of all that the app reads and writes on Kafka."""
+    """Print an AsyncAPI 3 document of the app's topics.
+
+    It has every topic that the app reads or writes, with the schemas that the app states. It does
+    not ask the registry, or include the files that a schema refers to.
+    """
     from stepline.operators.asyncapi import document
 
     click.echo(json.dumps(json.loads(to_json(document(app, title))), indent=2))

@@ -35,10 +35,11 @@ _IDS_SHOWN = 10
 @offline_option
 @json_option
 def rehearse(app: str, samples: tuple[Path, ...], offline: bool, as_json: bool) -> None:
-    """Pass saved replies, and bad ones derived from them, through the agent.
+    """Test contracts and the agent on saved replies.
 
-    SAMPLES are files or folders; by default the folder `rehearsals` beside APP. Only the model is
-    really called.
+    Each saved reply, and bad ones derived from it, passes through the real gateway and agent.
+    SAMPLES are files or folders, by default the folder `rehearsals` beside APP. Only the model is
+    really called. The exit status is 1 if a sample does not end as expected.
     """
     from stepline.operators.trials import rehearsal
     from stepline.schemas.definitions import load_app
@@ -63,12 +64,20 @@ def rehearse(app: str, samples: tuple[Path, ...], offline: bool, as_json: bool) 
 
 @click.command()
 @click.argument("tool", required=False)
-@click.option("--retry", is_flag=True, help="Retry the tasks that TOOL's violations ended.")
+@click.option(
+    "--retry",
+    is_flag=True,
+    help="Retry the tasks that TOOL's broken replies ended, if they still have a journal.",
+)
 @click.option("--acknowledge", is_flag=True, help="Forget what has been reported for TOOL.")
 @by_option
 @json_option
 def contracts(tool: str | None, retry: bool, acknowledge: bool, by: str, as_json: bool) -> None:
-    """Report each tool's contract violations and newly seen fields."""
+    """Report how replies broke their contracts, and their new fields.
+
+    The report covers every tool, or only TOOL. For each path it gives the expected and the actual
+    type, a count and the last trace ID, but never a value.
+    """
     if (retry or acknowledge) and tool is None:
         raise click.UsageError("--retry and --acknowledge need a TOOL.")
 
@@ -104,12 +113,18 @@ def contracts(tool: str | None, retry: bool, acknowledge: bool, by: str, as_json
     type=click.IntRange(min=0),
     default=32_000,
     show_default=True,
-    help="The largest request of the probe, which costs about twice this. 0 skips it.",
+    help="The tokens in the probe's largest request. The probe costs about twice this, and 0 "
+    "skips it.",
 )
 @offline_option
 @json_option
 def drill(app: "App", as_json: bool, **options: Any) -> None:
-    """Send 100 generated records through an agent with a tight window. No tool is called."""
+    """Check that a long list of records reaches the model whole.
+
+    The drill sends 100 generated records through an agent with a tight window, and calls no tool.
+    It then probes the model with growing requests, to find a silent cap on bytes or tokens. It
+    passes if every record reached the model and nothing was cut.
+    """
     from stepline.operators.trials import drill
     from stepline.schemas.support import logs
 
@@ -133,7 +148,11 @@ def drill(app: "App", as_json: bool, **options: Any) -> None:
 @click.argument("reference", metavar="ID")
 @json_option
 def diagnose(reference: str, as_json: bool) -> None:
-    """Follow a task's records from source to answer, and name the hop that lost any."""
+    """Find where a task lost records on their way to the model.
+
+    ID is a task ID or an event ID. The report has each list's count at each hop, the IDs that the
+    model never received or did not use, and each request's bytes, window and tokens.
+    """
     report = with_task(reference, lambda client, task_id: client.diagnose(task_id))
     return click.echo(to_json(report)) if as_json else _print_diagnosis(report)
 
@@ -191,7 +210,12 @@ def _print_diagnosis(report: dict[str, Any]) -> None:
 @app_argument
 @json_option
 def doctor(app: "App", as_json: bool) -> None:
-    """Check Redis, Kafka, rights, topics, the model and the tools. Only the model is called."""
+    """Check a deployment, and say how to fix each finding.
+
+    It checks the connections to Kafka and Redis, rights, topics, retention, Redis's persistence,
+    the master key, the schema registry, each agent's model, and each tool's server and OAuth
+    client. It sends each model a request, and calls no tool. The exit status is 1 on an error.
+    """
     from stepline.operators.doctor import Finding, examine
 
     findings = []

@@ -10,10 +10,15 @@ from . import output
 
 task_argument = click.argument("task_id")
 by_option = click.option(
-    "--by", default=getpass.getuser, show_default="your login name", help="Who decides."
+    "--by",
+    default=getpass.getuser,
+    show_default="your login name",
+    help="The name to record as having done this.",
 )
-group_option = click.option("--group", help="The group that you speak for, if one is named.")
-request_option = click.option("--request", help="Which request, if the task has made several.")
+group_option = click.option(
+    "--group", help="The group that you speak for, if the request names one."
+)
+request_option = click.option("--request", help="The request's ID, if the task has made several.")
 
 
 def print_request(request: dict[str, Any]) -> None:
@@ -57,7 +62,11 @@ def approvals() -> None:
 @click.option("--agent", help="Only this agent's requests.")
 @output.json_option
 def list_requests(agent: str | None, as_json: bool) -> None:
-    """List every question for a person, oldest first."""
+    """List every request that waits for a person, oldest first.
+
+    Each comes with its exact arguments, its event, newer events of the same key, and the command
+    that decides it.
+    """
     found = output.unless_json(
         output.with_client(lambda client: client.requests(agent=agent)),
         as_json,
@@ -69,14 +78,22 @@ def list_requests(agent: str | None, as_json: bool) -> None:
 
 @approvals.command()
 @task_argument
-@click.option("--arguments", "edits", metavar="JSON", help="Arguments to change first.")
-@click.option("--data", metavar="JSON", help="For a reply to confirm: its true fields.")
+@click.option(
+    "--arguments",
+    "edits",
+    metavar="JSON",
+    help="Change these arguments of the write. They are checked again, and the model is told.",
+)
+@click.option("--data", metavar="JSON", help="The true fields of a reply that is to be confirmed.")
 @by_option
 @group_option
 @request_option
 @output.json_option
 def approve(task_id: str, edits: str | None, data: str | None, as_json: bool, **who: Any) -> None:
-    """Let a write go, confirm a reply, or let a task exceed its budget."""
+    """Approve a write, confirm a reply, or let a task exceed its budget.
+
+    TASK_ID can also be the ID of the task's event.
+    """
     who["data"] = output.parse_json(data, "--data") if data else None
     arguments = output.parse_json(edits, "--arguments") if edits else {}
     if not isinstance(arguments, dict):
@@ -95,7 +112,10 @@ def approve(task_id: str, edits: str | None, data: str | None, as_json: bool, **
 @request_option
 @output.json_option
 def reject(task_id: str, as_json: bool, **options: Any) -> None:
-    """Refuse a write, a reply, or more spending."""
+    """Refuse a write, a reply, or more spending.
+
+    TASK_ID can also be the ID of the task's event.
+    """
     _confirm(
         output.with_task(task_id, lambda client, task_id: client.reject(task_id, **options)),
         "Rejected",
@@ -105,8 +125,12 @@ def reject(task_id: str, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @task_argument
-@click.option("--happened", metavar="RESULT", help="It happened, with this result in JSON.")
-@click.option("--did-not-happen", is_flag=True, help="It did not happen; send it again.")
+@click.option(
+    "--happened",
+    metavar="RESULT",
+    help="The write happened. Give its result as JSON, with the fields of the tool's contract.",
+)
+@click.option("--did-not-happen", is_flag=True, help="The write did not happen, so send it again.")
 @by_option
 @group_option
 @request_option
@@ -114,7 +138,10 @@ def reject(task_id: str, as_json: bool, **options: Any) -> None:
 def resolve(
     task_id: str, happened: str | None, did_not_happen: bool, as_json: bool, **who: Any
 ) -> None:
-    """Say whether a write with an unknown result happened."""
+    """Say whether a write with an unknown result happened.
+
+    Look in the tool's own system first. TASK_ID can also be the ID of the task's event.
+    """
     if (happened is not None) == did_not_happen:
         raise click.UsageError("Give either --happened RESULT or --did-not-happen.")
     result = None if happened is None else output.parse_json(happened, "--happened")
@@ -125,10 +152,14 @@ def resolve(
 
 @click.command()
 @task_argument
-@click.option("--reason", default="", help="Recorded in the outcome.")
+@click.option("--reason", default="", help="Why, as the task's outcome will say.")
 @by_option
 def cancel(task_id: str, reason: str, by: str) -> None:
-    """End a task, once its calls in flight have been journaled."""
+    """End a task as cancelled.
+
+    Its calls in flight are journaled first, and no new one begins. A worker must be running to
+    publish the outcome. TASK_ID can also be the ID of the task's event.
+    """
     output.with_task(task_id, lambda client, task_id: client.cancel(task_id, by=by, reason=reason))
     click.echo("A worker will end the task as cancelled, unless its last step is under way.")
 
@@ -137,7 +168,12 @@ def cancel(task_id: str, reason: str, by: str) -> None:
 @task_argument
 @by_option
 def retry(task_id: str, by: str) -> None:
-    """Go on from the step that ended a task. Finished steps do not run again."""
+    """Let a task go on from the step that ended it.
+
+    The task must have failed, been cancelled or had insufficient information. It joins the end of
+    its key's queue, and its finished steps do not run again. TASK_ID can also be the ID of the
+    task's event.
+    """
     generation = output.with_task(task_id, lambda client, task_id: client.retry(task_id, by=by))
     click.echo(f"Generation {generation} has joined the end of its key's queue.")
 
@@ -148,7 +184,11 @@ def retry(task_id: str, by: str) -> None:
 @click.option("--data", metavar="JSON", help="What the task gets. By default, true.")
 @by_option
 def signal(task_id: str, name: str, data: str | None, by: str) -> None:
-    """Send a task a named signal, before or after it begins to wait for it."""
+    """Send a task a signal.
+
+    The task takes it with `task.wait_for_signal(NAME)`, now or later. TASK_ID can also be the ID of
+    the task's event.
+    """
     value = None if data is None else output.parse_json(data, "--data")
     output.with_task(task_id, lambda client, task_id: client.signal(task_id, name, value, by=by))
     click.echo("Sent.")

@@ -25,7 +25,9 @@ _MARKS_IN_A_LINE = 50
 @app_argument
 @click.argument("file", metavar="CASES", type=_FILE)
 @click.option("--agent", help="Which agent, if the app has several and a case names none.")
-@click.option("--repeat", type=click.IntRange(1, 1000), default=1, help="Runs of each case.")
+@click.option(
+    "--repeat", type=click.IntRange(1, 1000), default=1, help="How often to run each case."
+)
 @click.option(
     "--pass-rate",
     type=click.FloatRange(0, 1),
@@ -34,17 +36,40 @@ _MARKS_IN_A_LINE = 50
     help="The share of all runs that must pass.",
 )
 @click.option(
-    "--jobs", type=click.IntRange(1, 200), default=8, show_default=True, help="Runs at once."
+    "--jobs",
+    type=click.IntRange(1, 200),
+    default=8,
+    show_default=True,
+    help="How many runs go side by side.",
 )
 @click.option("--save", type=_FILE, help="Write this run to a file, for --compare.")
-@click.option("--compare", type=_FILE, help="Show what changed since a saved run.")
+@click.option(
+    "--compare",
+    type=_FILE,
+    help="Show what changed since this saved run. A change alone is no failure.",
+)
 @click.option("--junit", type=_FILE, help="Write JUnit XML to this file.")
 @json_option
 def evaluate(app: "App", file: Path, as_json: bool, **options: Any) -> None:
-    """Run saved cases with no servers. Only the model is called, and no write is sent.
+    """Check an agent against saved cases, with no servers.
 
-    CASES has one JSON object per line, with `event`, and optionally `tools` (the raw reply by tool
-    name) and `expect` (a rule over status, output and calls). The exit status is 1 on a miss.
+    Only the model is called, and no write is sent. The exit status is 1 if too few runs pass.
+
+    CASES is a file with one JSON object per line. Only `event` is required:
+
+    \b
+    event    The event.
+    events   Later events of a conversation, each as [seconds, event].
+    tools    By tool name, the raw reply to every call.
+    expect   A rule over status, output and calls. By default,
+             status == "completed".
+    name     Names the case in reports. By default, a hash.
+    agent    Which agent runs.
+    key, user, tenant, headers, memory, now
+             The event's key, identity and headers, its key's memory,
+             and the time at which it runs.
+    results, steps
+             Checked results, as `stepline tasks export` writes them.
     """
     from stepline.operators.evaluation import cases, reporting, running
     from stepline.schemas.support import logs
@@ -124,11 +149,27 @@ def _print_comparison(found: Report) -> None:
 
 @click.command()
 @click.argument("references", metavar="[ID]...", nargs=-1)
-@click.option("--agent", help="Without IDs: only this agent's tasks.")
-@click.option("--status", type=click.Choice(_ENDINGS), default="completed", show_default=True)
-@click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True)
+@click.option("--agent", help="Without IDs, take only this agent's tasks.")
+@click.option(
+    "--status",
+    type=click.Choice(_ENDINGS),
+    default="completed",
+    show_default=True,
+    help="Without IDs, take tasks with this status.",
+)
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    default=20,
+    show_default=True,
+    help="Without IDs, take this many.",
+)
 def export(references: tuple[str, ...], agent: str | None, status: str, limit: int) -> None:
-    """Print finished tasks as cases for `stepline eval`: those with these IDs, or the newest."""
+    """Print finished tasks as cases for `stepline eval`.
+
+    Each ID is a task ID or an event ID. Without any, the newest tasks are taken. The cases hold
+    your customers' data, so read them before you commit them.
+    """
     from stepline.operators import reports
     from stepline.operators.evaluation import cases
     from stepline.schemas.wire import task_ids

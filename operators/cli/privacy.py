@@ -16,8 +16,12 @@ from .output import (
     with_servers,
 )
 
-user_option = click.option("--user", help="A user, as tasks have it.")
-key_option = click.option("--key", help="An event key: its memory, and its tasks without a user.")
+user_option = click.option("--user", help="The customer, by the user that their tasks act for.")
+key_option = click.option(
+    "--key",
+    help="The customer, by event key. This covers the key's memory, and its tasks that have no "
+    "user.",
+)
 _COUNTED = (
     *("unfinished_tasks", "finished_tasks", "memories"),
     *("business_keys", "cached_reads", "data_keys"),
@@ -46,11 +50,15 @@ def _print(title: str, report: dict[str, Any]) -> None:
 @user_option
 @key_option
 @click.option("--plan", "only_plan", is_flag=True, help="Only show what would be removed.")
-@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--yes", is_flag=True, help="Do not ask for confirmation.")
 @by_option
 @json_option
 def erase(only_plan: bool, yes: bool, by: str, as_json: bool, **subject: Any) -> None:
-    """Erase one customer's data, for good. If it is cut off, run it again."""
+    """Erase one customer's data for good.
+
+    Give either `--user` or `--key`. The command shows what it will remove and what will remain, and
+    asks before it goes on. If it is cut off, run it again.
+    """
     _require_one(subject)
     if as_json and not (yes or only_plan):
         raise click.UsageError("With --json, give --yes or --plan.")
@@ -77,19 +85,26 @@ def erase(only_plan: bool, yes: bool, by: str, as_json: bool, **subject: Any) ->
 @user_option
 @key_option
 def export(**subject: Any) -> None:
-    """Print all that Stepline holds on one customer, as JSON."""
+    """Print all that Stepline holds on one customer, as JSON.
+
+    Give either `--user` or `--key`. The command reads the agents' topics from the start.
+    """
     _require_one(subject)
     click.echo(to_json(with_client(lambda client: client.export(**subject))))
 
 
 @click.group()
 def keys() -> None:
-    """Look after the keys of encryption."""
+    """Manage the keys that encrypt stored data."""
 
 
 @keys.command()
 def rotate() -> None:
-    """Wrap all data keys with the first key in STEPLINE_ENCRYPTION_KEY."""
+    """Wrap all data keys with a new master key.
+
+    The new key is the first in `STEPLINE_ENCRYPTION_KEY`, and the old one must follow it. The
+    command refuses while a worker still has another key first. It is safe to run again.
+    """
     from stepline.operators.privacy import rotating
 
     count = with_servers(rotating.rotate)

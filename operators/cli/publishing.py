@@ -17,28 +17,54 @@ from .output import json_option, to_json
 @click.argument(
     "file", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 )
-@click.option("--key", metavar="FIELD", help="The field whose events must stay in order.")
 @click.option(
-    "--id", metavar="FIELD", help="The event's own ID. By default, a hash of its content."
+    "--key",
+    metavar="FIELD",
+    help="The field that is each event's key, by name or JSON Pointer. Events with one key are "
+    "handled in order.",
 )
-@click.option("--batch", default="", help="Any text that sets these apart from identical events.")
+@click.option(
+    "--id",
+    metavar="FIELD",
+    help="The field that is each event's ID. By default the ID is a hash of the content, so "
+    "publishing a file again makes tasks only for new rows.",
+)
+@click.option(
+    "--batch", default="", help="Any text that sets these events apart from identical earlier ones."
+)
 @click.option("--user", help="Whom the tasks act for.")
-@click.option("--tenant")
+@click.option("--tenant", help="The tenant that the tasks act for.")
 @click.option(
     "--format",
     type=click.Choice(["jsonl", "json", "csv", "tsv"]),
-    help="By default, the file's ending.",
+    help="The file's format. By default its ending says, and standard input is jsonl.",
 )
 @click.option(
     "--schema",
     metavar="FILE",
-    help="An Avro, Protobuf or JSON schema to write the events by. It types a table's cells.",
+    help="An Avro, Protobuf or JSON schema to check and write the events by. It also gives a "
+    "table's cells their types.",
 )
-@click.option("--subject", help="Its subject in the registry. Alone, that subject's latest schema.")
-@click.option("--no-registry", is_flag=True, help="Write bare records, although one is set.")
-@click.option("--rate", type=click.FloatRange(min=0, min_open=True), help="Events per second.")
+@click.option(
+    "--subject",
+    help="The schema's subject in the registry. Without --schema, that subject's latest schema "
+    "is used.",
+)
+@click.option(
+    "--no-registry", is_flag=True, help="Write bare records, even though a schema registry is set."
+)
+@click.option(
+    "--rate",
+    type=click.FloatRange(min=0, min_open=True),
+    help="Send at most this many events a second.",
+)
 @click.option("--create", is_flag=True, help="Create the topic if it does not exist.")
-@click.option("--partitions", type=click.IntRange(min=1), default=4, help="For --create.")
+@click.option(
+    "--partitions",
+    type=click.IntRange(min=1),
+    default=4,
+    help="How many partitions --create gives the topic.",
+)
 @json_option
 def publish(
     topic: str,
@@ -53,7 +79,12 @@ def publish(
     as_json: bool,
     **fields: Any,
 ) -> None:
-    """Publish the events of a .jsonl, .json, .csv or .tsv file, or of standard input for -."""
+    """Publish the events of a file to a topic.
+
+    FILE is JSON Lines, a JSON array, CSV or TSV, in UTF-8. The whole file is checked first, and
+    nothing is sent to TOPIC if a line is bad. With `-` as the file, events are read from standard
+    input and sent as they come.
+    """
     import itertools
 
     from stepline.producers.files import formats, publishing

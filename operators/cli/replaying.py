@@ -42,39 +42,69 @@ class _Ticker:
 
 @click.command()
 @output.app_argument
-@click.option("--mode", type=click.Choice(["recover", "rerun", "shadow"]), required=True)
+@click.option(
+    "--mode",
+    type=click.Choice(["recover", "rerun", "shadow"]),
+    required=True,
+    help="What to run, as described above.",
+)
 @click.option("--from", metavar="PLACE", help=f"The first event: {_PLACES}.")
-@click.option("--to", metavar="PLACE", help="The last event. By default, the latest.")
-@click.option("--agent", help="By default, each agent of the app.")
+@click.option(
+    "--to", metavar="PLACE", help="The last event, in the same forms. By default, the latest."
+)
+@click.option("--agent", help="Only this agent. By default, each agent of the app.")
 @click.option("--topic", help="Only this topic.")
-@click.option("--partition", "partitions", type=int, multiple=True, help="May be repeated.")
+@click.option(
+    "--partition",
+    "partitions",
+    type=int,
+    multiple=True,
+    help="Only this partition. May be repeated.",
+)
 @click.option("--key", help="Only events with this key.")
-@click.option("--status", type=click.Choice(_STATUSES), help="Only tasks that ended so.")
+@click.option(
+    "--status", type=click.Choice(_STATUSES), help="Only tasks that ended with this status."
+)
 @click.option(
     "--rate",
     type=click.FloatRange(min=0.01),
     default=50,
     show_default=True,
-    help="Tasks per second.",
+    help="How many tasks to start each second.",
 )
-@click.option("--send-writes", is_flag=True, help="Send new writes without the replay's approval.")
+@click.option(
+    "--send-writes",
+    is_flag=True,
+    help="Leave new writes to their tool's own approval. By default a rerun asks a person about "
+    "each.",
+)
 @click.option("--rebuild", is_flag=True, help="Rebuild Redis even if no loss has been noticed.")
-@click.option("--version", help="For a shadow run: the agent's version, if not that of APP.")
-@click.option("--fail-on-change", is_flag=True, help="Exit with 1 if a shadow run finds a change.")
+@click.option("--version", help="The agent's version for a shadow run, if it is not that of APP.")
+@click.option(
+    "--fail-on-change",
+    is_flag=True,
+    help="Exit with 1 if a shadow run finds a change, or compares no task.",
+)
 @click.option("--plan", "only_plan", is_flag=True, help="Print the plan, and do nothing.")
-@click.option("--yes", is_flag=True, help="Do not ask.")
-@click.option("--detach", is_flag=True, help="Do not wait for the end.")
+@click.option("--yes", is_flag=True, help="Do not ask for confirmation.")
+@click.option("--detach", is_flag=True, help="Do not wait for the replay to end.")
 @by_option
 @output.json_option
 def replay(
     app: "App", only_plan: bool, yes: bool, detach: bool, by: str, as_json: bool, **options: Any
 ) -> None:
-    """Run a range of past events on the workers.
+    """Run a range of past events again on the workers.
+
+    The command prints a plan, asks, and hands the work to the running workers. It moves no offset
+    and stops no group. The replay goes on if the command is killed. The modes are:
 
     \b
-    recover  run what has no outcome; rebuild Redis first if it has lost data
-    rerun    run again with today's definition, as a new generation
-    shadow   run on recorded replies, call no tool, and report the differences
+    recover  Run the events that have no outcome. If Redis has lost
+             data, rebuild it first.
+    rerun    Run every task again with today's definition, as a new
+             generation.
+    shadow   Run finished tasks on their recorded replies, call only
+             the model, and report the differences.
     """
     from stepline.operators.replays.selection import Selection
     from stepline.operators.trials.simulation import agent_name
@@ -240,10 +270,10 @@ def list_replays(as_json: bool) -> None:
 
 @replays.command()
 @click.argument("replay_id")
-@click.option("--follow", is_flag=True, help="Wait for its end.")
+@click.option("--follow", is_flag=True, help="Wait for the replay to end.")
 @output.json_option
 def show(replay_id: str, follow: bool, as_json: bool) -> None:
-    """Show a replay's counts, and what a shadow run found."""
+    """Show the counts of REPLAY_ID, and what a shadow run found."""
     found = output.with_servers(
         lambda servers: (_follow if follow else _show)(servers, replay_id, as_json)
     )
@@ -254,7 +284,7 @@ def show(replay_id: str, follow: bool, as_json: bool) -> None:
 @click.argument("replay_id")
 @by_option
 def cancel(replay_id: str, by: str) -> None:
-    """Start no more of a replay's tasks. Those that have begun go on."""
+    """Start no more tasks of REPLAY_ID. Those that have begun go on."""
     from stepline.operators.replays import launching
 
     output.with_servers(lambda servers: launching.cancel(servers, replay_id, by))

@@ -28,13 +28,23 @@ def tasks() -> None:
 @tasks.command("list")
 @click.option("--agent", help="Only this agent's tasks.")
 @click.option("--status", type=click.Choice(_STATUSES), help="Only tasks with this status.")
-@click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True)
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    default=50,
+    show_default=True,
+    help="How many tasks to list.",
+)
 @json_option
 @click.option("--search", metavar="TEXT", help="Only tasks with this event ID, key or trace ID.")
 def list_tasks(
     agent: str | None, status: str | None, limit: int, search: str | None, as_json: bool
 ) -> None:
-    """List unfinished tasks, then finished ones, each newest first."""
+    """List unfinished tasks, then finished ones, each newest first.
+
+    Finished tasks are listed for `keep_journal_seconds`, and `--search` finds them for
+    `deduplicate_seconds`. An event that no worker has started has no task yet.
+    """
     if search and (agent or status):
         raise click.UsageError("--search goes without --agent and --status.")
     if search:
@@ -50,7 +60,10 @@ def list_tasks(
 @click.argument("reference", metavar="ID")
 @json_option
 def show(reference: str, as_json: bool) -> None:
-    """Show a task and its journal, by task ID or event ID."""
+    """Show a task, its journal, and why it is not moving.
+
+    ID is a task ID or an event ID.
+    """
     task = unless_json(with_task(reference, lambda client, task_id: client.task(task_id)), as_json)
     from stepline.state.journal import codec
 
@@ -73,7 +86,10 @@ def show(reference: str, as_json: bool) -> None:
 @click.argument("reference", metavar="ID")
 @json_option
 def audit(reference: str, as_json: bool) -> None:
-    """List a task's calls, refusals, requests and decisions."""
+    """List a task's calls, refusals, requests and decisions.
+
+    ID is a task ID or an event ID.
+    """
     trail = unless_json(
         with_task(reference, lambda client, task_id: client.audit(task_id)),
         as_json,

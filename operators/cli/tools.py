@@ -35,7 +35,12 @@ def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> Any
     callback=_json_object,
     help="Really call TOOL, which must be a read, with these arguments.",
 )
-@click.option("--event", metavar="JSON", callback=_json_object, help="The event that rules see.")
+@click.option(
+    "--event",
+    metavar="JSON",
+    callback=_json_object,
+    help="With --try, the event that the tool's rules see.",
+)
 @click.option("--user", help="The user for whom the read is tried.")
 @click.option("--tenant", help="The tenant for which the read is tried.")
 @json_option
@@ -49,7 +54,12 @@ def tools(
     tenant: str | None,
     as_json: bool,
 ) -> None:
-    """List the tools as a model sees them, with their cost in tokens. Or show one, or try it."""
+    """List the app's tools as a model sees them, or try a read.
+
+    The list gives each tool's arguments, and the tokens that it adds to every request. With TOOL,
+    the command prints that tool's description and parameters exactly as a model gets them. It needs
+    no Kafka or Redis.
+    """
     from stepline.operators.trials import tool_trials
     from stepline.operators.trials.simulation import identity_headers
 

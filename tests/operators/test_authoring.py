@@ -9,17 +9,37 @@ from tests.support.stage import run_cli
 from tests.support.world import calls, says, status
 
 
-async def test_the_starter_project_runs_as_it_stands(tmp_path):
-    assert (await run_cli("init", "desk", cwd=tmp_path))[0] == 0
-    project = tmp_path / "desk"
-    code, output, _ = await run_cli("try", "app.yaml", "tickets.jsonl", cwd=project)
-    assert (code, output.splitlines()[-1]) == (0, "completed: shipped")
-    assert "Reply on T-1" not in output
+@pytest.mark.parametrize(
+    ("template", "output", "write"),
+    [
+        ("help-desk", "shipped", "Reply on"),
+        ("market-watch", "ACME is at 100.0.", "Alert:"),
+        ("existing-agent", "I have asked for a refund of order A-100.", "Refunded 30"),
+    ],
+)
+async def test_each_template_runs_as_init_says(tmp_path, template, output, write):
+    code, said, _ = await run_cli("init", "mine", "--template", template, cwd=tmp_path)
+    assert (code, "[pydantic-ai]" in said) == (0, template == "existing-agent")
+    project, command = tmp_path / "mine", said.split("start with: stepline ")[1].split()
+    code, steps, _ = await run_cli(*command, cwd=project)
+    assert (code, steps.splitlines()[-1]) == (0, f"completed: {output}")
+    assert write not in steps
+    _, steps, _ = await run_cli(*command, "--send-writes", cwd=project, stdin=b"y\n")
+    assert steps.count(write) == 1
     own_tests = [sys.executable, "-m", "pytest", "-q"]
     assert subprocess.call(own_tests, cwd=project) == 0  # noqa: ASYNC221
 
-    code, _, error = await run_cli("init", "desk", cwd=tmp_path)
+
+async def test_init_writes_the_help_desk_by_default_and_overwrites_nothing(tmp_path):
+    assert (await run_cli("init", cwd=tmp_path))[0] == 0
+    written = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert written.keys() == {
+        *("app.yaml", "support.py", "test_support.py"),
+        *("cases.jsonl", "slow.jsonl", "tickets.jsonl"),
+    }
+    code, _, error = await run_cli("init", "--template", "market-watch", cwd=tmp_path)
     assert (code, "already has app.yaml" in error) == (1, True)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == written
 
 
 @pytest.mark.parametrize(
