@@ -34,7 +34,13 @@ _YES_OR_NO = ("approval", "confirmation", "budget")
 
 
 class Client:
-    """Looks at tasks and decides for them: `async with Client() as client`."""
+    """Does from Python what the commands do to agents, tasks and dead letters.
+
+    Use it as `async with Client() as client`. The arguments default to `STEPLINE_REDIS`,
+    `STEPLINE_KAFKA` and `STEPLINE_NAMESPACE`. A `Report` is a dict of JSON data, as the matching
+    command prints with `--json`. `by` names who acts, and is recorded. Whatever the client cannot
+    do raises `SteplineError`.
+    """
 
     def __init__(
         self, redis: str | None = None, *, kafka: str | None = None, namespace: str | None = None
@@ -56,7 +62,7 @@ class Client:
         await self._stack.__aexit__(*error)
 
     async def agents(self) -> list[Report]:
-        """Each agent's lag, counts of tasks, workers, and what holds it up."""
+        """Return each agent's lag, its counts of tasks, its workers, and what holds it up."""
         return await overview.of_agents(self._servers)
 
     async def pause(self, agent: str, *, by: str, reason: str = "") -> None:
@@ -64,6 +70,7 @@ class Client:
         await self._set_paused(agent, {"by": by, "reason": reason})
 
     async def resume(self, agent: str, *, by: str) -> None:
+        """Let a paused agent go on."""
         await self._set_paused(agent, None, resumed_by=by)
 
     async def _set_paused(self, agent: str, paused: Report | None, **more: str) -> None:
@@ -74,20 +81,24 @@ class Client:
             await self._servers.copy_orders(agent_id)
 
     async def skip(self, agent: str, position: str, *, by: str) -> Report:
-        """Give up the damaged batch at TOPIC:PARTITION:OFFSET. It leaves a dead letter."""
+        """Give up the damaged batch at `TOPIC:PARTITION:OFFSET`. A dead letter names its range."""
         return await skipping.skip(self._servers, agent, position, by)
 
     async def costs(self, *, days: int = 7, agent: str | None = None) -> Report:
-        """What the last days cost, against as many days before them."""
+        """Return the tokens and cost of the last `days`, and of as many days before them."""
         return await costs.report(self._servers, days, agent)
 
     async def dead_letters(
         self, *, agent: str | None = None, cause: str | None = None, limit: int = 20
     ) -> list[Report]:
-        """By agent and cause, those neither redriven nor dismissed: their count and the newest."""
+        """Return the dead letters that are neither redriven nor dismissed, by agent and cause.
+
+        Each group has its count, and its newest letters up to `limit`.
+        """
         return await dead_letters.grouped(self._servers, agent, cause, limit)
 
     async def dead_letter(self, letter_id: str) -> Report:
+        """Return one dead letter, with its original record."""
         return await dead_letters.one(self._servers, letter_id)
 
     async def redrive(
@@ -113,39 +124,39 @@ class Client:
         return await dead_letters.dismiss(self._servers, ids, agent, cause, by)
 
     async def search(self, text: str, *, limit: int = 50) -> list[Report]:
-        """The tasks with this task ID, event ID, key or trace ID."""
+        """Return the tasks that have this task ID, event ID, key or trace ID."""
         return await task_lists.search(self._servers, text, limit)
 
     async def tasks(
         self, *, agent: str | None = None, status: str | None = None, limit: int = 50
     ) -> list[Report]:
-        """Unfinished tasks, then finished ones, each newest first."""
+        """Return the unfinished tasks and then the finished ones, each newest first."""
         return await task_lists.list_tasks(self._servers, agent, status, limit)
 
     async def find(self, event_id: str) -> list[str]:
-        """The IDs of an event's tasks. Raises SteplineError if there are none."""
+        """Return the IDs of an event's tasks. Raises `SteplineError` if there are none."""
         return await reports.find(self._servers, event_id)
 
     async def task(self, task_id: str) -> Report:
-        """One task, with its journal, its outcome and its open requests."""
+        """Return one task, with its journal, its outcome and its open requests."""
         return await reports.details(self._servers, task_id)
 
     async def requests(self, *, agent: str | None = None, limit: int | None = None) -> list[Report]:
-        """Every question that waits for a person, oldest first."""
+        """Return every request that waits for a person, oldest first."""
         return await reports.list_requests(self._servers, agent, limit)
 
     async def audit(self, task_id: str) -> list[Report]:
-        """A task's calls, refusals, requests and decisions, as on the audit topic."""
+        """Return a task's calls, refusals, requests and decisions, as on the audit topic."""
         event, journal = await reports.journal_of(self._servers, task_id)
         return [record.model_dump() for record in audit.trail(event, journal.history)]
 
     async def diagnose(self, task_id: str) -> Report:
-        """The count of each list of records at each hop, and the hop that lost any."""
+        """Count a task's records at each hop to the model, and say where any were lost."""
         _, journal = await reports.journal_of(self._servers, task_id)
         return diagnosis.diagnose(journal)
 
     async def contracts(self, tool: str | None = None) -> list[Report]:
-        """For each tool, its contract's violations and the fields that are new."""
+        """Return, for each tool, how its replies broke its contract and which fields are new."""
         return [await self._store.drift.report(name) for name in await self._tools(tool)]
 
     async def acknowledge_contract(self, tool: str) -> None:
@@ -153,7 +164,7 @@ class Client:
         await self._store.drift.acknowledge(*await self._tools(tool))
 
     async def retry_unconfirmed(self, tool: str, *, by: str) -> Report:
-        """Retry the tasks that ended because of this tool's replies, oldest first."""
+        """Retry the tasks that ended because this tool broke its contract, oldest first."""
         counts = {"retried": 0, "needed_no_retry": 0, "journal_expired": 0}
         for task_id in await self._store.drift.affected(*await self._tools(tool)):
             stored = await self._store.read(task_id, last_entry=0)
@@ -188,7 +199,12 @@ class Client:
         arguments: dict[str, Any] | None = None,
         data: Any = None,
     ) -> Report:
-        """Say yes. `arguments` replaces those of a write that it names, and `data` a reply."""
+        """Approve a write, confirm a reply, or let a task exceed its budget.
+
+        If the task has made several requests, give the `id` of one as `request`. If the request
+        names a group, give it as `group`. `arguments` changes those arguments of a write that it
+        names. `data` gives the true fields of a reply that is to be confirmed.
+        """
         asked = await self._open_request(task_id, _YES_OR_NO, request, group)
         decision: dict[str, Any] = {"approved": True}
         if (arguments and asked["kind"] != "approval") or (
@@ -212,7 +228,10 @@ class Client:
         group: str | None = None,
         request: str | None = None,
     ) -> Report:
-        """Say no. For a write, the model is told the reason."""
+        """Refuse a write, a reply, or more spending. For a write, the model is told the `reason`.
+
+        `request` and `group` are as for `approve`.
+        """
         asked = await self._open_request(task_id, _YES_OR_NO, request, group)
         return await self._answer(asked, by, {"approved": False, "reason": reason})
 
@@ -226,7 +245,11 @@ class Client:
         group: str | None = None,
         request: str | None = None,
     ) -> Report:
-        """Say whether a write with an unknown result happened. If it did not, it is sent again."""
+        """Say whether a write with an unknown result happened.
+
+        If it did, give its `result`, with the fields of the tool's contract. If it did not, it is
+        sent again. `request` and `group` are as for `approve`.
+        """
         asked = await self._open_request(task_id, ("unknown_write",), request, group)
         if happened:
             result = _checked(asked["answer_schema"], result, "result")
@@ -243,23 +266,36 @@ class Client:
         await signalling.cancel(self._servers, task_id, by, reason)
 
     async def signal(self, task_id: str, name: str, data: Any = None, *, by: str = "") -> None:
-        """Send what `task.wait_for_signal(name)` returns, now or later. Without data, True."""
+        """Send a task a signal, before or after it begins to wait for it.
+
+        `task.wait_for_signal(name)` returns the `data`, or True if there is none. Sending fails if
+        the task has ended, or if no worker has read its event yet.
+        """
         await signalling.send(self._servers, task_id, name, data, by)
 
     async def retry(self, task_id: str, *, by: str) -> int:
-        """Go on from the step that ended a task, as a new generation. Returns its number."""
+        """Let a task that did not complete go on from the step that ended it.
+
+        Finished steps do not run again. Returns the number of the task's new generation.
+        """
         return await retrying.retry(self._servers, task_id, by)
 
     async def plan_erasure(self, *, user: str | None = None, key: Key | None = None) -> Report:
-        """What `erase` would remove, and what would remain."""
+        """Return what `erase` would remove and what would remain, and change nothing."""
         return await erasing.plan(self._servers, Subject.named(user, key))
 
     async def erase(self, *, by: str, user: str | None = None, key: Key | None = None) -> Report:
-        """Erase a user, or a key's memory and its tasks without a user. Returns a receipt."""
+        """Erase one customer's data for good, and return a receipt.
+
+        Give either `user`, or `key` for an event key's memory and its tasks that have no user.
+        """
         return await erasing.erase(self._servers, Subject.named(user, key), by)
 
     async def export(self, *, user: str | None = None, key: Key | None = None) -> Report:
-        """All that Stepline holds on a user or an event key. It reads the agents' topics whole."""
+        """Return all that Stepline holds on a user or an event key.
+
+        This reads the agents' topics from the start, so it takes longer the more they hold.
+        """
         return await exporting.export(self._servers, Subject.named(user, key))
 
     async def _open_request(

@@ -32,18 +32,28 @@ _POLLS_BEFORE_SEARCH = 20
 
 @dataclass(frozen=True)
 class Receipt:
-    """Where Kafka has an event."""
+    """Says where Kafka stored a published event."""
 
     topic: str
+    """The topic that has the event."""
     partition: int
+    """Its partition."""
     offset: int
+    """Its offset in that partition."""
     key: bytes | None
+    """The event's key, if it has one."""
     event_id: str
+    """The event ID that you gave, or the one that was made up."""
     sent_at: int
+    """When the event was sent, in milliseconds since 1970."""
 
 
 class Publisher:
-    """Needs only Kafka: `async with Publisher() as publisher`."""
+    """Publishes events, and waits for their outcomes. It needs Kafka, but not Redis.
+
+    Use it as `async with Publisher() as publisher`. The arguments default to `STEPLINE_KAFKA` and
+    `STEPLINE_NAMESPACE`.
+    """
 
     def __init__(self, kafka: str | None = None, *, namespace: str | None = None) -> None:
         self._servers = kafka or settings.kafka_servers()
@@ -76,7 +86,18 @@ class Publisher:
         subject: str | None = None,
         cloudevent: Mapping[str, str] | None = None,
     ) -> Receipt:
-        """Returns once every in-sync replica has the event. After Unavailable, it may have too."""
+        """Publish one event, and return once every in-sync replica has it.
+
+        Events with the same `key` are handled in order. After `Unavailable` the event may still
+        arrive, so give an `event_id` and send it again: both copies then make one task. `user` and
+        `tenant` say for whom the task acts. `traceparent` defaults to the current OpenTelemetry
+        span.
+
+        The event is checked against `schema` before it is sent. If that is the path of an `.avsc`,
+        `.proto` or `.json` file, the event is written in that format, and `subject` names its
+        subject in the registry. `cloudevent` gives the `source`, the `type` and any other
+        attributes, and makes it a CloudEvent.
+        """
         event_id, sent_at = str(uuid.uuid4() if event_id is None else event_id), clock.now_ms()
         if traceparent and not TRACEPARENT.fullmatch(traceparent.encode()):
             raise SteplineError("traceparent must be a W3C header, as in 00-TRACE-SPAN-01.")
@@ -127,7 +148,11 @@ class Publisher:
                 self._known_topics.add(topic)
 
     async def outcome(self, receipt: Receipt, agent: str, *, timeout: float = 60) -> dict[str, Any]:
-        """The agent's outcome for the event, or its skip. A dead letter raises SteplineError."""
+        """Wait for an agent's outcome for a published event, and return it.
+
+        If the agent skipped the event, that record is returned instead. Raises `SteplineError` for
+        a bad event, and after `timeout` seconds.
+        """
         names = settings.KafkaNames.of(self._namespace, agent, agent)
         watched = [names.outcomes, names.skipped, names.dead_letters]
         with contextlib.suppress(TimeoutError):
@@ -150,7 +175,11 @@ class Publisher:
 def publish(
     topic: str, event: Any, *, wait_for: str | None = None, timeout: float = 60, **options: Any
 ) -> Receipt | dict[str, Any]:
-    """`Publisher.publish` for a script. With `wait_for`, it returns that agent's outcome."""
+    """Publish one event from code that is not async, with the options of `Publisher.publish`.
+
+    Returns the receipt. If `wait_for` names an agent, it waits up to `timeout` seconds, and returns
+    that agent's outcome instead.
+    """
 
     async def once() -> Receipt | dict[str, Any]:
         async with Publisher() as publisher:

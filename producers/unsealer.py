@@ -22,7 +22,11 @@ Message = bytes | str | Mapping[str, Any]
 
 
 class Unsealer:
-    """Needs Kafka and STEPLINE_ENCRYPTION_KEY: `async with Unsealer() as unsealer`."""
+    """Opens the sealed outcomes and requests that Stepline publishes when encryption is on.
+
+    Use it as `async with Unsealer() as unsealer`. It needs Kafka and `STEPLINE_ENCRYPTION_KEY`, but
+    not Redis. Keep one open, since each new one reads all the data keys.
+    """
 
     def __init__(self, kafka: str | None = None, *, namespace: str | None = None) -> None:
         self._servers = kafka or settings.kafka_servers()
@@ -44,7 +48,10 @@ class Unsealer:
         await self._stack.aclose()
 
     async def unseal(self, message: Message) -> dict[str, Any]:
-        """The whole message, whether it was sealed or not. Raises Erased if its subject is."""
+        """Return the whole message in a record's value, whether it was sealed or not.
+
+        Raises `Erased` if its customer has been erased.
+        """
         try:
             outer = message if isinstance(message, Mapping) else exact_json.load_stored(message)
         except JsonError:
@@ -84,7 +91,7 @@ class Unsealer:
 
 
 def unseal(message: Message) -> dict[str, Any]:
-    """`Unsealer.unseal` for a script. It reads all data keys anew each time."""
+    """Open one message from code that is not async. It reads all the data keys on every call."""
 
     async def once() -> dict[str, Any]:
         async with Unsealer() as unsealer:

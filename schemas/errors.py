@@ -10,7 +10,7 @@ _IDS_NAMED = 20
 
 
 class SteplineError(Exception):
-    """The base of every failure that Stepline expects."""
+    """The base class of every error that Stepline raises on purpose."""
 
 
 class DefinitionError(SteplineError):
@@ -34,7 +34,7 @@ class Damaged(SteplineError):
 
 
 class Erased(SteplineError):
-    """The data belongs to a subject that has been erased."""
+    """The data belongs to a customer who has been erased."""
 
     def __init__(self, message: str = "Its subject has been erased.") -> None:
         super().__init__(message)
@@ -77,12 +77,14 @@ class ShapeError(ValueError):
 
 
 class StepFailed(SteplineError):
-    """A step failed for good. Unless a handler catches this, the task fails."""
+    """A step or a call failed for good. Unless a handler catches this, the task fails."""
 
     def __init__(self, message: str, *, cause: str = "step_failed", step: str = "") -> None:
         super().__init__(message)
         self.cause = str(cause)
+        """A short name for the kind of failure, such as `outage` or `stale`."""
         self.step = step
+        """The path of the step in the task's journal, if it is known."""
 
 
 class BusinessError(StepFailed):
@@ -91,7 +93,9 @@ class BusinessError(StepFailed):
     def __init__(self, name: str, data: dict[str, object], step: str = "") -> None:
         super().__init__(f"The answer is: {name}.", cause="business_error", step=step)
         self.name = name
+        """The error's name in the contract."""
         self.data = data
+        """The fields that the contract lists for this error."""
 
 
 class Dropped(StepFailed):
@@ -105,11 +109,15 @@ class Dropped(StepFailed):
 
 
 class Unavailable(SteplineError):
-    """A service is down and the request had no effect. Work pauses and tries again."""
+    """Raise this when a service is down and the request had no effect.
+
+    Stepline treats it as an outage: the task waits, and the call is made again.
+    """
 
     def __init__(self, message: str, *, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+        """The seconds after which the service asked to be tried again, if it said."""
 
 
 class KafkaIsSlow(Unavailable):
@@ -142,7 +150,10 @@ class RateLimited(Unavailable):
 
 
 class Refused(SteplineError):
-    """A tool declined a call, which had no effect. The model is shown the message."""
+    """Raise this in a tool that declines a call and has had no effect.
+
+    The model is shown the message.
+    """
 
 
 class RefusedByServer(Refused):

@@ -23,24 +23,50 @@ _LOOK_AGAIN_MS = 10_000
 
 
 class DurableOptions(TypedDict, total=False):
+    """The options of `durable`."""
+
     reads: foreign.ToolKeys
+    """The agent's tools that only read. Give a list of names, or give each name the keys of a tool.
+    A tool that is in neither `reads` nor `writes` is refused.
+    """
     writes: foreign.ToolKeys
+    """The agent's tools that change something, in the same two forms. A person approves each write
+    unless its keys say otherwise.
+    """
     prompt: FromTask
+    """A function of the task that makes the prompt. By default the prompt is the event, marked as
+    outside data.
+    """
     deps: FromTask
+    """A function of the task that makes the agent's dependencies, which OpenAI Agents and LangGraph
+    call the context.
+    """
     subagents: Mapping[str, Any]
+    """For each tool whose function runs another agent, that agent. Its turns and calls are then
+    journaled too.
+    """
     tools: Sequence[str]
+    """Which of the Stepline agent's own `tools` the model is offered too. By default it gets all of
+    them, unless your own handler runs the agent.
+    """
 
 
 class Durable(Generic[Result]):
-    """Use it as an agent's `handler`, or await its `run` in a handler of your own."""
+    """Another framework's agent, with its model turns and tool calls journaled.
+
+    Use it as an agent's `handler`, or await its `run` in a handler of your own. To add a framework,
+    subclass it and write `prepare`, `start` and `output_of`.
+    """
 
     def __init__(self, agent: Any, **options: Unpack[DurableOptions]) -> None:
         for unknown in options.keys() - DurableOptions.__annotations__.keys():
             known = ", ".join(DurableOptions.__annotations__)
             raise DefinitionError(f"durable() has no option '{unknown}'. It takes: {known}.")
         self.agent, self._options = agent, options
+        """The framework's own agent."""
         self._tools = foreign.declare(options.get("reads", ()), options.get("writes", ()))
         self.subagents = options.get("subagents", {})
+        """The option `subagents`."""
         if not isinstance(self.subagents, Mapping):
             raise DefinitionError("`subagents` gives each tool's agent, as in {'research': agent}.")
         names = [name for own in (agent, *self.subagents.values()) for name in self.prepare(own)]
@@ -50,7 +76,7 @@ class Durable(Generic[Result]):
         self.__qualname__ = f"{type(self).__name__}({', '.join(self._tools)})"
 
     def prepare(self, agent: Any) -> Iterable[str]:
-        """Check an agent at load. Returns the names of its tools, as far as they are known."""
+        """Check an agent as the app loads, and return the tool names that are known by then."""
         raise NotImplementedError
 
     async def start(self, session: Session, prompt: Any, deps: Any, /, **options: Any) -> Result:
@@ -58,6 +84,7 @@ class Durable(Generic[Result]):
         raise NotImplementedError
 
     def output_of(self, result: Result) -> Any:
+        """Pick the task's output from the framework's result."""
         raise NotImplementedError
 
     async def __call__(self, task: Task[Any, Any]) -> Any:
@@ -66,7 +93,11 @@ class Durable(Generic[Result]):
     async def run(
         self, task: Task[Any, Any], prompt: Any = None, *, deps: Any = None, **options: Any
     ) -> Result:
-        """Returns the framework's own result. `options` go to its function that runs an agent."""
+        """Run the agent as one part of a handler, and return the framework's own result.
+
+        The `prompt` must be the same each time that the handler runs. `options` go to the
+        framework's function that runs an agent.
+        """
         steps = steps_of(task)
         context = steps.context
         prompt = await self._made("prompt", task) if prompt is None else prompt
@@ -104,7 +135,7 @@ class Durable(Generic[Result]):
 
 
 def as_json(value: Any) -> Any:
-    """A tool's result as JSON data. What has no such form becomes its text."""
+    """Turn a tool's result into JSON data. A value that JSON cannot hold becomes its text."""
     try:
         return exact_json.round_trip(exact_json.plain(value))[1]
     except (JsonError, ValueError):

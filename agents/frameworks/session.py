@@ -31,36 +31,45 @@ class OwnTool(NamedTuple):
     """One of the app's own tools, as a model is offered it."""
 
     name: str
+    """The tool's name."""
     description: str
+    """What the tool does."""
     parameters: Json
+    """The JSON Schema of its arguments."""
 
 
 class ToolDeclined(errors.Declined):
-    """Raise this in a call that had no effect. `Session.call` raises it again, also on a resume."""
+    """Raise this in a call that had no effect.
+
+    `Session.call` raises it again to its caller, also when the task resumes.
+    """
 
     def __init__(self, name: str, data: Json | None = None) -> None:
         super().__init__(name, data or {}, 400)
 
 
 class CallFailed(errors.StepFailed):
-    """A call was refused, rejected or has failed. `text` is what the model should be told."""
+    """A call was refused, was rejected or has failed."""
 
     text = ""
+    """What the model should be told."""
 
 
 def current() -> "Session | None":
-    """The session that the calling code runs in, if any."""
+    """Return the session that the calling code runs in, if any."""
     return _current.get()
 
 
 def call_context() -> CallContext:
-    """Within a framework's tool: its call's idempotency key, user and credential."""
+    """Inside a framework's tool, return its call's idempotency key, user and credential."""
     if (context := foreign_tool.context.get()) is None:
         raise errors.DefinitionError("call_context() works only in a tool that Stepline calls.")
     return context
 
 
 class Session:
+    """One run of a framework's agent. An integration journals its turns and calls through this."""
+
     def __init__(
         self,
         steps: HandlerSteps,
@@ -74,15 +83,18 @@ class Session:
         catalogue = self._context.program.catalogue
         self._offers = {name: offer_of(name, catalogue.tools[name]) for name in own_tools}
         self._approved, self._calls = Counter[str](), 0
-        #: The tools that only run another agent. Call them outside `call`, in `within`.
         self.subagents = subagents
-        #: What must end the task, whatever the framework makes of the exception.
+        """The names of the tools that only run another agent. Call them outside `call`, in
+        `within`.
+        """
         self.fault: errors.StepFailed | None = None
-        #: For an integration's own use.
+        """The failure that ends the task, even if the framework swallows the exception."""
         self.notes: dict[Any, Any] = {}
+        """A place for the integration's own data during this run. It is not journaled."""
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        """Make this the session that `current` returns, within a `with` block."""
         self._run.activity.has_idle_helpers = True
         before = _current.set(self)
         try:
@@ -93,6 +105,7 @@ class Session:
 
     @property
     def own_tools(self) -> list[OwnTool]:
+        """The app's own tools that the model should be offered too."""
         offers = (offered.offer for offered in self._offers.values())
         return [OwnTool(offer.name, offer.description, offer.parameters) for offer in offers]
 
@@ -103,12 +116,15 @@ class Session:
 
     @property
     def scope(self) -> str:
-        """Stands for all the places that the caller is `within`."""
+        """A label for the places that the caller is `within`."""
         return _scope.get()
 
     @contextlib.contextmanager
     def within(self, *place: Any) -> Iterator[None]:
-        """Keeps apart the turns of parts that run side by side. `place` must be repeatable."""
+        """Keep apart the turns of parts that run side by side, within a `with` block.
+
+        `place` names the part, and must be the same on every run.
+        """
         before = _scope.set(exact_json.digest(_scope.get(), *place)[:6] + ".")
         try:
             yield
@@ -116,22 +132,25 @@ class Session:
             _scope.reset(before)
 
     def refuse(self, reason: str, cause: str = "not_supported") -> NoReturn:
+        """Fail the task, even if the framework swallows the exception."""
         self.fault = self.fault or errors.StepFailed(reason, cause=cause)
         if (refusals := _refused.get()) is not None:
             refusals.append(self.fault)
         raise self.fault
 
     def require_listed(self, names: Iterable[str]) -> None:
+        """Fail the task if one of these tools is in neither `reads` nor `writes`."""
         if reason := why_unlisted(names, {*self._tools, *self._offers, *self.subagents}):
             self.refuse(reason, "unlisted_tool")
 
     def require_read(self, name: str, why: str) -> None:
-        """For a tool that cannot pass the gateway."""
+        """Fail the task unless this tool, which cannot pass the gateway, is listed as a read."""
         self.require_listed([name])
         if self.is_write(name):
             self.refuse(f"The write '{name}' cannot pass Stepline's gateway: {why}.")
 
     def is_write(self, name: str) -> bool:
+        """Whether the tool of this name is a write."""
         return name not in self.subagents and self._definition(name).effect == "write"
 
     def _definition(self, name: str) -> Tool:
@@ -143,14 +162,18 @@ class Session:
         return await self._steps.numbered(f"{self._root}{_scope.get()}{escaped(name)}.")
 
     async def turn(self, model: str, request: turns.Work) -> Any:
-        """Ask a model until its reply, which must be JSON data, is journaled. Raises StepFailed."""
+        """Run `request` until a model's reply is journaled, and return that reply.
+
+        `request` gets a `Meter`, and must return JSON data. Raises `StepFailed` if it fails for
+        good.
+        """
         breaker = self._context.program.foreign_model_breaker(model)
         return await self._step(
             "turn", partial(turns.record, breaker=breaker, work=self._strict(request))
         )
 
     async def step(self, name: str, work: turns.Work) -> Any:
-        """As `turn`, for any other work, which may or may not call models."""
+        """Journal any other work as `turn` does, whether or not it calls a model."""
         breaker = self._context.program.breaker(f"step {name}")
         return await self._step(
             name, partial(turns.record, breaker=breaker, work=self._strict(work))
@@ -188,6 +211,7 @@ class Session:
         return exact_json.copy(entry.native if isinstance(entry, ModelTurn) else entry.value)
 
     async def sleep(self, seconds: float) -> None:
+        """Wait for some seconds, as `task.sleep` does."""
         await self._steps.sleep(seconds)
 
     async def call(
@@ -255,9 +279,10 @@ class Session:
         return failed
 
     async def approve(self, name: str, arguments: Json, schema: Json | None = None) -> Json:
-        """Ask a person, as the framework wants. Returns the arguments, or raises CallFailed.
+        """Ask a person to approve a call, because the framework demands that.
 
-        A call with those arguments then needs no second approval.
+        Returns the approved arguments, or raises `CallFailed`. A call with those arguments then
+        needs no second approval.
         """
         self.require_listed([name])
         terms = (name not in self.subagents and self._definition(name).approval) or Approval()
@@ -282,7 +307,10 @@ class Session:
         raise failed
 
     async def ask(self, question: Any) -> Any:
-        """Put anything else to a person. Returns their data, True for a bare yes, or False."""
+        """Put any other question to a person.
+
+        Returns the data that they give, True if they approve without data, and otherwise False.
+        """
         shown = secrets.scrub(exact_json.plain(question))
         reason = brief(shown) if isinstance(shown, str) else "The agent asks a question."
         asked = Asked(kind="confirmation", reason=reason, answer_schema={})

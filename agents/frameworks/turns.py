@@ -32,7 +32,10 @@ class Meter:
         self._listed: Model | None = None
 
     async def begin(self, model: str, chars: int) -> None:
-        """Waits for the quota. `model` is VENDOR:NAME, and `chars` roughly the prompt's length."""
+        """Wait for room in the model's quota.
+
+        `model` is `VENDOR:NAME`, and `chars` is roughly the prompt's length.
+        """
         context, estimate = self._context, chars // _CHARS_PER_TOKEN
         listed = (m for m in context.agent.models if _bare(m.name) == _bare(model))
         self._listed = own = next(listed, None)
@@ -49,7 +52,11 @@ class Meter:
         self._permits.enter_context(self._permit.sending())
 
     def end(self, text: str, calls: Iterable[tuple[str, str, Any]], **usage: int | None) -> None:
-        """`calls` have an ID, a tool and arguments. `usage` has the names of an outcome's."""
+        """Record what the model said and used.
+
+        Each of `calls` is an ID, a tool's name and its arguments. `usage` takes counts such as
+        `input_tokens` and `output_tokens`.
+        """
         counts = {name: count for name, count in usage.items() if count}
         self._usage.update(counts, model_calls=1)
         self._permit.tokens = tokens.total(counts) or self._permit.tokens

@@ -20,16 +20,24 @@ Stop = Literal[
 
 @dataclass(slots=True)
 class UserMessage:
+    """A message to the model, such as the event."""
+
     text: str
+    """The message's text."""
     files: Sequence[File] = ()
+    """The images and PDFs that go with it."""
 
 
 @dataclass(slots=True)
 class ToolCall:
+    """A model's request to call a tool."""
+
     id: str
+    """The ID that ties the call to its result."""
     name: str
-    #: JSON text, as the model wrote it.
+    """The tool's name."""
     arguments: str
+    """The arguments as JSON text, as the model wrote them."""
 
 
 @dataclass(slots=True)
@@ -37,20 +45,35 @@ class Turn:
     """One reply of a model."""
 
     text: str = ""
+    """What the model said."""
     calls: list[ToolCall] = field(default_factory=list)
+    """The tools that it wants to call. A turn without calls is the answer."""
     stop: Stop = "finished"
-    #: `input_tokens`, which includes `cached_tokens` and `cache_write_tokens`, and `output_tokens`.
+    """Why the reply ended: `finished`, `cut_off` at the output limit, `overflow` of the window, or
+    `refused`.
+    """
     usage: dict[str, int] = field(default_factory=dict)
-    #: JSON data that is journaled and comes back to the same model, such as signed reasoning.
+    """The counts `input_tokens` and `output_tokens`. The first includes `cached_tokens` and
+    `cache_write_tokens`, which you can also give.
+    """
     native: Any = None
+    """JSON data that is journaled and comes back to the same model with this turn, such as signed
+    reasoning.
+    """
 
 
 @dataclass(slots=True)
 class ToolResult:
+    """What a model is told of one of its calls."""
+
     call: ToolCall
+    """The call that this answers."""
     text: str
+    """The result or the error."""
     is_error: bool = False
+    """Whether the call failed."""
     files: Sequence[File] = ()
+    """The files that the tool returned."""
 
 
 # A list holds the results of the calls in the turn before it.
@@ -59,28 +82,42 @@ Message = UserMessage | Turn | list[ToolResult]
 
 @dataclass(slots=True)
 class ToolOffer:
+    """A tool as it is offered to a model."""
+
     name: str
+    """The tool's name."""
     description: str
-    #: A JSON Schema of type object.
+    """What the tool does."""
     parameters: dict[str, Any]
+    """The JSON Schema of its arguments, of the type object."""
 
 
 @dataclass(slots=True)
 class Prompt:
+    """All that a model is given for one turn. A provider must send all of it, or raise."""
+
     instructions: str
+    """The system prompt."""
     messages: list[Message]
+    """The conversation so far. Each item is a `UserMessage`, an earlier `Turn`, or a list of
+    `ToolResult` for the turn before it.
+    """
     tools: Sequence[ToolOffer] = ()
-    #: The instructions state it too, and Stepline checks the answer.
+    """The tools that the model may call."""
     output_schema: dict[str, Any] | None = None
+    """The JSON Schema that the final answer must fit, if any. The instructions state it too, and
+    Stepline checks the answer.
+    """
 
 
 class Provider(Protocol):
-    """A way to a model that Stepline does not know. Give one to `Model(provider=...)`."""
+    """Reaches a model that Stepline has no route to. Give one to `Model(provider=...)`."""
 
     async def complete(self, prompt: Prompt) -> Turn:
-        """Make one request, and do not retry it.
+        """Make one request to the model, and do not retry it.
 
-        Raise `Unavailable` for an outage, and `Refused` for a request that can never pass.
+        Raise `Unavailable` for an outage, and `Refused` for a request that can never pass. Stepline
+        retries after any other exception.
         """
 
 

@@ -45,25 +45,40 @@ Timed = Sequence[Any]
 
 @dataclass
 class Result:
-    """How a simulated task ended. `status` can also be waiting, filtered or skipped."""
+    """How a simulated task ended."""
 
     status: str
+    """The outcome's status, or else `waiting`, `filtered` or `skipped`. A task is `waiting` where
+    it needs a person or a service that is down.
+    """
     output: Any = None
+    """The task's output."""
     reason: str | None = None
+    """A sentence that says why the task did not complete."""
     steps: list[str] = field(default_factory=list)
+    """The paths of the steps that finished, in order. `crash_after` counts these."""
     requests: list[dict[str, Any]] = field(default_factory=list)
+    """The questions that the task put to a person."""
     crashes: int = 0
+    """How many of the crashes in `crash_after` happened."""
     cause: str | None = None
+    """A short name for why the task did not complete."""
     records: list[dict[str, Any]] = field(default_factory=list)
+    """The counts of each list of records."""
     verdicts: list[dict[str, Any]] | None = None
+    """The model's verdict on each record, if the agent has a `verdict_schema`."""
     memory: dict[str, Any] | None = None
-    #: Give this to `simulate` as its `journal`, to go on from where the task stands.
+    """The key's memory after the task."""
     journal: Any = field(default=None, repr=False, compare=False)
-    #: How its children ended, and what became of each later event.
+    """Give this to `simulate` as its `journal`, to go on from where the task stands."""
     children: list["Result"] = field(default_factory=list)
+    """How each child task ended."""
     later: list["Result"] = field(default_factory=list)
-    #: What it would have published, once each: the `topic`, `key`, `value` and `id`.
+    """What became of each later event that the filter let through."""
     published: list[dict[str, Any]] = field(default_factory=list)
+    """The messages that the task would have published, each with its `topic`, `key`, `value` and
+    `id`.
+    """
 
 
 def is_in_outage(result: Result) -> bool:

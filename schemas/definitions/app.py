@@ -37,18 +37,47 @@ _TOOL_OVERRIDES = ("header_timeout_seconds", "max_retries", "retry_backoff", "ma
 
 
 class ToolExecution(Definition):
+    """The timeouts and retries of all tools. A tool's own key of the same name wins."""
+
     timeout_seconds: Seconds = 5
+    """How long one attempt of a read may take."""
     header_timeout_seconds: Seconds = 3
+    """How long a call may take to connect."""
     write_timeout_seconds: Seconds = 30
+    """How long one attempt of a write may take."""
     max_retries: int = Field(default=2, ge=0)
+    """How often a failed tool call, handler or step is tried again. A write that may have arrived
+    is sent again only if its tool is `idempotent`.
+    """
     retry_backoff: Backoff = [1, 5]
+    """The seconds to wait before each retry. The last number repeats."""
     max_outage_seconds: Seconds | None = None
+    """After waiting this long for a service that is down, a call, step or model turn fails with the
+    cause `outage`. By default it waits until the service is back. This never applies to a write
+    whose result is unknown.
+    """
     idempotency_header: HeaderName = "X-Idempotency-Key"
+    """The header that carries each call's idempotency key. By default a write sends the key as
+    `Idempotency-Key` too. If you set this key, your header replaces both.
+    """
     max_reply_bytes: int = Field(default=10 * 1024 * 1024, gt=0)
+    """The largest reply that a tool may give, both before and after decompression."""
     recheck_grant_seconds: Seconds = 60
+    """How often a task looks again when it is waiting because its user has not granted access."""
     send_within_seconds: Seconds = 5
+    """How soon a write must leave after its intent was journaled. A worker that was frozen for
+    longer sends nothing.
+    """
     settle_seconds: Seconds = 30
+    """How long a write with an unknown result may take to show on its server. Stepline accepts "it
+    did not happen" only this long after the deadline for sending, or after the fault if that was
+    later. Raise it for a slow server.
+    """
     wait_for_replicas: int = Field(default=0, ge=0)
+    """How many Redis replicas must have a write's intent before the write is sent, however long
+    that takes. With 0, a write waits for one replica if Redis has any, and goes on without one 30
+    seconds after the last has gone.
+    """
 
     def backoff_ms(self, attempt: int) -> int:
         return int(1000 * self.retry_backoff[min(attempt, len(self.retry_backoff)) - 1])
@@ -68,24 +97,54 @@ class ToolExecution(Definition):
 
 
 class AgentSession(Definition):
+    """The limits of each task."""
+
     max_tool_calls: int = Field(default=10, ge=0)
+    """How many tool calls the model loop may make in one task. A turn that would go past this fails
+    the task with `too_many_tool_calls`.
+    """
     max_parallel_calls: int = Field(default=8, ge=1)
+    """How many of a task's calls may run at once."""
     max_children: int = Field(default=1000, ge=0)
+    """How many child tasks one task may start. Delegating beyond this fails with
+    `too_many_children`.
+    """
     max_delegation_depth: int = Field(default=5, ge=0)
+    """How deeply child tasks may nest. Delegating beyond this fails with `too_deep`."""
     repeat_window_seconds: float = Field(default=60, ge=0, le=DAY)
+    """For this long, a model's second call with the same tool and arguments is refused. A read may
+    still be repeated after a write. With 0, a model may repeat its calls.
+    """
     idle_ttl_seconds: Seconds = 600
+    """A running task that has finished no step for this long is reported as `stalled`."""
     state_backend: Literal["redis"] = "redis"
+    """Where tasks are kept. Redis is the only choice."""
 
 
 class WorkerOptions(Definition):
+    """How workers hand over tasks, stop, and recover from a loss of Redis."""
+
     session_timeout_seconds: float = Field(default=10, ge=1, le=300)
+    """How long a worker may be silent before others take its tasks and partitions. It is both
+    Kafka's session timeout and the lease on tasks. Brokers usually demand 6 or more.
+    """
     drain_seconds: Seconds = 60
+    """How long a worker waits for its calls in flight after SIGTERM."""
     rebuild_redis: Literal["automatic", "manual"] = "automatic"
+    """Who starts the rebuild after Redis has lost data. With `automatic` a worker does. With
+    `manual`, a person runs `stepline replay APP --mode recover`.
+    """
 
 
 class Webhook(Definition):
+    """Where Stepline posts each request for a person. A post that fails is tried again, at most
+    five minutes apart, while the request is open.
+    """
+
     url: Secret
+    """The HTTP or HTTPS URL to post to."""
     secret: SigningSecret | None = None
+    """Signs each post as in Standard Webhooks. It is 16 or more bytes in base64."""
 
     @model_validator(mode="after")
     def _is_http(self) -> Self:
@@ -94,24 +153,54 @@ class Webhook(Definition):
 
 
 class App(Definition):
-    """Agents and the tools that they share."""
+    """An app is a set of agents, the tools that they share, and the settings of both."""
 
     imports: dict[Name, Import] = {}
+    """Each entry makes tools from many operations of an OpenAPI document. In an agent's `tools`,
+    the entry's name stands for all of its tools.
+    """
     agents: dict[Name, Agent] = Field(min_length=1)
+    """The agents, by name. An app needs at least one."""
     tools: dict[Name, Tool] = Field({}, validate_default=True)
+    """The tools that agents may list, by name. In Python this can also be a list of `@tool`
+    functions. An entry replaces an imported tool of the same name.
+    """
     lifespan: Function | None = None
+    """A function that opens what tools and handlers share, such as a database pool. It is sync or
+    async and yields once, or it returns a context manager. A worker enters it before it reads any
+    event, and leaves it when it has drained.
+    """
     allowed_hosts: list[str] = []
+    """The hosts that tools may reach and that files may come from, each as `HOST` or `HOST:PORT`.
+    The list also covers redirects, links to the next page and the URLs of jobs. It cannot restrain
+    the code of a Python tool or an MCP server.
+    """
     mcp_servers: dict[Name, McpServer] = {}
+    """The MCP servers that tools may name, by name. They need the extra `mcp`."""
     quotas: list[Quota] = []
+    """Limits on how fast all workers together may call a service or a model."""
     screening: Screening = Field(default_factory=Screening)
+    """What Stepline masks or flags in outside text before a model reads it."""
     webhooks: dict[Name, Route] = {}
+    """The webhooks that `stepline ingest` receives, each at `POST /webhooks/NAME`."""
     streams: dict[Name, Stream] = {}
+    """The event streams and WebSockets that `stepline ingest` copies to topics, by name."""
     console: Console = Field(default_factory=Console)
+    """Who may use the web console."""
     approval_webhook: Webhook | None = None
+    """Where Stepline posts each request for a person, in addition to publishing it on
+    `AGENT.approvals`.
+    """
     plain_topics: list[Literal["outcomes", "approvals"]] = []
+    """The topics that stay in plain text when encryption is on. Erasing a customer does not reach
+    their records.
+    """
     tool_execution: ToolExecution = Field(default_factory=ToolExecution)
+    """The timeouts and retries of all tools."""
     agent_session: AgentSession = Field(default_factory=AgentSession)
+    """The limits of each task."""
     worker: WorkerOptions = Field(default_factory=WorkerOptions)
+    """How workers hand over tasks, stop, and recover from a loss of Redis."""
 
     if TYPE_CHECKING:
 

@@ -34,7 +34,10 @@ D = TypeVar("D", bound=Definition)
 
 
 def load_app(reference: str | os.PathLike[str]) -> App:
-    """Load an app from a YAML or JSON file, or from `module:attribute`."""
+    """Load an app from a YAML or JSON file, or from `module:attribute`.
+
+    Raises `DefinitionError` if the app is defined wrongly.
+    """
     secrets.remember_environment()
     settings.note_app(str(reference))
     if not _MODULE_REFERENCE.fullmatch(str(reference)):

@@ -36,12 +36,17 @@ _Label = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9:.-]*$")]
 
 
 class Prices(Definition):
-    """Money per million tokens."""
+    """What a model costs, in money per million tokens."""
 
     input: float = Field(ge=0)
+    """The price of input tokens."""
     output: float = Field(ge=0)
+    """The price of output tokens."""
     cached: float | None = Field(default=None, ge=0)
+    """The price of input tokens that are read from the cache. By default it is `input`."""
     cache_write: float | None = Field(default=None, ge=0)
+    """The price of input tokens that are written to the cache. By default it is 1.25 times `input`.
+    """
 
     def of(self, usage: Mapping[str, int]) -> float:
         read, written = usage.get("cached_tokens", 0), usage.get("cache_write_tokens", 0)
@@ -77,26 +82,74 @@ def _is_for_chat(name: str, value: Any) -> bool:
 
 
 class Model(Definition):
-    """A language model. The name is `VENDOR:MODEL`, such as `openai:` and one of its models."""
+    """A language model, and how Stepline reaches it. In an agent, the name alone is short for a
+    model with all the defaults.
+    """
 
     name: str
+    """`VENDOR:MODEL`, where the vendor is `openai`, `azure`, `anthropic`, `gemini`, `vertex` or
+    `bedrock`. For any server that is compatible with OpenAI's, use `openai:` and a `base_url`. With
+    a `provider`, the vendor can be any word.
+    """
     api: Literal["responses", "chat"] | None = None
+    """Which of OpenAI's APIs to use, for `openai:` and `azure:`. By default it is `responses`. The
+    default is `chat` for `openai:` with a `base_url`, for an Azure URL with `/deployments/`, and
+    with an option that only chat completions have.
+    """
     base_url: Annotated[HttpUrl, AfterValidator(_remember_query)] | None = None
+    """The server's URL, if it is not the vendor's own. It may have a query, and for `openai:` its
+    path usually ends in `/v1`. A key from the environment is never sent there, unless it is a host
+    of the same cloud.
+    """
     api_key: Secret | None = None
+    """The API key. By default it comes from the vendor's usual environment variable."""
     token: Function | None = None
+    """In place of `api_key`, a sync or async function without arguments that returns a bearer
+    token. Stepline calls it before each request, so let it keep a token while that is valid. If it
+    raises, that is an outage.
+    """
     headers: Headers = Field({}, repr=False)
+    """Headers to send with every request."""
     region: _Label | None = None
+    """The region, for `bedrock:` and `vertex:`. By default it comes from the environment."""
     project: _Label | None = None
+    """The Google Cloud project, for `vertex:`. By default it comes from the environment."""
     provider: Annotated[Any, PlainValidator(_provider, json_schema_input_type=str)] = None
+    """An object of your own that reaches the model, with the method
+    `async def complete(self, prompt)`. In a file, write `module:attribute`.
+    """
     context_tokens: int | None = Field(default=None, gt=0)
+    """The size of the model's window. With it, Stepline estimates each request before sending it,
+    and sends a list of records in parts if it does not fit.
+    """
     max_output_tokens: int | None = Field(default=None, gt=0)
+    """The longest answer, including the model's thinking. Claude needs a limit, so by default it
+    gets 16,384, or a quarter of `context_tokens` but at least 4,096.
+    """
     timeout_seconds: Seconds = 120
+    """How long one request may take."""
     max_retries: int = Field(default=2, ge=0)
+    """How often a request is tried again after a timeout or a server's error."""
     detect_truncation: bool = True
+    """Refuses an answer if the provider reports fewer input tokens than the request could have,
+    since some of it was then dropped. Turn it off for a server that leaves cached tokens out of its
+    count.
+    """
     prompt_caching: bool = False
+    """Asks the provider to cache the instructions, the tools and each task's conversation so far.
+    Writing to the cache costs more than plain input, so leave it off for an agent that runs only a
+    few times an hour.
+    """
     downstream: str | None = None
+    """What quotas call this model. By default it is the `name`."""
     prices: Prices | None = None
+    """What the model costs. By default, reports use the prices of the `genai-prices` library, in US
+    dollars.
+    """
     options: dict[str, Any] = {}
+    """Fields to add to each request's body, in the provider's own terms, such as `temperature`. An
+    option that is `null` removes a field.
+    """
 
     if TYPE_CHECKING:
 

@@ -29,19 +29,32 @@ _PREFIX = "given_"
 
 @dataclass(frozen=True, slots=True)
 class CallContext(Generic[Resources]):
-    """Given to a Python tool that has a parameter of this type. The model does not see it."""
+    """What Stepline knows of one call. A Python tool gets it by having a parameter of this type,
+    which the model does not see.
+    """
 
     task_id: str
+    """The ID of the task that makes the call."""
     tool: str
+    """The tool's name."""
     round: int
+    """The number of the task's round of calls that this one belongs to."""
     idempotency_key: str
+    """A key that stays the same when this call is made again. Send it to a server that can drop
+    repeats.
+    """
     headers: dict[str, str] = field(repr=False)
+    """The headers to pass on to a server, with the trace and the idempotency key."""
     user: str | None = None
+    """The user for whom the task acts, if any."""
     tenant: str | None = None
+    """The tenant for which the task acts, if any."""
     scope: tuple[str, ...] = ()
+    """The tool's OAuth scopes."""
     token: str | None = field(default=None, repr=False)
-    #: What the app's lifespan gave.
+    """The token that the tool's `auth` gave, if any."""
     resources: Resources = field(default=None, repr=False)  # type: ignore[assignment]
+    """The value that the app's `lifespan` gave."""
 
 
 def underlying(function: Any) -> Any:

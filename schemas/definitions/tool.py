@@ -58,6 +58,7 @@ _KEYS_OF_SOME_KINDS = {
     "idempotency_header": ["http", "mcp", "python"],
     "idempotency_parameter": ["http", "mcp", "python"],
 }
+_KEYS_OF_READS = {"records", "cache", "optional"}
 _KEYS_OF_WRITES = {
     *("idempotent", "idempotent_for_seconds", "lookup", "approval"),
     *("business_key", "business_key_seconds", "smtp", "publish"),
@@ -68,25 +69,43 @@ Template = Annotated[
 
 
 class Approval(parts.Definition):
+    """When a person must confirm a write, and who may."""
+
     unless: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES)] | None = None
+    """If this is true, the write needs no approval. If the rule cannot be evaluated, a person is
+    asked.
+    """
     group: parts.Name | None = None
+    """Only someone who speaks for this group may decide."""
     expires_seconds: parts.Seconds = 14 * parts.DAY
+    """A request that nobody decides expires after this long. The model hears that as the call's
+    error.
+    """
 
 
 class Lookup(parts.Definition):
-    """Asks a read tool whether a write with an unknown result happened."""
+    """Asks a read tool whether a write with an unknown result happened. Give `found`,
+    `absent_status` or both.
+    """
 
     tool: parts.Name
+    """The read tool to ask. The agent need not list it."""
     arguments: dict[
         str, Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "idempotency_key")]
     ] = {}
+    """A rule for each of that tool's arguments."""
     found: (
         Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "idempotency_key", "result")] | None
     ) = None
+    """True if the answer shows that the write happened."""
     result: (
         Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "idempotency_key", "result")] | None
     ) = None
+    """Gives the write's result, which must have the fields of the write's own contract. By default
+    it is the answer itself.
+    """
     absent_status: int | None = Field(default=None, ge=400, le=499)
+    """The HTTP status, such as 404, which means that the write did not happen."""
 
     @model_validator(mode="after")
     def _can_say_no(self) -> Self:
@@ -96,17 +115,37 @@ class Lookup(parts.Definition):
 
 
 class JobCheck(parts.Definition):
+    """Asks a read tool at intervals whether the job is done. A check that fails is made again at
+    the next interval.
+    """
+
     tool: parts.Name
+    """The read tool to ask. The agent need not list it."""
     arguments: dict[str, Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "job_id")]] = {}
+    """A rule for each of that tool's arguments."""
     url: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "job_id", "result")] | None = None
+    """Gives a URL to ask in place of that tool's own, which must be an HTTP tool. Here `result` is
+    the reply that started the job.
+    """
     done: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES, "job_id", "result")]
+    """True if the check's reply shows that the job has ended. That reply is then the job's result.
+    """
     every_seconds: parts.Seconds = 60
+    """The time between checks."""
 
 
 class JobCallback(parts.Definition):
+    """Lets the job's server report the result to `stepline ingest`, at `POST /jobs/TOOL`. The first
+    callback for a job counts, so job IDs must not be reused.
+    """
+
     secret: parts.SigningSecret
+    """The base64 secret with which the server signs, as in Standard Webhooks."""
     id: parts.Pointer
+    """Where the job's ID is in the callback."""
     contract: Contract
+    """What the callback must satisfy. It must list `fields`, and cannot have `rules` or `errors`.
+    """
 
     @model_validator(mode="after")
     def _needs_no_task(self) -> Self:
@@ -117,10 +156,18 @@ class JobCallback(parts.Definition):
 
 
 class Job(parts.Definition):
+    """Something slow that a tool starts. The task is parked until the job is done, and the job's
+    result takes the place of the tool's. Give `check`, `callback` or both.
+    """
+
     id: Annotated[Expression, parts.rule("arguments", "result")]
+    """Gives the job's ID from the reply that started it."""
     deadline_seconds: parts.Seconds = parts.DAY
+    """After this long the call is an error, which says that the job may still finish."""
     check: JobCheck | None = None
+    """Polls for the job's end."""
     callback: JobCallback | None = None
+    """Receives the job's end from its server."""
 
     @model_validator(mode="after")
     def _can_end(self) -> Self:
@@ -130,60 +177,152 @@ class Job(parts.Definition):
 
 
 class NextEvent(parts.Definition):
+    """A tool with which the model waits for its key's next event. The result is `{"event": ...}`,
+    with `null` if none came.
+    """
+
     timeout_seconds: parts.Seconds = parts.DAY
+    """How long to wait."""
 
 
 class Tool(parts.Definition):
-    """What an agent may call: a request, function, MCP tool, mail, topic, agent or wait."""
+    """A tool is something that an agent may call. Its kind is set by exactly one of the keys
+    `http`, `openapi`, `python`, `mcp`, `smtp`, `publish`, `delegate` and `next_event`. A tool with
+    `openapi` also takes the keys that are for `http`.
+    """
 
     name: parts.Name | None = None
+    """The tool's name, if it is given to the app in a list. `@tool` takes it from the function."""
     description: str = ""
+    """What the model is told about the tool. By default it is the function's docstring, or what the
+    OpenAPI document or the MCP server says.
+    """
     effect: Literal["read", "write"]
+    """A `read` is safe to repeat, and a `write` is not. Tools with `mcp`, `smtp` or `publish` are
+    writes by default. Leave it out with `delegate` and `next_event`.
+    """
 
     http: str | None = None
+    """Makes the tool an HTTP request. Give the method and the URL, as in
+    `GET https://host/items/{id}`, where `{id}` places an argument.
+    """
     openapi: Operation | None = None
+    """Makes the tool an operation of an OpenAPI document."""
     python: parts.Function | None = None
+    """Makes the tool a Python function, without `@tool`. Its parameters are the tool's, and its
+    return type is the contract.
+    """
     mcp: McpTarget | None = None
+    """Makes the tool one of an MCP server's. No other tool of that server is exposed."""
     smtp: Smtp | None = None
+    """Makes the tool send a mail."""
     publish: Destination | None = None
+    """Makes the tool write its arguments to a topic of your own."""
     delegate: parts.Name | None = None
+    """Makes the tool run the agent of this name as a child task, with the arguments as its event.
+    It takes one text, `request`, unless you give it `parameters`. Only for the model loop.
+    """
     next_event: NextEvent | None = None
+    """Makes the tool wait for the key's next event. Only for the model loop."""
 
     parameters: parts.ShapeSource | None = None
+    """The JSON Schema of the arguments. An argument
+    that it does not list is refused, unless it sets `additionalProperties`.
+    """
     headers: parts.Headers = Field({}, repr=False)
+    """The headers of an HTTP request. `{name}` places an argument, and anything else is a constant.
+    """
     query: Annotated[dict[str, Template], AfterValidator(secrets.remember_named)] = Field(
         {}, repr=False
     )
+    """The query parameters of an HTTP request, with placeholders as in `headers`. A placeholder for
+    an absent argument is left out.
+    """
     body: Template = Field(None, repr=False)
+    """The JSON body of an HTTP request, with placeholders. One that stands alone keeps its
+    argument's type. Without `body` or `form`, the remaining arguments form the query of a GET or
+    DELETE, or else the JSON body.
+    """
     form: Template = Field(None, repr=False)
+    """In place of `body`, the fields of a form, with placeholders. Nested names are written as
+    `metadata[by]`.
+    """
     reply: Literal["json", "text", "file"] = "json"
+    """How an HTTP or MCP reply is read. With `text` it is one string, whose pointer is `""`. With
+    `file` it is a file for the model, and needs no contract.
+    """
     contract: Contract | None = None
+    """What a reply must satisfy, and which fields the model sees. Tools with `http` or `mcp` need
+    one. `unchecked` shows the model whatever the server sends.
+    """
     records: Records | None = None
+    """Declares that a read's reply is a list of records, which may have several pages."""
     optional: bool = False
+    """Lets the task go on without a read's reply if that breaks its contract."""
 
     auth: Auth | None = None
+    """The credential that each call carries."""
     scope: Scope = []
+    """The OAuth scopes that the tool needs. They must be in the agent's `identity.scope`."""
     bind: dict[str, Annotated[Expression, parts.rule(*parts.TASK_VARIABLES)]] = {}
+    """Sets each named argument by a rule. The model is not offered that argument, and an approver
+    cannot change it. The rules see values before masking.
+    """
     requires: list[parts.Name] = []
+    """The tools that must have a result in the task before this one runs. A call waits for those in
+    its own turn, and is refused if one has no result.
+    """
     instead: str | None = None
+    """What the model is advised to do when a call fails, in place of the standard advice."""
     cache: parts.Seconds | None = None
+    """For this many seconds, tasks of the same user and tenant share a read's checked result.
+    `true` means 30. A task that has written reads afresh.
+    """
 
     downstream: str | None = None
+    """The name of the service, for quotas and `Retry-After`. By default it is the URL's host, the
+    MCP server or the tool's name.
+    """
     timeout_seconds: parts.Seconds | None = None
+    """How long one attempt may take. By default it is the app's `timeout_seconds` for a read, and
+    its `write_timeout_seconds` for a write.
+    """
     header_timeout_seconds: parts.Seconds | None = None
+    """How long a call may take to connect. By default it is the app's."""
     max_retries: int | None = Field(default=None, ge=0)
+    """How often a failed call is tried again. By default it is the app's."""
     retry_backoff: parts.Backoff | None = None
+    """The seconds to wait before each retry. By default they are the app's."""
     max_outage_seconds: parts.Seconds | None = None
+    """How long a call waits for a service that is down before it fails. By default it is the app's.
+    """
 
     idempotent: bool = False
+    """Your promise that the server applies a write only once for each idempotency key. Stepline
+    then sends a write again if its result is unknown. A server that ignores the key would apply it
+    twice.
+    """
     idempotent_for_seconds: parts.Seconds = parts.DAY
+    """How long the server remembers an idempotency key. An older write is not sent again."""
     idempotency_header: parts.HeaderName | None = None
+    """The header in which this server reads the idempotency key. It replaces `Idempotency-Key`."""
     idempotency_parameter: str | None = Field(default=None, pattern=r"^([^/]|(/([^~/]|~[01])+)+$)")
+    """The argument that Stepline sets to the idempotency key, or a pointer to a field within one,
+    such as `/body/idempotency_key`.
+    """
     lookup: Lookup | None = None
+    """How to find out whether a write with an unknown result happened, before a person is asked."""
     business_key: Annotated[Expression, parts.rule(*parts.CALL_VARIABLES)] | None = None
+    """Gives a value, such as an order's number, for which the write is sent only once, whichever
+    task or agent asks. Later calls get the first one's result, even if their other arguments
+    differ.
+    """
     business_key_seconds: parts.Seconds = 30 * parts.DAY
+    """How long a value of `business_key` holds."""
     approval: Approval | None = Field(default_factory=Approval)
+    """Whether a person must confirm each write before it is sent."""
     job: Job | None = None
+    """Says that the call starts something slow, whose end the task then waits for."""
 
     if TYPE_CHECKING:
 
@@ -258,7 +397,7 @@ class Tool(parts.Definition):
         if self.effect == "read":
             self._refuse(_KEYS_OF_WRITES, "writes")
         else:
-            self._refuse({"records", "cache", "optional"}, "reads")
+            self._refuse(_KEYS_OF_READS, "reads")
         if isinstance(self.parameters, type):
             raise ValueError("'parameters' takes a JSON Schema")
         if self.smtp and self.auth and not self.auth.basic:
@@ -411,7 +550,7 @@ R = TypeVar("R", covariant=True)
 
 
 class FunctionTool(Tool, Generic[P, R]):
-    """What `@tool` makes. Calling it calls the plain function, outside any task."""
+    """The tool that `@tool` makes. Calling it calls the plain function, outside any task."""
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return cast(Callable[P, R], self.python)(*args, **kwargs)
@@ -427,7 +566,13 @@ def tool(
 @overload
 def tool(misplaced: Never, /) -> Never: ...
 def tool(*misplaced: Any, effect: Any = None, **options: Any) -> Any:
-    """Make a typed function a tool. The options are the keys that a tool has in YAML."""
+    """Make a typed function a tool.
+
+    The function's docstring is the description, its parameters are the tool's, and its return type
+    is the contract. A parameter of the type `CallContext` is hidden from the model. A sync function
+    runs in a thread. `effect` is `"read"` or `"write"`, and the other options are the keys of a
+    tool.
+    """
     if misplaced or effect is None:
         raise DefinitionError('Declare the effect: @tool(effect="read") or @tool(effect="write").')
 

@@ -36,8 +36,11 @@ class File(BaseModel):
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True, defer_build=True)
 
     data: bytes = Field(repr=False)
+    """The file's bytes."""
     name: str = ""
+    """The file's name, which the model is shown."""
     media_type: str = ""
+    """The file's type, such as `image/png`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,10 +60,12 @@ class File(BaseModel):
 
     @cached_property
     def base64(self) -> str:
+        """The bytes as base64 text."""
         return base64.b64encode(self.data).decode()
 
     @property
     def data_uri(self) -> str:
+        """The file as a `data:` URI."""
         return f"data:{self.media_type};base64,{self.base64}"
 
 

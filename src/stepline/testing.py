@@ -39,17 +39,21 @@ class _Call:
 
 
 def call(tool: str, /, **arguments: Any) -> _Call:
-    """A turn of a ScriptedModel that calls a tool. A list of these calls several at once."""
+    """Make a turn of a `ScriptedModel` that calls a tool. A list of these calls several at once."""
     return _Call(tool, arguments)
 
 
 class ScriptedModel:
-    """Gives its turns in order: text, `call(...)`, a list of calls, or data to answer as JSON."""
+    """Stands in for a model, and gives its turns in order.
+
+    Each turn is a text, a `call(...)`, a list of calls, or data to answer as JSON. The task fails
+    with `script_ended` if it asks for more turns.
+    """
 
     def __init__(self, *turns: Any) -> None:
         self._turns = turns
-        #: For each turn asked for, the newest thing that the model was shown, as text.
         self.seen: list[str] = []
+        """For each turn that was asked for, the newest thing that the model was shown, as text."""
 
     async def __call__(self, prompt: Prompt, body: bytes) -> Turn:
         self.seen.append("\n".join(texts_of(prompt.messages[-1])))
@@ -65,12 +69,15 @@ class ScriptedModel:
 
 
 class FakeTool:
-    """Gives its replies in order, then repeats the last. One that is an exception is raised."""
+    """Stands in for a tool. It gives its replies in order, and then repeats the last.
+
+    A reply that is an exception is raised.
+    """
 
     def __init__(self, reply: Any, /, *more: Any) -> None:
         self._replies = (reply, *more)
-        #: The arguments of each call.
         self.calls: list[dict[str, Any]] = []
+        """The arguments of each call so far."""
 
     def __call__(self, /, **arguments: Any) -> Any:
         self.calls.append(arguments)
@@ -99,9 +106,28 @@ async def simulate_async(
     events: Sequence[tuple[_After, Any]] = (),
     signals: Sequence[tuple[_After, str] | tuple[_After, str, Any]] = (),
 ) -> Result:
-    """Run an event to its end. A model or tool that is not replaced is really called.
+    """Run one event through the real loop, gateway and journal, in memory.
 
-    Each of `events` and `signals` begins with how long after the start it comes.
+    A model or tool that you do not replace is really called, writes included. Sleeps are skipped,
+    nothing is published, and neither quotas nor budgets apply. A bad event raises `SteplineError`,
+    and so does code that no longer fits its `journal`.
+
+    - `app` is an `App` or the path of its file, and `agent` picks one of several agents.
+    - `event` is the event's data, or a record's bytes to try the decoding too.
+    - `key`, `user` and `tenant` are the event's, and `memory` is what its key starts with.
+    - `model` replaces the agent's model. A `durable` agent needs its framework's own fake.
+    - `tools` gives a `FakeTool` or any function by tool name. Its result is the tool's raw
+      reply, so the contract still applies.
+    - `approve` is True, False, or a function of the request. By default a task that asks a
+      person ends as `waiting`.
+    - `crash_after` is a step's number, or several, after which the task is dropped and resumed.
+      A crash while another branch has a write in flight leaves the task `waiting`.
+    - `resources` stands in for the value of the app's `lifespan`.
+    - `stop_at_wait` ends the task as `waiting` at its next sleep or question.
+    - `journal` is an earlier result's, in place of the event. The task goes on from there with
+      this app's code, which tests a deploy.
+    - `events` are later events of the key, each as `(seconds after the start, event)`.
+    - `signals` are signals, each as `(seconds, name)` or `(seconds, name, data)`.
     """
     if event is None and journal is None and events:
         (_, event), *events = events
@@ -164,14 +190,18 @@ class _Options(TypedDict, total=False):
 def simulate(
     app: App | str | os.PathLike[str], event: Any = None, **options: Unpack[_Options]
 ) -> Result:
-    """`simulate_async` for tests that have no event loop."""
+    """Run `simulate_async`, with the same arguments, in a test that has no event loop."""
     return asyncio.run(simulate_async(app, event, **options))
 
 
 def rehearse(
     app: App | str | os.PathLike[str], *samples: str | os.PathLike[str], offline: bool = False
 ) -> None:
-    """Run `stepline rehearse`, and fail the test if a sample misses."""
+    """Run `stepline rehearse`, and fail the test if a sample does not end as expected.
+
+    `samples` are files or folders, by default the folder `rehearsals` beside the app's file. With
+    `offline`, a stand-in takes the model's place.
+    """
     files = rehearsal.sample_files("" if isinstance(app, App) else app, list(map(Path, samples)))
     loaded = app if isinstance(app, App) else load_app(app)
     rows = asyncio.run(rehearsal.rehearse(loaded, files, offline=offline))

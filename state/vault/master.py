@@ -21,7 +21,10 @@ _NONCE_BYTES = 12
 
 @runtime_checkable
 class MasterKey(Protocol):
-    """A key that a KMS holds. STEPLINE_ENCRYPTION_KEY names the object as `module:attribute`."""
+    """What an object must have to let a key management service hold the master key.
+
+    Name the object in `STEPLINE_ENCRYPTION_KEY`, as `module:attribute`.
+    """
 
     async def wrap(self, data_key: bytes, context: str) -> bytes:
         """Encrypt a data key. `context` names that key, and is no secret."""

@@ -17,16 +17,36 @@ _NAMES_SHOWN = 10
 
 
 class Import(Definition):
+    """Makes one tool for each selected operation of an OpenAPI document. A tool's name is the
+    `operationId`, with `_` for characters that a name cannot have.
+    """
+
     file: LocalPath
+    """The OpenAPI 3.0 or 3.1 document, in JSON or YAML."""
     server: HttpUrl | None = None
+    """The base URL. By default it is the nearest server in the document."""
     strict: bool = False
+    """Makes any difference between a reply and the document break the contract. By default a wrong
+    field is only withheld.
+    """
     tags: list[str] = []
+    """Selects only operations with one of these tags. Each of them must then match `reads`,
+    `writes` or `skip`.
+    """
     reads: list[str] = []
+    """The operations that become reads, as names or as patterns such as `list*` or
+    `GET /tickets/*`. A pattern can make only a GET a read, so name any other in full.
+    """
     writes: list[str] = []
+    """The operations that become writes, as names or patterns."""
     skip: list[str] = []
+    """The operations to leave out, as names or patterns."""
     prefix: str = Field(default="", pattern=r"^([A-Za-z0-9][A-Za-z0-9_-]{0,31})?$")
+    """Text to put before each tool's name."""
     each: dict[str, Any] = Field({}, repr=False)
+    """Keys of a tool, such as `auth`, that every imported tool gets."""
     each_write: dict[str, Any] = Field({}, repr=False)
+    """Keys of a tool, such as `approval`, that every imported write gets."""
     _tools: dict[str, Tool] = PrivateAttr()
 
     @property

@@ -56,9 +56,10 @@ _passing = ContextVar("passing", default="")
 
 
 def durable(graph: Any, **options: Unpack[DurableOptions]) -> Durable[State]:
-    """A handler that runs the graph. List each of its tools in `reads` or in `writes`.
+    """Make a handler that runs a compiled LangGraph graph. It needs the extra `langgraph`.
 
-    To give it Stepline's own tools, pass a function that takes those and returns the graph.
+    List each of the graph's tools in `reads` or in `writes`. To give it Stepline's own tools, pass
+    a function that takes a list of those and returns the graph.
     """
     return _LangGraph(graph, **options)
 

@@ -52,7 +52,11 @@ _NO_STREAMING = "A task has nobody to stream to. Use Runner.run, and no `on_stre
 
 
 def durable(agent: Agent[Any], **options: Unpack[DurableOptions]) -> Durable[RunResult]:
-    """A handler that runs the agent. List each of its tools in `reads` or in `writes`."""
+    """Make a handler that runs an agent of the OpenAI Agents SDK. It needs the extra
+    `openai-agents`.
+
+    List each of the agent's tools in `reads` or in `writes`.
+    """
     if not isinstance(runner := get_default_agent_runner(), _Runner):
         set_default_agent_runner(_Runner(runner))
     return _OpenAIAgents(agent, **options)

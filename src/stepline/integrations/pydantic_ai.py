@@ -57,7 +57,10 @@ _arguments: ContextVar[tuple[Any, Any]] = ContextVar("arguments", default=(None,
 def durable(
     agent: Agent[Any, Any], **options: Unpack[DurableOptions]
 ) -> Durable[AgentRunResult[Any]]:
-    """A handler that runs the agent. List each of its tools in `reads` or in `writes`."""
+    """Make a handler that runs a Pydantic AI agent. It needs the extra `pydantic-ai`.
+
+    List each of the agent's tools in `reads` or in `writes`.
+    """
     return _PydanticAI(agent, **options)
 
 
