@@ -1,0 +1,1 @@
+"""Generates the reference pages and builds the site. `scripts/docs` runs it."""
