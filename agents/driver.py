@@ -221,6 +221,7 @@ class Driver:
         hold_key = self.program.agent.hold_key_while_waiting or bool(trouble) or run.waiting.listens
         wake = Wake(after_ms, reason, len(journal.signals), hold_key, trouble, run.waiting.listens)
         wake.children = sum(wait.is_for_child for wait in waits)
+        wake.asks_nothing = not any(wait.question for wait in waits)
         await self._let_go(journal, wake)
         if trouble:
             self.note_parked_for_service()

@@ -150,6 +150,8 @@ class Wake:
     # Whether a new event of its key wakes it, and for how many children it waits.
     listens: bool = False
     children: int = 0
+    # Whether it is known to have no open question for a person.
+    asks_nothing: bool = False
 
 
 @dataclass(slots=True)

@@ -1,10 +1,13 @@
-local id, token, worker, after_ms, reason, signals_seen, hold_key, trouble, listens, children =
-  unpack(ARGV)
+local id, token, worker, after_ms, reason, signals_seen, hold_key, trouble = unpack(ARGV)
+local listens, children, asks_nothing = unpack(ARGV, 9)
 if not owns(id, token) then return false end
 
 local task = task_key(id)
 redis.call('HSET', task, 'status', 'waiting', 'reason', reason, 'updated', now, 'listens', listens)
 disown(id, worker)
+if asks_nothing == '1' and redis.call('ZREM', ASKING, id) == 1 then
+  redis.call('HDEL', task, 'requests')
+end
 if trouble ~= '' then
   redis.call('ZADD', OUTAGE, trouble == 'outage' and now or 0, id)
 elseif after_ms ~= '0' then

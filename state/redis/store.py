@@ -275,7 +275,7 @@ class RedisStore:
         after = "" if wake.after_ms is None else wake.after_ms
         reason = _reason(claim, wake.reason)
         arguments = (after, reason, wake.signals_seen, int(wake.hold_key), wake.trouble.value)
-        awaits = (int(wake.listens), wake.children)
+        awaits = (int(wake.listens), wake.children, int(wake.asks_nothing))
         successor = await self._on_task(
             "release", claim.task_id, claim.token, claim.worker, *arguments, *awaits
         )

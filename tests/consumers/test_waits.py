@@ -34,6 +34,18 @@ async def test_waiting_tasks_hold_no_slot_offset_or_coroutine(stage):
     assert len(asyncio.all_tasks()) < before + 30
 
 
+async def test_a_task_that_waits_on_after_its_approval_is_no_longer_counted_as_asking(stage, world):
+    world.routes["mail"] = {"id": "m"}
+    mail = write_tool(world, "mail", approval="always")
+    await stage.publish({"id": "e", "do": [["mail", {}], WEEK]})
+    await stage.run(app({"mail": mail}, handler=obey, event_id="/id"))
+    (request,) = await stage.requests()
+    assert [agent["asking"] for agent in await stage.client.agents()] == [1]
+    await stage.client.approve(request["task_id"], by="test")
+    await stage.task("e", lambda task: "sleep" in (task["why"] or ""), status="waiting")
+    assert [agent["asking"] for agent in await stage.client.agents()] == [0]
+
+
 async def test_a_sleep_ends_on_another_worker_and_never_early(stage, world):
     world.routes["mark"] = {}
     definition = app({"mark": read_tool(world, "mark")}, handler=obey, event_id="/id")
