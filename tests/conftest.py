@@ -17,6 +17,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _LEADER = pytest.StashKey[str]()
+# The registry fails registrations that come at the same moment, and browsers starve other tests.
+_ONE_AT_A_TIME = {"registry", "visit"}
 
 
 def pytest_addoption(parser):
@@ -51,7 +53,11 @@ def pytest_configure_node(node):
     node.workerinput["leader"] = node.config.stash[_LEADER]
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for fixture in _ONE_AT_A_TIME & {*item.fixturenames}:
+            item.add_marker(pytest.mark.xdist_group(fixture))
     items.sort(key=lambda item: not item.get_closest_marker("long"))
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])

@@ -1,6 +1,6 @@
-"""Imports the slow libraries once, and then forks a `python -m MODULE` for each connection.
+"""Imports Stepline and its libraries once, and then forks a `python -m MODULE` for each connection.
 
-Stepline's own modules are imported afresh in each fork, which ends as any interpreter does.
+Each fork ends as any interpreter does.
 """
 
 import contextlib
@@ -15,10 +15,9 @@ import sys
 import tempfile
 import threading
 
-LIBRARIES = [
-    *("aiohttp.web", "aiokafka.admin", "cel", "click", "jsonschema"),
-    *("jsonschema_rs", "jwt", "orjson", "prometheus_client", "pydantic.main", "pydantic.types"),
-    *("redis.asyncio", "rich.table", "ruamel.yaml", "standardwebhooks", "structlog", "uvloop"),
+MODULES = [
+    *("aiohttp.web", "cel", "jsonschema", "jwt", "prometheus_client", "rich.table", "ruamel.yaml"),
+    *("uvloop", "stepline.consumers.worker", "stepline.operators.cli", "stepline.operators.client"),
 ]
 
 
@@ -69,8 +68,9 @@ def become(module, arguments, cwd, environment, outputs):
 
 def main():
     gc.disable()
-    for library in LIBRARIES:
-        importlib.import_module(library)
+    for module in MODULES:
+        importlib.import_module(module)
+    sys.modules["stepline"].App.model_rebuild()  # Its validators are built at their first use.
     gc.freeze()  # Or each fork would copy all these pages, at its first collection.
     with accept(sys.argv[1]) as connection, connection.makefile() as lines:
         request = json.loads(lines.readline())
