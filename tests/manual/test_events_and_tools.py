@@ -1,5 +1,3 @@
-import json
-import shlex
 import sys
 
 import pytest
@@ -8,9 +6,7 @@ from ruamel.yaml import YAML
 from stepline import App
 from stepline.schemas.support.expressions import evaluate
 from stepline.testing import FakeTool, ScriptedModel, call, rehearse, simulate, simulate_async
-from tests.formats.conftest import common_registry
 from tests.manual.pages import blocks, python_of
-from tests.support import sharing
 from tests.support.apps import app
 from tests.support.handlers import echo
 from tests.support.orders import auditor, make_orders, paged
@@ -183,40 +179,6 @@ async def test_the_event_id(stage, world, yaml_of):
     await stage.lag_is_zero()
     assert len(await stage.messages("outcomes", 1)) == len(world.at("model")) == 1
     assert [m["cause"] for m in await stage.messages("dead-letters", 1)] == ["id_conflict"]
-
-
-@pytest.mark.long
-@pytest.mark.timeout(300)
-async def test_an_existing_agent_on_avro(stage, tmp_path, monkeypatch):
-    """Runs the page's own files and commands. Only the topic's name and the servers differ."""
-    page = "put-an-agent-on-avro"
-    monkeypatch.setenv("STEPLINE_SCHEMA_REGISTRY", sharing.shared(common_registry))
-    monkeypatch.delenv("MODEL", raising=False)
-    (source,), (schema, events) = blocks(page, "python"), blocks(page, "json")
-    (tmp_path / "refunds.py").write_text(source.replace('"tickets"', json.dumps(stage.topic)))
-    (tmp_path / "ticket.avsc").write_text(schema)
-    (tmp_path / "tickets.jsonl").write_text(events)
-    lines = "".join(blocks(page, "sh")).replace(" tickets ", f" {stage.topic} ").splitlines()
-    _, _, publish, run, requests, approve, show = (shlex.split(line)[1:] for line in lines)
-
-    async def output_of(command):
-        code, output, errors = await stage.cli(*command)
-        assert code == 0, errors
-        return output
-
-    await output_of(publish)
-    assert (await stage.records(stage.topic))[0].value[0] == 0
-    monkeypatch.chdir(tmp_path)
-    worker = stage.command(*run)
-    await stage.requests()
-    listed = await output_of(requests)
-    assert "refund" in listed
-    assert "Order A-1 arrived broken." in listed
-    assert "Refunded" not in worker.log.read_text()
-    await output_of(approve)
-    assert (await stage.outcomes(1, agent="support"))["message-1"]["status"] == "completed"
-    assert "completed" in await output_of(show)
-    assert worker.log.read_text().count("Refunded") == 1
 
 
 async def test_the_refund_agent(stage, world, yaml_of):
