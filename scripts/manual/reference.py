@@ -18,7 +18,7 @@ _PAGES = {
 
 
 def files() -> dict[Path, str]:
-    found = publication.documents()
+    found = {path.resolve(): text for path, text in publication.documents().items()}
     for name, generate in _PAGES.items():
         title, body = (_TEMPLATES / name).read_text().split("\n", 1)
         text = body.replace("$generated", generate())

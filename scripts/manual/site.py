@@ -117,6 +117,7 @@ def build(root: Path, folder: Path) -> Path:
     # The pages at the top are built only to have their links checked.
     for source in sorted([*(root / "docs").rglob("*.*"), *root.glob("*.md")]):
         copy.add(source)
+    shutil.copy(Path(__file__).with_name("site.css"), folder / "docs")
     settings = tomllib.loads(Path(__file__).with_name("site.toml").read_text())
     # JSON is YAML too, and Python can write it.
     (folder / "mkdocs.yml").write_text(json.dumps(settings | {"nav": navigation(root / "docs")}))
