@@ -227,7 +227,7 @@ class Story:
     async def _stage(self):
         by_state = {}
         for state, (wish, *_) in _STATES.items():
-            naps = [(state == "sleeping") * 20 * (n + 1) for n in range(_PER_STATE)]
+            naps = [(state == "sleeping") * 30 * (n + 1) for n in range(_PER_STATE)]
             by_state[state] = await self._publish(
                 *(wish | {"state": state, "sleeps": seconds} for seconds in naps)
             )
