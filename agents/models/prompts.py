@@ -164,6 +164,6 @@ def make_ids_distinct(calls: list[dict[str, Any]], key: str = "id") -> None:
     """Some servers send empty or repeated call IDs, and then refuse them in the next request."""
     seen = set()
     for position, call in enumerate(calls, 1):
-        if not call.get(key) or call[key] in seen:
+        if not (call.get(key) and isinstance(call[key], str)) or call[key] in seen:
             call[key] = f"call_at_{position}"
         seen.add(call[key])
