@@ -148,7 +148,7 @@ def _call(call: Any) -> ToolCall:
 def _usage(counts: Any) -> dict[str, int]:
     inputs, cache = int(counts.get("prompt_tokens") or 0), counts.get("prompt_tokens_details") or {}
     # Some servers count thinking only in the total, and charge for it as output.
-    rest = int(counts.get("total_tokens") or 0) - inputs if inputs else 0
+    rest = int(counts.get("total_tokens") or 0) - inputs if inputs > 0 else 0
     return replies.usage(
         inputs,
         max(int(counts.get("completion_tokens") or 0), rest),
