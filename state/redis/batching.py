@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -139,7 +139,15 @@ class Batcher:
         """One plain command on one key."""
         return self.run(Script.of("command"), (key,), (name, *arguments))
 
-    async def run_replicated(
+    def write(
+        self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], fewest: int | None
+    ) -> Awaitable[Any]:
+        """As `run`, but given the `fewest` replicas, it also waits until they have the write."""
+        if fewest is None:
+            return self.run(script, keys, arguments)
+        return self._run_replicated(script, keys, arguments, fewest)
+
+    async def _run_replicated(
         self, script: Script, keys: Sequence[str], arguments: Sequence[Argument], fewest: int
     ) -> Any:
         """Run a script that writes even when repeated, until a replica has it, if there is one."""

@@ -71,9 +71,7 @@ class Shared:
         """As `swap`, on the stored bytes."""
         script, keys = Script.of("now", "keeping", "swap"), (self._key(name),)
         arguments = (old or b"", new or b"", keep_ms, int(name.startswith(GUARDED_NAMES)))
-        if replicas is None:
-            return await self._batcher.run(script, keys, arguments) or None
-        return await self._batcher.run_replicated(script, keys, arguments, replicas) or None
+        return await self._batcher.write(script, keys, arguments, replicas) or None
 
     def memory_key(self, agent_id: str, key: bytes) -> str:
         gate = task_ids.key_hash(key)

@@ -241,19 +241,23 @@ class RedisStore:
 
     async def append(self, claim: store.Claim, new: store.Append) -> bool:
         task_id, seal = claim.task_id, claim.seal
-        keys = self._keys_to_append(task_id)
-        entry = sealing.entry(seal, task_id, new.index, new.entry) if seal.has_key else new.entry
-        arguments: tuple[Argument, ...] = (claim.token, new.index, entry, new.step, new.usage)
+        keys, arguments = self._keys_to_append(task_id), (claim.token, new.index)
+        rest: tuple[Argument, ...] = (new.step, new.usage)
         if memory := new.memory:
             keys += (self.shared.memory_key(agent_id := task_ids.split(task_id)[0], memory.key),)
+            owners = None
             if seal.has_key and not memory.is_news:
-                seal = await self.shared.seal_of_memory(agent_id, memory.key) or seal
-            arguments += memory_arguments(memory, seal, memory.keep_ms)
-        if new.replicas is None:
-            return _fenced(await self._batcher.run(self._append, keys, arguments))
-        return _fenced(
-            await self._batcher.run_replicated(self._append, keys, arguments, new.replicas)
-        )
+                owners = await self.shared.seal_of_memory(agent_id, memory.key)
+            rest += memory_arguments(memory, owners or seal, memory.keep_ms)
+        if seal.has_key and new.replicas is None:
+            # A batch's entries are sealed in a row as it leaves, while the cipher is in the cache.
+            def sealed() -> tuple[Argument, ...]:
+                return sealing.entry(seal, task_id, new.index, new.entry), *rest
+
+            return _fenced(await self._batcher.run(self._append, keys, arguments, sealed))
+        entry = sealing.entry(seal, task_id, new.index, new.entry) if seal.has_key else new.entry
+        whole = (*arguments, entry, *rest)
+        return _fenced(await self._batcher.write(self._append, keys, whole, new.replicas))
 
     def _task_keys(self, task_id: str) -> tuple[str, ...]:
         agent_id, bucket, local_id = task_ids.split(task_id)
