@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 from stepline.schemas.errors import Erased, Locked
@@ -192,6 +192,11 @@ class Vault:
             return Seal(label)
         seal: Seal = self._seals.get(label) or await self._once(label, lambda: self._load(label))
         return seal
+
+    async def load_ahead(self, labels: Iterable[str]) -> None:
+        """Saves a reader of many records a round trip each. `seal_of` raises any fault later."""
+        missing = {label for label in labels if seals.names_key(label)}.difference(self._seals)
+        await asyncio.gather(*map(self.seal_of, missing), return_exceptions=True)
 
     async def _load(self, label: str) -> Seal:
         subject, life = seals.parse(label)
