@@ -19,7 +19,8 @@ from . import servers
 
 _RUNTIMES = ("restate", "dbos", "langgraph", "temporal")
 BY_WORKLOAD = {
-    **dict.fromkeys(("steps", "agent", "lone", "support"), _RUNTIMES),
+    **dict.fromkeys(("steps", "lone"), _RUNTIMES),
+    **dict.fromkeys(("agent", "support"), ("bare", *_RUNTIMES)),
     "pydantic-ai": ("bare", "dbos", "temporal"),
 }
 _SERVERS = {
