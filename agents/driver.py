@@ -32,6 +32,7 @@ from stepline.state.store import (
     Trouble,
     Wake,
 )
+from stepline.tools import questions
 from stepline.tools.recording import Recording
 
 from . import admission, spending, stored_tasks
@@ -153,6 +154,7 @@ class Driver:
             return left
         except errors.UnusableJournal as error:
             self.log.error("task stopped", task_id=claim.task_id, reason=private(str(error)))
+            self.note_stopped(claim.task_id, _RECHECK_UNUSABLE_MS / 1000)
             await self._release(journal, _RECHECK_UNUSABLE_MS, f"stopped: {error}")
             return Left.STOPPED
         except errors.Unavailable as error:
@@ -221,7 +223,7 @@ class Driver:
         hold_key = self.program.agent.hold_key_while_waiting or bool(trouble) or run.waiting.listens
         wake = Wake(after_ms, reason, len(journal.signals), hold_key, trouble, run.waiting.listens)
         wake.children = sum(wait.is_for_child for wait in waits)
-        wake.asks_nothing = not any(wait.question for wait in waits)
+        wake.asks_nothing = not (any(w.question for w in waits) or questions.any_open(journal))
         await self._let_go(journal, wake)
         if trouble:
             self.note_parked_for_service()
@@ -284,6 +286,9 @@ class Driver:
     def note_parked_for_service(self) -> None: ...
 
     def note_undelivered(self, reason: str) -> None: ...
+
+    def note_stopped(self, task_id: str, seconds: float) -> None:
+        """Its journal does not fit the code, and it is tried again after this long."""
 
     def observe(self, journal: Journal, event: Event, first_new: int) -> None:
         """A run has ended. Its entries begin at the index `first_new`."""

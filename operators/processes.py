@@ -66,6 +66,7 @@ class _Workers:
                 start_new_session=True,
             )
             self._running.add(process)
+            log.info("worker started", process=int(socket.name), pid=process.pid)
             if self._is_stopping:
                 process.terminate()
             status = await process.wait()

@@ -57,7 +57,8 @@ async def find(servers: Servers, reference: str) -> list[str]:
             f"No task has the ID or event ID {reference!r}. An event gets its task when it "
             "starts, so it may still be on Kafka behind its key or behind busy slots; or it was "
             "filtered, is a dead letter, was erased, or is older than deduplicate_seconds. "
-            "`stepline agents` says if work is held up."
+            "`stepline agents` says if work is held up. If this is a key, find its tasks with "
+            "`stepline tasks list --search KEY`."
         )
     return sorted(found)
 
@@ -150,6 +151,7 @@ async def details(servers: Servers, task_id: str) -> Report:
         "cancellation": signals.get(CANCEL),
         "decisions": [{"request": name} | signals[name] for name in asked & signals.keys()],
         "trace_id": trace_id,
+        "agent_version": next((e.version for e in entries[:1] if isinstance(e, Created)), None),
         **await _relatives(servers, stored, entries),
         "outcome": _outcome(entries),
         "requests": await open_requests(servers.store, stored, location),

@@ -3,6 +3,7 @@
 from stepline.schemas.support import clock
 from stepline.schemas.wire import Event
 from stepline.schemas.wire.messages import Decision, Request
+from stepline.state.journal import Journal
 from stepline.state.journal.entries import Asked
 from stepline.state.runs import Run, Wait
 
@@ -21,6 +22,15 @@ async def answer(run: Run, path: str, why: str) -> tuple[Asked, Decision | None]
     assert asked, "the question has been recorded"
     wait = Wait(why, clock.from_text(asked.expires_at) if asked.expires_at else None, asked)
     return asked, (await run.waiting.receive(path, wait)).decision
+
+
+def any_open(journal: Journal) -> bool:
+    """Whether a question has no answer, and its step has neither ended nor been given up."""
+    return any(
+        not (journal.get(f"{asked.path}/answer") or journal.get(asked.parent))
+        and not journal.is_abandoned(asked.parent)
+        for asked in journal.all(Asked)
+    )
 
 
 def full_request(agent: str, event: Event, asked: Asked) -> Request:

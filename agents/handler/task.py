@@ -108,13 +108,13 @@ class Task(Steps, Generic[EventType, Resources]):
     def __init__(self, context: Context) -> None:
         super().__init__(HandlerSteps(context), Options())
         program, event = context.program, context.event
-        """The event's data. With `Task[Ticket]`, or a pydantic model as `event_schema`, it is an
-        instance, and an event that does not fit becomes a dead letter.
-        """
         self.id = event.task_id
         """The task's ID."""
         # All of these are the handler's own copies, which it may change.
         self.event: EventType = self._typed(event)
+        """The event's data. With `Task[Ticket]`, or a pydantic model as `event_schema`, it is an
+        instance, and an event that does not fit becomes a dead letter.
+        """
         self.events: list[EventType] = [self.event, *map(self._typed, event.joined)]
         """All events of the burst, oldest first, if the agent has `debounce_seconds`. The first is
         `event`.

@@ -35,6 +35,10 @@ _REWOUND = (
     "has been done. Run `stepline replay {} --mode recover --from earliest`, or set the offsets "
     "forward again."
 )
+_STOPPED = (
+    "At least one task has just stopped, because its journal does not fit the code. Other tasks go "
+    "on. See `stepline tasks show {}`."
+)
 # Takes a run that has ended, its event, and the index of its first new entry.
 Observer = Callable[[Journal, Event, int], None]
 
@@ -197,6 +201,9 @@ class Executor(Driver):
 
     def note_undelivered(self, reason: str) -> None:
         self.stalls.note(Stall.KAFKA, reason)
+
+    def note_stopped(self, task_id: str, seconds: float) -> None:
+        self.stalls.note(Stall.STOPPED_TASKS, _STOPPED.format(task_id), seconds)
 
     def observe(self, journal: Journal, event: Event, first_new: int) -> None:
         for observer in self._observers:

@@ -23,6 +23,7 @@ class Stall(StrEnum):
     OFFSETS_SET_BACK = "offsets_set_back"
     KEY_QUEUE_FULL = "key_queue_full"
     PARKING_FULL = "parking_full"
+    STOPPED_TASKS = "stopped_tasks"
 
     @property
     def service(self) -> str:
@@ -39,10 +40,10 @@ class Stalls:
         # By kind and what it concerns: the reason, and until when it holds.
         self._held: dict[tuple[Stall, object], tuple[str, float]] = {}
 
-    def note(self, kind: Stall, reason: str) -> None:
-        """A stall that is over unless it is noted again soon. Its first reason stands."""
+    def note(self, kind: Stall, reason: str, again_in: float = 0) -> None:
+        """A stall that is over unless it is noted again by then. Its first reason stands."""
         first, _ = self._held.get((kind, ""), (reason, 0))
-        self._hold(kind, "", first, time.monotonic() + _PASSING_SECONDS)
+        self._hold(kind, "", first, time.monotonic() + again_in + _PASSING_SECONDS)
 
     def set(self, kind: Stall, reason: str | None, about: object = None) -> None:
         """A stall that lasts until it is set to None."""

@@ -237,7 +237,7 @@ class _Rebuild:
 
     async def _read_journals(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.journals])):
-            await self._vault.load_ahead(map(archive.label_of, batch))
+            await self._vault.load_ahead(map(archive.stated_label, batch))
             for record in batch:
                 if record.key != archive.ORDERS_KEY:
                     await self._take_piece((record.key or b"").decode(), Piece.of(record), record)

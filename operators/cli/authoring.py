@@ -63,7 +63,7 @@ def init(folder: Path, template: str) -> None:
     click.echo(f"Wrote {', '.join(sorted(file.name for file in files))} to {folder}.")
     if extra:
         click.echo(
-            f"It needs Stepline's `{extra}` extra. Install Stepline again with that added, "
+            f"It needs Stepline's `{extra}` extra. If you do not have that yet, add it "
             f'as in: pip install ".[{extra}]"'
         )
     click.echo(f"In that folder, start with: stepline try {arguments}")

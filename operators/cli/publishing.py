@@ -123,4 +123,5 @@ def publish(
             )
 
     sent = asyncio.run(send())
-    click.echo(to_json({"published": sent}) if as_json else f"Published {sent} events to {topic}.")
+    said = f"Published {sent} event{'' if sent == 1 else 's'} to {topic}."
+    click.echo(to_json({"published": sent}) if as_json else said)

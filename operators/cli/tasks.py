@@ -74,7 +74,10 @@ def show(reference: str, as_json: bool) -> None:
     task["output"] = outcome and outcome["output"]
     print_table([[name, shown(value, 2000)] for name, value in task.items()])
     why = "it was erased" if is_erased else "it was skipped, or Kafka's retention took it"
+    if joined := task["joined_task_id"]:
+        why = f"its event joined another task. See `stepline tasks show {joined}`"
     click.echo("" if journal else f"\nIt has no journal: {why}.")
+    journal = [entry for entry in journal if not timeline.is_bookkeeping(entry["path"])]
     entries = [codec.from_value(e["kind"], e["value"]) for e in journal]
     rows = zip(journal, (timeline.describe(entry, 120) for entry in entries), strict=True)
     print_table([[e["at"], shown(e["path"].removeprefix("/")), text] for e, text in rows])

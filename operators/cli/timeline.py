@@ -1,8 +1,18 @@
 """Says in one line what a journal entry holds."""
 
+import re
+
+from stepline.schemas.support import clock
 from stepline.state.journal import codec, entries
 
 from .output import shown, to_json
+
+_BOOKKEEPING = re.compile(r"/published\d+|.+/(published|posted)")
+
+
+def is_bookkeeping(path: str) -> bool:
+    """Whether the entry only notes that something has been sent to Kafka or a webhook."""
+    return bool(_BOOKKEEPING.fullmatch(path))
 
 
 def describe(entry: entries.Entry, limit: int) -> str:
@@ -32,7 +42,10 @@ def _text(entry: entries.Entry) -> object:
         case entries.Remembered():
             return entry.skip[1] if entry.skip else "admitted" if entry.data is None else entry.data
         case entries.Joined():
-            return [later["record"].get("value") for later in entry.events] or "no more came"
+            values = (str(later["record"].get("value")) for later in entry.events)
+            return ", ".join(values) or "no more came"
+        case entries.Timer():
+            return f"waits until {clock.to_text(entry.until)}"
         case entries.Delegated():
             return f"starts {entry.task_id} with {to_json(entry.data)}"
         case entries.Returned():

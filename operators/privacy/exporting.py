@@ -16,7 +16,6 @@ from stepline.schemas.wire.events import stated_subject
 from stepline.schemas.wire.records import bytes_to_json
 from stepline.state.redis import sealing
 from stepline.state.redis.holdings import Kind
-from stepline.state.vault import seals
 
 from . import inventory
 from .inventory import Inventory, Subject
@@ -92,10 +91,14 @@ class _Gathering:
                         found[value] = exact_json.load_stored(await self._vault.open_message(value))
             self.lists[name] += found.values()
         async for record in self._records(names.dead_letters):
-            label = archive.label_of(record)
-            if not label or seals.parse(label)[0] == self._subject.id:
+            label = archive.stated_label(record)
+            if self._may_own(label):
                 letters = await dead_letters.letters_in(self._servers, agent_id, [record])
                 self.lists["dead_letters"] += (x for x in letters if label or self._owns(x))
+
+    def _may_own(self, label: str) -> bool:
+        """Another subject's record is not looked into, so its damage stops no export."""
+        return not label or label.startswith(f"{self._subject.id}:")
 
     def _concerns(self, record: Record, value: bytes) -> bool:
         """An erased task is in no list, so only what holds none of its data is still given."""
@@ -113,10 +116,10 @@ class _Gathering:
     async def _read_journals(self, topic: str) -> None:
         reader = await self._servers.reader()
         async for record in self._records(topic):
-            if record.key == archive.ORDERS_KEY or archive.Piece.of(record).start:
+            label = archive.stated_label(record)
+            if record.key == archive.ORDERS_KEY or not self._may_own(label):
                 continue
-            label = archive.label_of(record)
-            if label and seals.parse(label)[0] != self._subject.id:
+            if archive.Piece.of(record).start:
                 continue
             task_id, place = (record.key or b"").decode(), f"{record.partition}:{record.offset}"
             with contextlib.suppress(Erased, Altered):

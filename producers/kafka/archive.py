@@ -69,10 +69,13 @@ def records(
         yield Outgoing(topic, task_id.encode(), value, headers)
 
 
+def stated_label(record: Record) -> str:
+    return (dict(record.headers).get(seals.SUBJECT_HEADER) or b"").decode(errors="replace")
+
+
 def label_of(record: Record) -> str:
     """Empty for a piece of a format before 4. Raises Altered."""
-    label = (dict(record.headers).get(seals.SUBJECT_HEADER) or b"").decode(errors="replace")
-    if label and not seals.LABEL.fullmatch(label):
+    if (label := stated_label(record)) and not seals.LABEL.fullmatch(label):
         raise Altered(f"The header {seals.SUBJECT_HEADER} of a record has been altered.")
     return label
 

@@ -152,6 +152,10 @@ class Avro(Codec):
             fastavro.schemaless_writer(stream, self._whole, whole)
         except ShapeError:
             raise
+        except UnicodeEncodeError:
+            raise ShapeError([Problem((), "a text holds half a surrogate pair", "", "")]) from None
+        except RecursionError:
+            raise ShapeError([Problem((), "it nests too deeply", "", "")]) from None
         except Exception:  # All else has been checked. A wrong default does not hinder reading.
             problem = "a field is left out whose default in the schema does not fit its type"
             raise ShapeError([Problem((), problem, "", "")]) from None

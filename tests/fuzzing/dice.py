@@ -144,4 +144,4 @@ def examples(count):
     yield from (Dice(number, run) for number in range(count * _SCALE))
     if run.faults:
         raise ExceptionGroup("Fuzzing found faults.", list(run.faults.values()))
-    assert run.accepted or not run.refused, "Every example was refused, so little was tested."
+    assert run.accepted or not run.refused, "Even the unchanged examples were refused."

@@ -56,6 +56,8 @@ def test_what_an_avro_schema_cannot_write_is_a_misfit():
     schema["fields"][0]["default"] = 1
     with pytest.raises(ShapeError, match="default"):
         avro(schema).encode({})
+    with pytest.raises(ShapeError, match="surrogate"):
+        avro("string").encode("\ud83d")
 
 
 def test_a_json_schema_is_an_object_or_true_or_false():
@@ -94,6 +96,13 @@ def test_a_malformed_encoding_is_refused_when_the_app_loads(tmp_path, rule):
     given["paths"]["/pets/{id}"]["post"]["requestBody"]["content"][FORM]["encoding"]["age"] = rule
     with pytest.raises(ValidationError, match=r"well-formed|encoding of 'age'"):
         tools_of(tmp_path / "api.json", json.dumps(given).encode())
+
+
+def test_a_null_in_an_encoding_counts_as_left_out(tmp_path):
+    given = sample(FORM)
+    content = given["paths"]["/pets/{id}"]["post"]["requestBody"]["content"]
+    content[FORM]["encoding"]["age"] = {"style": None}
+    assert len(tools_of(tmp_path / "api.json", json.dumps(given).encode())) == 1
 
 
 def test_a_malformed_schema_of_a_reply_confirms_nothing(tmp_path):

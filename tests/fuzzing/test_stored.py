@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from aiokafka import TopicPartition
 
 from stepline import SteplineError, Unsealer
-from stepline.consumers.recovery import keys, rebuilding
+from stepline.consumers.recovery import keys, orders, rebuilding
 from stepline.producers.kafka import archive, key_log
 from stepline.schemas.errors import Altered, Locked
 from stepline.schemas.wire import Record
@@ -130,6 +130,8 @@ async def test_orders():
         {"version": 3, "kind": "pause", "at": 1, "paused": {"by": "ann", "reason": ""}},
         {"version": 3, "kind": "signal", "at": 1, **signal},
     ]
+
+    assert all(map(orders.is_whole, valid))
 
     async def open_message(message):
         return message

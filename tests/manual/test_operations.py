@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import re
 import shlex
 import sys
@@ -115,8 +116,9 @@ async def test_a_stuck_task_and_a_dead_letter_look_as_shown(stage, world):
     await stage.publish({"id": "m-3"}, key="T-8")
     await stage.held_up("unavailable", agent="support")
 
-    async def has_no_lag():
-        return (await stage.client.agents())[0]["lag"] == 0
+    async def is_as_shown():  # The last task runs for a moment whenever it tries the model.
+        with contextlib.suppress(AssertionError):
+            await prints(stage, agents)
+            return True
 
-    await until(has_no_lag)
-    await prints(stage, agents)
+    await until(is_as_shown)

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from stepline import Client, Publisher, SteplineError, Unsealer
+from stepline import App, Client, Publisher, SteplineError, Unsealer
+from stepline.consumers.recovery.rebuilding import survey
 from stepline.schemas.errors import Altered
 from stepline.schemas.wire import task_ids
 from stepline.state.vault import seals
@@ -276,3 +277,17 @@ async def test_an_event_that_cannot_be_opened_ends_the_wait_for_it(stage, world)
     await stage.redis.lset(journal, 0, await stage.redis.lindex(journal, 0) + b"x")
     await stage.client.signal(waiting["task_id"], "go")
     assert (await stage.task("ann-late_listen", status="completed"))["outcome"]["output"] is None
+
+
+async def test_a_piece_with_an_altered_label_stops_no_export_and_no_rebuild(stage, world):
+    app = shop.app(world)
+    await send(stage, "ann", "echo", "Hello")
+    await stage.run(app)
+    await stage.outcome()
+    (piece,) = await stage.records("journals")
+    headers = list((dict(piece.headers) | {"stepline-subject": b"u1:x:y"}).items())
+    await stage.producer.send_and_wait(piece.topic, piece.value, b"other", headers=headers)
+    assert len((await stage.client.export(user="ann"))["tasks"]) == 1
+    servers, bound = stage.client._servers, App.model_validate(stage.bound(app))
+    found = await survey(servers.store, await servers.reader(), bound, "a", lambda *_: None)
+    assert (found["finished"], found["unreadable"]) == (1, 1)

@@ -196,9 +196,13 @@ class _Request:
         self._required |= {"body"} if body.get("required") else set()
         files = frozenset(name for name, child in fields.items() if self._holds_files(child))
         written_as = kind if kind in (FORM, MULTIPART) else media_type
-        encoding = about.get("encoding") or {}
+        rules = about.get("encoding") if kind in (FORM, MULTIPART) else None
+        encoding = {
+            name: {key: value for key, value in (rule or {}).items() if value is not None}
+            for name, rule in (rules or {}).items()
+        }
         for name, rule in encoding.items():
-            texts = ((rule or {}).get(key, "") for key in ("style", "contentType"))
+            texts = (rule.get(key, "") for key in ("style", "contentType"))
             if not all(isinstance(text, str) for text in texts):
                 raise ValueError(f"the encoding of '{name}' takes text as style and contentType")
         self._described.body = Body(written_as, encoding, files)
