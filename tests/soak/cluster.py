@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import sys
 
 from redis.asyncio import Redis
@@ -96,8 +97,10 @@ class Cluster:
         while len(self.workers) < 2:
             self.add_worker()
 
-    def count_in_logs(self, text):
-        return sum(log.read_text().count(text) for log in self.folder.glob("[0-9]*.log"))
+    def logged(self, event):
+        logs = self.folder.glob("[0-9]*.log")
+        lines = (line for log in logs for line in log.read_text().splitlines())
+        return [json.loads(line) for line in lines if f'"{event}"' in line]
 
 
 async def _is_in_step(replica, primary):

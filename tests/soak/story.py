@@ -72,12 +72,14 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None, *, e
                 values[:] = [await _opened(unsealer, value) for value in values]
     ledger = {" ".join(name): arrivals for name, arrivals in services.ledger.items()}
     (folder / "ledger.json").write_text(json.dumps(ledger))
+    times = {"events": story.events, "ended_at": story.ended_at, "faults": story.server_faults}
+    (folder / "times.json").write_text(json.dumps(times))
     found = checker.violations(story.events, services.ledger, story.deliveries)
     for kind, names in conversations.violations(story.messages, services.ledger, delivered).items():
         found[kind] = found.get(kind, []) + names
     story.done.update({topic: len(set(values)) for topic, values in delivered.items()})
     late, slowest = checker.late(story.events, story.ended_at, time.time(), story.server_faults)
-    rebuilds = Counter(rebuilds=cluster.count_in_logs("rebuilt redis"))
+    rebuilds = [line["seconds"] for line in cluster.logged("rebuilt redis")]
     return {
         "tasks": len(story.events),
         "framework_tasks": sum(event["framework"] for event in story.events),
@@ -86,7 +88,8 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None, *, e
         "sealed_outcomes": sum('\\"sealed\\"' in value for value in story.deliveries),
         "seconds": round(time.monotonic() - started),
         "slowest_event_seconds": round(slowest),
-        "done": dict(story.done + services.struck + rebuilds),
+        "slowest_rebuild_seconds": max(rebuilds, default=0),
+        "done": dict(story.done + services.struck + Counter(rebuilds=len(rebuilds))),
         "violations": found | {"late": late, "unstaged_faults": story.unstaged},
     }
 
