@@ -11,10 +11,13 @@ import pytest
 from stepline import Agent, App, Model, Tool
 from stepline.schemas.definitions import keywords
 from tests.manual.pages import PAGES, blocks
+from tests.support.stage import ROOT
 
 USES = Path(__file__).with_name("uses.py")
+# Its blocks are generated from the source, and are no programs.
+SIGNATURES = ROOT / "docs/reference/python.md"
 CHECKERS = {
-    "mypy": ["mypy", "--strict", "--cache-dir", str(Path(__file__).parents[2] / ".mypy_cache")],
+    "mypy": ["mypy", "--strict", "--cache-dir", str(ROOT / ".mypy_cache")],
     "pyright": ["pyright", "--pythonpath", sys.executable],
 }
 
@@ -26,7 +29,7 @@ def test_documented_uses_pass_and_mistakes_are_caught(tmp_path, checker):
     shutil.copy(USES, tmp_path)
     users_own = "from pydantic_ai import Agent\n\ndesk = Agent()\n"
     (tmp_path / "with_pydantic_ai.py").write_text(users_own)
-    for page in PAGES:
+    for page in set(PAGES) - {SIGNATURES}:
         for number, source in enumerate(blocks(page, "python")):
             (tmp_path / f"page_{page.stem.replace('-', '_')}_{number}.py").write_text(source)
     command = [sys.executable, "-m", *CHECKERS[checker], "."]
