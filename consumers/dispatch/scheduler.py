@@ -33,6 +33,9 @@ class Work(Protocol):
 
     def tenant_of(self, record: Record) -> str | None: ...
 
+    def expect(self, record: Record) -> None:
+        """The record has been fetched, and waits for a slot."""
+
 
 @dataclass(slots=True)
 class _Delivery:
@@ -69,6 +72,7 @@ class Scheduler:
         )
         progress.hold(record.size)
         self._lanes.add(delivery.lane, delivery)
+        self._work.expect(record)
 
     def start_offered(self, *, crowded: bool) -> None:
         """`crowded` says that a partition is paused, so busy keys should queue in Redis."""
