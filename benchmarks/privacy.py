@@ -33,7 +33,7 @@ async def encryption(plain: Rig) -> Figures:
             for rig in rigs.values():
                 rig.tasks_per_user = TASKS_PER_USER
                 await rig.timed(2 * tasks, {})
-            turns = [[await rig.completed(tasks, {}) for rig in rigs.values()] for _ in range(7)]
+            turns = [[await rig.completed(tasks, {}) for rig in rigs.values()] for _ in range(15)]
     runs = dict(zip(rigs, zip(*turns, strict=True), strict=True))
     cost = statistics.median(1 - without[0] / sealed[0] for without, sealed in turns)
     return {
