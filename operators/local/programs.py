@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rich.console import Console
@@ -81,7 +82,8 @@ def conda_prefix(name: str, specs: list[str]) -> Path:
         if empty:
             _console.print(f"Fetching {', '.join(specs)} from conda-forge into {prefix}")
             try:
-                asyncio.run(_install(specs, prefix))
+                with ThreadPoolExecutor(1) as thread:  # The caller may be in an event loop.
+                    thread.submit(asyncio.run, _install(specs, prefix)).result()
             except Exception as error:
                 raise SteplineError(
                     f"Cannot fetch {', '.join(specs)}: {describe(error)}. Check the network, "
