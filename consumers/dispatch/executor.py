@@ -178,7 +178,7 @@ class Executor(Driver):
 
     def expect(self, record: Record) -> None:
         if self._vault.is_on and (subject := self.program.intake.expected_subject(record)):
-            self._vault.expect(subject)
+            self._vault.expect(subject, record)
 
     @property
     def max_key_queue(self) -> int:

@@ -56,7 +56,7 @@ class Vault:
         # Seals by label, and the current one by subject.
         self._seals: dict[str, Seal] = {}
         self._under_way: dict[str, asyncio.Task[Any]] = {}
-        self._expected: dict[str, None] = {}
+        self._expected: dict[str, Record] = {}
         self._preparing: asyncio.Task[None] | None = None
 
     async def _once(self, name: str, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
@@ -130,19 +130,18 @@ class Vault:
             if life == self.erased.get(subject, 0) and not self.is_erased(seal.label):
                 return seal
 
-    def expect(self, subject: str) -> None:
+    def expect(self, subject: str, record: Record) -> None:
         """Get its seal ready, with those of others. `seal_for` raises any fault later."""
-        # An old event of an erased subject must not give it a new key.
-        if subject in self._seals or subject in self.erased or len(self._expected) >= _SEALS_KEPT:
+        if subject in self._seals or len(self._expected) >= _SEALS_KEPT:
             return
-        self._expected[subject] = None
+        self._expected.setdefault(subject, record)
         if self._preparing is None or self._preparing.done():
             self._preparing = asyncio.create_task(self._prepare())
 
     async def _prepare(self) -> None:
-        while subjects := list(itertools.islice(self._expected, _AHEAD_AT_ONCE)):
-            await asyncio.gather(*map(self.seal_for, subjects), return_exceptions=True)
-            for subject in subjects:
+        while first := list(itertools.islice(self._expected.items(), _AHEAD_AT_ONCE)):
+            await asyncio.gather(*itertools.starmap(self.seal_for, first), return_exceptions=True)
+            for subject, _ in first:
                 del self._expected[subject]
 
     def cancel_work(self) -> None:

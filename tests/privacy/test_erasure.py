@@ -9,6 +9,7 @@ from stepline import Erased, SteplineError, Unsealer
 from stepline.consumers.output.outbox import Outbox
 from stepline.operators.privacy import erasing
 from stepline.schemas.support import clock
+from stepline.schemas.wire import subjects
 from tests.privacy import shop
 from tests.privacy.shop import holding, in_redis, on_our_topics, send
 from tests.support.waiting import until
@@ -319,3 +320,18 @@ async def test_the_task_that_an_erasure_lets_start_finds_no_memory(stage, world,
 async def test_a_namespace_in_which_nothing_has_run_is_named_as_the_cause(stage):
     code, _, errors = await stage.cli("erase", "--user", "ann", "--plan")
     assert (code, "STEPLINE_NAMESPACE" in errors) == (1, True)
+
+
+async def test_an_event_from_before_an_erasure_gives_its_subject_no_new_key(stage, world):
+    worker = await stage.run(shop.app(world))
+    await stage.task(await send(stage, "ann", "echo", ANN), status="completed")
+    await worker.stop()
+    await send(stage, "ann", "recall", ANN)
+    await stage.client.erase(user="ann", by="op")
+    await send(stage, "bob", "echo", BOB)
+    await stage.run(shop.app(world))
+    await stage.task("bob-echo", status="completed")
+    await stage.lag_is_zero()
+    records = stage.client._store.vault.records
+    assert (await records.get(subjects.of("bob", None))).current_key
+    assert not (await records.get(subjects.of("ann", None))).current_key
