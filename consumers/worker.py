@@ -132,7 +132,6 @@ async def _connect(
             await asyncio.sleep(1)
         else:
             sender = await stack.enter_async_context(contextlib.aclosing(Sender(servers)))
-            stack.callback(store.vault.cancel_work)
             process = Process(settings.process_name(), store, reader, sender)
             _in_background(process.pulse.run(), stack)
             await process.keeper.check()

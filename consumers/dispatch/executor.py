@@ -176,10 +176,6 @@ class Executor(Driver):
     def tenant_of(self, record: Record) -> str | None:
         return self.program.intake.tenant_of(record)
 
-    def expect(self, record: Record) -> None:
-        if self._vault.is_on and (subject := self.program.intake.expected_subject(record)):
-            self._vault.expect(subject, record)
-
     @property
     def max_key_queue(self) -> int:
         return self.gate.max_key_queue

@@ -33,9 +33,6 @@ class Work(Protocol):
 
     def tenant_of(self, record: Record) -> str | None: ...
 
-    def expect(self, record: Record) -> None:
-        """The record has been fetched, and waits for a slot."""
-
 
 @dataclass(slots=True)
 class _Delivery:
@@ -72,7 +69,6 @@ class Scheduler:
         )
         progress.hold(record.size)
         self._lanes.add(delivery.lane, delivery)
-        self._work.expect(record)
 
     def start_offered(self, *, crowded: bool) -> None:
         """`crowded` says that a partition is paused, so busy keys should queue in Redis."""

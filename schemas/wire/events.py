@@ -144,14 +144,6 @@ class Intake:
         except BadEvent:
             return None
 
-    def expected_subject(self, record: Record) -> str | None:
-        """Asked before the record's turn. None if it may need no data key."""
-        if self._agent.filter is not None or record.value is None:
-            return None
-        if self._agent.identity.user is None and b'"specversion"' not in record.value:
-            return stated_subject(record)
-        return self.subject_of(record)
-
     def subject_of(self, record: Record) -> str:
         """For a record that may be no event. If its user cannot be read, that is its key."""
         with contextlib.suppress(BadEvent):

@@ -1,7 +1,6 @@
 """Hands out the seals of subjects, and knows who has been erased."""
 
 import asyncio
-import itertools
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -23,8 +22,6 @@ TRUSTED_SECONDS = 0.5
 # The bell that rings when keys or erasures change. No agent has this ID.
 BELL = ":keys"
 _SEALS_KEPT = 10_000
-# A KMS may limit its rate.
-_AHEAD_AT_ONCE = 100
 _NOT_ON = (
     f"This process has {VARIABLE}, but Redis has no data keys. A worker that has the setting "
     "creates or restores them."
@@ -56,8 +53,6 @@ class Vault:
         # Seals by label, and the current one by subject.
         self._seals: dict[str, Seal] = {}
         self._under_way: dict[str, asyncio.Task[Any]] = {}
-        self._expected: dict[str, Record] = {}
-        self._preparing: asyncio.Task[None] | None = None
 
     async def _once(self, name: str, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         """Tasks that need the same thing at the same time share the work."""
@@ -129,24 +124,6 @@ class Vault:
                 seal = Seal(f"{subject}:{life}")
             if life == self.erased.get(subject, 0) and not self.is_erased(seal.label):
                 return seal
-
-    def expect(self, subject: str, record: Record) -> None:
-        """Get its seal ready, with those of others. `seal_for` raises any fault later."""
-        if subject in self._seals or len(self._expected) >= _SEALS_KEPT:
-            return
-        self._expected.setdefault(subject, record)
-        if self._preparing is None or self._preparing.done():
-            self._preparing = asyncio.create_task(self._prepare())
-
-    async def _prepare(self) -> None:
-        while first := list(itertools.islice(self._expected.items(), _AHEAD_AT_ONCE)):
-            await asyncio.gather(*itertools.starmap(self.seal_for, first), return_exceptions=True)
-            for subject, _ in first:
-                del self._expected[subject]
-
-    def cancel_work(self) -> None:
-        for task in filter(None, (self._preparing, *self._under_way.values())):
-            task.cancel()
 
     async def _current_seal(self, subject: str) -> Seal:
         while True:

@@ -38,9 +38,6 @@ class Simulation:
     def tenant_of(self, record):
         return record.offset % 3
 
-    def expect(self, record):
-        pass
-
     async def handle(self, record, placed):
         earlier = {r.offset for r in self.log if r.key == record.key and r.offset < record.offset}
         if record.key and not earlier <= (self.placed if self.ever_crowded else self.done):

@@ -142,8 +142,7 @@ async def test_a_record_that_is_offered_again_holds_nothing_back():
         offers.put_nowait(followers.holding_back(SimpleNamespace(record=record), placed) is placed)
         return False
 
-    work = SimpleNamespace(handle=handle, tenant_of=lambda _: None, expect=lambda _: None)
-    scheduler = Scheduler(work, 1)
+    scheduler = Scheduler(SimpleNamespace(handle=handle, tenant_of=lambda _: None), 1)
     program = SimpleNamespace(agent=SimpleNamespace(latest_only=True), intake=None)
     followers = Followers(program, None, scheduler, None)
     scheduler.offer(Record("in", 0, 0, key=b"k"), Progress(0, 10, 10))

@@ -6,7 +6,7 @@ import pytest
 from stepline import App, Client, Publisher, SteplineError, Unsealer
 from stepline.consumers.recovery.rebuilding import survey
 from stepline.schemas.errors import Altered
-from stepline.schemas.wire import subjects, task_ids
+from stepline.schemas.wire import task_ids
 from stepline.state.vault import seals
 from stepline.state.vault.master import MasterKeys
 from tests.privacy import shop
@@ -291,28 +291,3 @@ async def test_a_piece_with_an_altered_label_stops_no_export_and_no_rebuild(stag
     servers, bound = stage.client._servers, App.model_validate(stage.bound(app))
     found = await survey(servers.store, await servers.reader(), bound, "a", lambda *_: None)
     assert (found["finished"], found["unreadable"]) == (1, 1)
-
-
-@pytest.mark.parametrize(
-    ("settings", "has_key_early"),
-    [({}, True), ({"identity": {"user": "event.who"}}, True), ({"filter": "true"}, False)],
-)
-async def test_a_data_key_is_made_while_its_event_waits_for_a_slot(stage, settings, has_key_early):
-    may_answer = asyncio.Event()
-
-    async def handle(task):
-        await task.step("wait", may_answer.wait)
-
-    async def has_key(user):
-        return (await stage.client._store.vault.records.get(subjects.of(user, None))).current_key
-
-    for user in ("ann", "bob"):
-        stated = {} if "identity" in settings else shop.as_user(user)
-        await stage.publish({"who": user}, key=user, **stated)
-    await stage.run(apps.app(handler=handle, max_in_flight=1, **settings))
-    await until(lambda: has_key("ann"))
-    await until(lambda: stage.client.tasks(status="running"))
-    assert bool(await has_key("bob")) == has_key_early
-    may_answer.set()
-    await stage.outcomes(2)
-    assert await has_key("bob")

@@ -88,11 +88,6 @@ class DecodingIntake(Intake):
                 record = self._decoded(record)
         return super().tenant_of(record)
 
-    def expected_subject(self, record: Record) -> str | None:
-        """Decoding can change a record's key, and show its user."""
-        is_encoded = self._may_decode or any(name == SEALED_HEADER for name, _ in record.headers)
-        return None if is_encoded else super().expected_subject(record)
-
     def from_json(self, record: Record) -> Record:
         """For a trial, whose event is JSON whatever the topic holds."""
         if not self._may_decode:
