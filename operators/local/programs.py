@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rich.console import Console
@@ -82,8 +81,7 @@ def conda_prefix(name: str, specs: list[str]) -> Path:
         if empty:
             _console.print(f"Fetching {', '.join(specs)} from conda-forge into {prefix}")
             try:
-                with ThreadPoolExecutor(1) as thread:  # The caller may be in an event loop.
-                    thread.submit(asyncio.run, _install(specs, prefix)).result()
+                asyncio.run(_install(specs, prefix))
             except Exception as error:
                 raise SteplineError(
                     f"Cannot fetch {', '.join(specs)}: {describe(error)}. Check the network, "

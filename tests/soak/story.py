@@ -50,7 +50,8 @@ async def soak(folder, tasks, faults, seed, without="", say=lambda _: None, *, e
         if encrypted:
             stack.enter_context(mock.patch.dict(os.environ, STEPLINE_ENCRYPTION_KEY=new_key()))
         await stack.enter_async_context(listening(services.routes(), "127.0.0.1", port))
-        cluster = await stack.enter_async_context(Cluster(folder, environment).running())
+        cluster = await asyncio.to_thread(Cluster, folder, environment)  # It may fetch Redis.
+        await stack.enter_async_context(cluster.running())
         async with topics.admin_client(cluster.kafka) as admin:
             await topics.create_missing(admin, ["in", "talk"], 6)
         client = Client(cluster.redis_url, kafka=cluster.kafka, namespace="")
