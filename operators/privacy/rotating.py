@@ -1,5 +1,6 @@
 """Wraps every data key anew with the first master key. The sealed data stays as it is."""
 
+from stepline.consumers.recovery.keys import restore
 from stepline.operators.servers import Servers
 from stepline.schemas.errors import SteplineError
 from stepline.state.vault.master import VARIABLE
@@ -36,6 +37,8 @@ async def rotate(servers: Servers) -> int:
         await vault.save_keys(dict.fromkeys(keys.keys() - after.keys.keys()))
         return len(keys)
 
+    # A crash can leave a key on Kafka alone, and a later rebuild would put it first.
+    await restore(store, await servers.reader())
     count = 0
     async for records in vault.records.with_keys():
         count += sum(await inventory.each(rewrap, records.items()))

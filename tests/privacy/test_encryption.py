@@ -6,7 +6,7 @@ import pytest
 from stepline import App, Client, Publisher, SteplineError, Unsealer
 from stepline.consumers.recovery.rebuilding import survey
 from stepline.schemas.errors import Altered
-from stepline.schemas.wire import task_ids
+from stepline.schemas.wire import subjects, task_ids
 from stepline.state.vault import seals
 from stepline.state.vault.master import MasterKeys
 from tests.privacy import shop
@@ -291,3 +291,23 @@ async def test_a_piece_with_an_altered_label_stops_no_export_and_no_rebuild(stag
     servers, bound = stage.client._servers, App.model_validate(stage.bound(app))
     found = await survey(servers.store, await servers.reader(), bound, "a", lambda *_: None)
     assert (found["finished"], found["unreadable"]) == (1, 1)
+
+
+async def test_a_key_that_a_crash_left_on_kafka_alone_is_rotated_too(
+    stage, world, master_key, monkeypatch
+):
+    app, new, vault = shop.app(world), new_key(), stage.client._store.vault
+    worker = await stage.run(app)
+    await stage.task(await send(stage, "bob", "echo", TEXT), status="completed")
+    label = f"{subjects.of('ann', None)}:0:00000000"
+    await vault.save_keys({label: await vault.master.wrap(bytes(seals.DATA_KEY_BYTES), label)})
+    await stage.task(await send(stage, "ann", "echo", TEXT), status="completed")
+    await worker.stop()
+
+    assert (await stage.cli("keys", "rotate", **{VARIABLE: f"{new},{master_key}"}))[0] == 0
+    monkeypatch.setenv(VARIABLE, new)
+    worker = await stage.spawn(app)
+    await stage.lag_is_zero()
+    await shop.rebuilt(stage, worker)
+    await send(stage, "ann", "echo", TEXT, id="later")
+    assert "later" in await stage.outcomes(3, seconds=20)
