@@ -56,6 +56,7 @@ async def test_an_approver_edits_and_approves_and_a_viewer_is_refused(stage, wor
     await sees(page, '"order": 18446744073709551617', "inbox")
     await page.get_by_text("Change the arguments").click()
     await page.get_by_label("order").fill("")
+    await expect(page.get_by_role("button", name="Approve")).to_be_enabled()
     await page.get_by_role("button", name="Approve").press("Enter")
     await sees(page, "can be changed, but not removed")
     await page.get_by_label("order").fill("18446744073709551617")
