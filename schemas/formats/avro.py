@@ -8,6 +8,7 @@ from typing import Any
 
 import fastavro
 from fastavro.read import LOGICAL_READERS
+from fastavro.schema import UnknownType
 
 from stepline.schemas.errors import Problem, ShapeError
 from stepline.schemas.support import describe
@@ -84,8 +85,10 @@ def _marked(schema: Any) -> Any:
         return list(map(_marked, schema))
     if schema in ("float", "double", "bytes"):
         schema = {"type": schema}
-    if not isinstance(schema, dict):
+    if isinstance(schema, str):
         return schema
+    if not (isinstance(schema, dict) and isinstance(schema.get("type"), str)):
+        raise ValueError('a type must be a name, a list, or an object whose "type" is a name')
     result = {name: value for name, value in schema.items() if name != "logicalType"}
     if schema["type"] in ("record", "error") and not isinstance(schema.get("fields"), list):
         raise ValueError("a record needs a list of fields")
@@ -120,6 +123,12 @@ class Avro(Codec):
         try:
             for each in (*source.all_references().values(), source):
                 self._schema = fastavro.parse_schema(_marked(json.loads(each.text)), self._named)
+        except UnknownType as error:
+            name = error.name["type"] if isinstance(error.name, dict) else error.name
+            raise ValueError(
+                f"this is no usable Avro schema: the type {name!r} is not one of Avro's, and is "
+                "not defined before its use"
+            ) from None
         except Exception as error:  # fastavro raises many kinds.
             # Some go on to quote the schema, with our marks in it.
             problem = str(error) if isinstance(error, ValueError) else describe(error)

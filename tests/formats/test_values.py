@@ -237,7 +237,10 @@ def test_avro_defaults_and_unions_of_numbers():
     ("content", "problem"),
     [
         (b'{"type": "bytes", "logicalType": "decimal", "precision": "9"}', "whole numbers"),
-        (b'{"type": "RECORD", "fields": [{"name": "a", "type": "double"}]}', "RECORD'$"),
+        (
+            b'{"type": "RECORD", "fields": [{"name": "a", "type": "double"}]}',
+            "the type 'RECORD' is not one of Avro's, [a-z ]+$",
+        ),
         ('"int"'.encode("utf-16"), "is not UTF-8"),
     ],
 )
@@ -245,3 +248,18 @@ def test_a_bad_schema_file_is_named(tmp_path, content, problem):
     (tmp_path / "a.avsc").write_bytes(content)
     with pytest.raises(ValueError, match=rf"^a\.avsc.*{problem}"):
         from_file("a.avsc", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("strng", "the type 'strng' is not one of Avro's"),
+        ({"type": "long."}, "the type 'long.' is not one of Avro's"),
+        ({"type": "RECORD", "name": "A", "fields": []}, "the type 'RECORD' is not one of Avro's"),
+        ({"type": {"type": "string"}}, "a type must be a name"),
+        (None, "a type must be a name"),
+    ],
+)
+def test_a_mistaken_avro_type_is_named(kind, words):
+    with pytest.raises(ValueError, match=words):
+        avro(record("R", field=kind))
