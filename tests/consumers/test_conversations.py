@@ -140,6 +140,20 @@ async def test_an_answer_that_came_in_time_counts_although_no_worker_ran(stage):
     assert (await stage.outcome())["output"] == [["a"], "answer"]
 
 
+async def test_an_answer_that_came_too_late_gets_its_own_task_although_no_worker_ran(stage):
+    worker = await stage.run(team())
+    await stage.publish(does("a", ["next", 3]), key="k")
+    await stage.lag_is_zero()
+    await worker.stop()
+    store = stage.client._store
+    where = await store.locate((await stage.task("a"))["task_id"])
+    await until(lambda: store.now_ms() > where.wakes_at + 100)
+    await stage.publish(does("answer"), key="k")
+    await stage.run(team())
+    assert (await stage.outcomes(1))["a"]["output"] == [["a"], None]
+    assert (await stage.outcomes(2))["answer"]["output"] == [["answer"]]
+
+
 async def test_a_parent_finds_a_child_that_ended_before_redis_was_lost(stage, world):
     world.routes["pay"] = {"id": "p"}
     definition = team({"pay": write_tool(world, "pay")})

@@ -140,6 +140,16 @@ async def test_a_toolset_needs_no_id_and_a_tool_that_appears_late_is_refused(sho
     )
 
 
+async def test_an_approval_that_the_agent_asked_for_covers_only_one_call(shop):
+    toolset = FunctionToolset([refund]).approval_required(lambda ctx, *_: ctx.run_step == 1)
+    agent = Shop(tools=[]).pydantic_ai(toolsets=[toolset])
+    shop.routes["model"] = fickle([PAY], [PAY], "Done.")
+    definition = app_of(durable(agent, writes=["refund"]))
+    answers = [False, True, True]  # From the end: the gateway, the agent, the gateway again.
+    result = await simulate_async(definition, {}, approve=lambda _: answers.pop())
+    assert (result.output, answers, len(shop.at("refund"))) == ("Done.", [], 1)
+
+
 @pytest.mark.long
 async def test_an_mcp_servers_write_waits_for_approval_and_is_made_once(shop, tmp_path):
     (ledger := tmp_path / "ledger").touch()
