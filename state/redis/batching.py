@@ -17,7 +17,7 @@ from stepline.schemas.errors import Unavailable
 from stepline.schemas.support import describe, log
 
 from .connection import FAULTS, Client
-from .replicas import WAIT_MS, Replicas
+from .replicas import ROLL_CALL, WAIT_MS, Replicas
 from .scripts import Script as Script
 from .sentinels import Switching
 
@@ -282,10 +282,14 @@ class Batcher:
                 wanted = max(wanted if self._waits_for_all else 0, needed)
                 commands, served = _commands(batch, merges=(merges := self.merges))
                 commands += [("WAIT", wanted, WAIT_MS)] if wanted else []
+                commands += [ROLL_CALL] if (roll := self._replicas.known_roll(connection)) else []
                 await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
                 replies = await _read_replies(connection, len(commands))
+                roll_now = replies.pop() if roll else b""
                 if wanted:
                     confirmed = await self._replicas.confirmed(connection, wanted, replies.pop())
+                if roll:
+                    await self._replicas.check_roll(connection, roll, roll_now)
             replies = _by_call(batch, served, replies, merges)
             if confirmed < needed:
                 return [

@@ -2,6 +2,9 @@
 
 A replica that is promoted stops confirming. So if every batch waits for all of them, nothing that
 was acknowledged is missing on the new primary, and the rest is sent there again.
+
+A replica can also join and be promoted before anyone has counted it, and the old primary then goes
+on taking writes. So under Sentinel each batch ends with a roll call, which shows any change.
 """
 
 import re
@@ -16,6 +19,7 @@ from stepline.schemas.support import describe, log
 from .sentinels import Switching
 
 WAIT_MS = 500
+ROLL_CALL = ("INFO", "replication", "stats")
 _LOOK_EVERY_SECONDS = 1
 _AFTER_A_SHORTFALL_SECONDS = 5
 # A replica that has only just gone may be the one that is promoted.
@@ -23,12 +27,16 @@ _MISSED_FOR_SECONDS = 30
 _IN_STEP = re.compile(rb"state=online,offset=\d+,lag=[01]\b")
 _REFUSAL = re.compile(r"unknown|permission|NOPERM|support|not allowed|disabled", re.IGNORECASE)
 _HISTORY = re.compile(rb"master_replid:(\w+)")
+# The counts of syncs still tell of a replica that has come and gone.
+_ROLL = re.compile(rb"(?:master_replid:|sync_full:|sync_partial_ok:|state=)\w+")
 
 
 class Replicas:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
+        self._has_sentinels = hasattr(pool, "get_master_address")
         self._counts: dict[object, int] = {}
+        self._rolls: dict[object, list[bytes]] = {}
         self._next_look = 0.0
         self._history = b""
         self._seen_at = float("-inf")
@@ -42,15 +50,36 @@ class Replicas:
         address = _address(connection)
         if self._may_wait and (address not in self._counts or time.monotonic() > self._next_look):
             self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
-            await connection.send_command("INFO", "replication")
-            info: Any = await connection.read_response()
-            history = next(iter(_HISTORY.findall(info)), b"")
-            await self._settle_for(connection, len(_IN_STEP.findall(info)))
-            if history != self._history:
-                self._history, self._seen_at = history, float("-inf")
-            if b"state=online" in info:
-                self._seen_at = time.monotonic()
+            await connection.send_command(*(ROLL_CALL if self._has_sentinels else ROLL_CALL[:2]))
+            await self._take_in(connection, await connection.read_response())
         return self._counts[address] if self._may_wait else 0
+
+    async def _take_in(self, connection: AbstractConnection, info: Any) -> None:
+        address, roll = _address(connection), _ROLL.findall(info)
+        if roll != self._rolls.get(address):
+            await self._require_primary(address)
+        await self._settle_for(connection, len(_IN_STEP.findall(info)))
+        self._rolls[address] = roll
+        if (history := next(iter(_HISTORY.findall(info)), b"")) != self._history:
+            self._history, self._seen_at = history, float("-inf")
+        if b"state=online" in info:
+            self._seen_at = time.monotonic()
+
+    def known_roll(self, connection: AbstractConnection) -> list[bytes] | None:
+        """What `in_step` went by. None if batches need no roll call."""
+        return self._rolls.get(_address(connection)) if self._has_sentinels else None
+
+    async def check_roll(
+        self, connection: AbstractConnection, known: list[bytes], info: bytes | Exception
+    ) -> None:
+        """After a batch. Waits for newcomers too, and raises if there is another primary."""
+        if isinstance(info, Exception):
+            raise info
+        if _ROLL.findall(info) != known:
+            await self._take_in(connection, info)
+            if self._may_wait and (wanted := self._counts[_address(connection)]):
+                await connection.send_command("WAIT", wanted, WAIT_MS)
+                await self.confirmed(connection, wanted, await connection.read_response())
 
     async def confirmed(self, connection: AbstractConnection, wanted: int, reply: Any) -> int:
         """What WAIT's reply amounts to. Raises if the batch must be sent to another primary."""
@@ -71,11 +100,13 @@ class Replicas:
     async def _settle_for(self, connection: AbstractConnection, count: int) -> None:
         address = _address(connection)
         # A sentinel may hear late that the missing replica has been promoted.
-        may_switch = self._counts.get(address) != count or count < self.fewest_for_a_write
-        must_ask = may_switch and hasattr(self._pool, "get_master_address")
-        if must_ask and await self._pool.get_master_address() != address:
-            raise Switching("the sentinels have chosen a new primary")
+        if self._counts.get(address) != count or count < self.fewest_for_a_write:
+            await self._require_primary(address)
         self._counts[address] = count
+
+    async def _require_primary(self, address: object) -> None:
+        if self._has_sentinels and await self._pool.get_master_address() != address:
+            raise Switching("the sentinels have chosen a new primary")
 
 
 def _address(connection: AbstractConnection) -> object:

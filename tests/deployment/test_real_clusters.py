@@ -7,11 +7,15 @@ from collections import Counter
 import jwt
 import pytest
 from redis.asyncio import Redis
+from redis.exceptions import ResponseError
 
 from stepline.operators.local import programs
 from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import RedisServer
 from stepline.producers.kafka import topics
+from stepline.state.redis import replicas as replication
+from stepline.state.redis.batching import Batcher
+from stepline.state.redis.connection import connect
 from tests.deployment.conftest import PASSWORD, REDIS_RIGHTS
 from tests.manual.pages import text_of
 from tests.support.apps import app, read_tool, write_tool
@@ -177,6 +181,44 @@ async def test_a_planned_failover_under_load_loses_nothing(addresses, watched, w
     assert (len(world.at("crm")), await stage.records("approvals")) == (600, [])
     assert "Redis is empty" not in "".join(worker.log.read_text() for worker in workers)
     assert len(await stage.client.tasks(limit=1000)) == 600  # On the new primary.
+
+
+@pytest.mark.parametrize("look_every_seconds", [0, 3600])
+async def test_a_replica_that_joins_and_is_promoted_between_two_batches_is_followed(
+    watched, monkeypatch, look_every_seconds
+):
+    monkeypatch.setattr(replication, "_LOOK_EVERY_SECONDS", look_every_seconds)
+    (primary, newcomer, other), port = watched
+    for replica in (newcomer, other):
+        replica.child.stop(0)
+    async with contextlib.AsyncExitStack() as stack:
+        old, new, sentinel = [
+            await stack.enter_async_context(Redis(port=at))
+            for at in (primary.port, newcomer.port, port)
+        ]
+
+        async def is_alone():
+            return not (await old.info())["connected_slaves"]
+
+        async def is_in_step():
+            return (await new.info())["master_link_status"] == "up"
+
+        async def is_accepted():
+            with contextlib.suppress(ResponseError):  # It may not know that the replica is back.
+                return await sentinel.execute_command("SENTINEL", "FAILOVER", "main")
+
+        async def is_promoted():
+            return (await new.info())["role"] == "master" and await is_alone()
+
+        await until(is_alone)
+        batcher = Batcher(await connect(f"redis+sentinel://127.0.0.1:{port}/main"), patient=True)
+        stack.push_async_callback(batcher.aclose)
+        await batcher.command("SET", "before", 1)
+        await asyncio.to_thread(newcomer.start)
+        for condition in (is_in_step, is_accepted, is_promoted):
+            await until(condition)
+        await batcher.command("SET", "after", 1)
+        assert await new.mget("before", "after") == [b"1", b"1"]
 
 
 async def test_by_default_a_write_waits_for_a_replica_that_has_just_gone(
