@@ -159,7 +159,10 @@ class Batcher:
                         self._client, script, keys, arguments, fewest
                     )
                 replicas = max(fewest, self._replicas.fewest_for_a_write)
-                return await self.run(script, keys, arguments, replicas=replicas)
+                reply = await self.run(script, keys, arguments, replicas=replicas)
+                if replicas >= self._replicas.fewest_for_a_write:  # Its batch may have found one.
+                    return reply
+                continue
             except _TooFewReplicas as error:
                 if not is_logged:
                     log.warning("paused", service="redis", reason=str(error))

@@ -59,9 +59,11 @@ def _through_sentinels(url: str, options: dict[str, Any]) -> SentinelConnectionP
     uses_tls = shared.pop("connection_class", None) is not None
     own_login = {n: shared.pop(f"sentinel_{n}", None) for n in ("username", "password")}
     addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    # One whose host is down must not use up the time of the batch that asks them all.
+    patience = {"socket_timeout": 1, "socket_connect_timeout": 1}
     sentinels: Any = Sentinels(
         [(address.hostname or "", address.port or 26379) for address in addresses],
-        sentinel_kwargs=shared | own_login | {"ssl": uses_tls, "socket_timeout": 1},
+        sentinel_kwargs=shared | own_login | patience | {"ssl": uses_tls},
     )
     return SentinelConnectionPool(name, sentinels, ssl=uses_tls, **shared)  # type: ignore[no-untyped-call]
 

@@ -56,12 +56,13 @@ class Replicas:
 
     async def _take_in(self, connection: AbstractConnection, info: Any) -> None:
         address, roll = _address(connection), _ROLL.findall(info)
-        if roll != self._rolls.get(address):
-            await self._require_primary(address)
-        await self._settle_for(connection, len(_IN_STEP.findall(info)))
+        is_news = roll != self._rolls.get(address, roll)
+        await self._settle_for(connection, len(_IN_STEP.findall(info)), is_news=is_news)
         self._rolls[address] = roll
         if (history := next(iter(_HISTORY.findall(info)), b"")) != self._history:
             self._history, self._seen_at = history, float("-inf")
+        elif is_news and b"state=" not in info:  # One has gone, perhaps before it was ever seen.
+            self._seen_at = time.monotonic()
         if b"state=online" in info:
             self._seen_at = time.monotonic()
 
@@ -97,16 +98,17 @@ class Replicas:
             self._next_look = time.monotonic() + _AFTER_A_SHORTFALL_SECONDS
         return int(reply)
 
-    async def _settle_for(self, connection: AbstractConnection, count: int) -> None:
+    async def _settle_for(
+        self, connection: AbstractConnection, count: int, *, is_news: bool = False
+    ) -> None:
         address = _address(connection)
         # A sentinel may hear late that the missing replica has been promoted.
-        if self._counts.get(address) != count or count < self.fewest_for_a_write:
-            await self._require_primary(address)
-        self._counts[address] = count
-
-    async def _require_primary(self, address: object) -> None:
-        if self._has_sentinels and await self._pool.get_master_address() != address:
+        may_switch = (
+            is_news or self._counts.get(address) != count or count < self.fewest_for_a_write
+        )
+        if may_switch and self._has_sentinels and await self._pool.get_master_address() != address:
             raise Switching("the sentinels have chosen a new primary")
+        self._counts[address] = count
 
 
 def _address(connection: AbstractConnection) -> object:

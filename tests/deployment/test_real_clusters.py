@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
 import signal
+import socket
 import time
 from collections import Counter
+from unittest import mock
 
 import jwt
 import pytest
@@ -14,8 +16,9 @@ from stepline.operators.local.processes import Child, free_ports
 from stepline.operators.local.servers import RedisServer
 from stepline.producers.kafka import topics
 from stepline.state.redis import replicas as replication
-from stepline.state.redis.batching import Batcher
+from stepline.state.redis.batching import Batcher, Script
 from stepline.state.redis.connection import connect
+from stepline.state.redis.sentinels import Sentinels
 from tests.deployment.conftest import PASSWORD, REDIS_RIGHTS
 from tests.manual.pages import text_of
 from tests.support.apps import app, read_tool, write_tool
@@ -183,9 +186,23 @@ async def test_a_planned_failover_under_load_loses_nothing(addresses, watched, w
     assert len(await stage.client.tasks(limit=1000)) == 600  # On the new primary.
 
 
-@pytest.mark.parametrize("look_every_seconds", [0, 3600])
+async def test_a_sentinel_whose_host_drops_packets_holds_nothing_up(watched):
+    # Once its backlog is full, the kernel leaves further connections unanswered.
+    with (
+        socket.create_server(("127.0.0.1", 0), backlog=0) as deaf,
+        socket.create_connection(deaf.getsockname()),
+    ):
+        hosts = f"127.0.0.1:{deaf.getsockname()[1]},127.0.0.1:{watched[1]}"
+        batcher = Batcher(await connect(f"redis+sentinel://{hosts}/main"), patient=False)
+        async with contextlib.aclosing(batcher):
+            assert await batcher.command("INCR", "count") == 1
+
+
+@pytest.mark.parametrize(
+    ("look_every_seconds", "hears_late"), [(0, False), (3600, False), (0, True), (3600, True)]
+)
 async def test_a_replica_that_joins_and_is_promoted_between_two_batches_is_followed(
-    watched, monkeypatch, look_every_seconds
+    watched, monkeypatch, look_every_seconds, hears_late
 ):
     monkeypatch.setattr(replication, "_LOOK_EVERY_SECONDS", look_every_seconds)
     (primary, newcomer, other), port = watched
@@ -217,7 +234,16 @@ async def test_a_replica_that_joins_and_is_promoted_between_two_batches_is_follo
         await asyncio.to_thread(newcomer.start)
         for condition in (is_in_step, is_accepted, is_promoted):
             await until(condition)
-        await batcher.command("SET", "after", 1)
+        if hears_late:
+            with monkeypatch.context() as patch:
+                as_before = mock.AsyncMock(return_value=("127.0.0.1", primary.port))
+                patch.setattr(Sentinels, "discover_master", as_before)
+                write = batcher.write(Script.of("command"), ["after"], ["SET", 1], fewest=0)
+                write = asyncio.ensure_future(write)
+                await until(lambda: write.done() or batcher.short_of_replicas[0])
+            await write
+        else:
+            await batcher.command("SET", "after", 1)
         assert await new.mget("before", "after") == [b"1", b"1"]
 
 
