@@ -44,8 +44,15 @@ from .runner import Runner
 _STRIKES = 2
 _RECHECK_UNUSABLE_MS = 30_000
 
-# Called once a new task has its place in the store, with whether it is left to wait there.
-Placed = Callable[[bool], None]
+
+class Place(Enum):
+    RUNNING = auto()
+    WAITING = auto()
+    NOT_NEEDED = auto()  # The event makes no task, or its task has ended or is another worker's.
+
+
+# Called once an event's task has its place in the store.
+Placed = Callable[[Place], None]
 
 
 class Left(Enum):
@@ -101,7 +108,7 @@ class Driver:
         try:
             claimed = await self._store.claim(claim, self._stalls_after_ms, new)
             if claimed not in (Denied.FULL, Denied.LOST):
-                placed(claimed in (Denied.PARKED, Denied.AWAITED))
+                placed(_place_of(claimed))
             if claimed is Denied.NEWER:
                 self.log.warning("left to a newer release", task_id=task_id)
             if isinstance(claimed, Denied):
@@ -292,3 +299,9 @@ class Driver:
 
     def observe(self, journal: Journal, event: Event, first_new: int) -> None:
         """A run has ended. Its entries begin at the index `first_new`."""
+
+
+def _place_of(claimed: StoredTask | Denied) -> Place:
+    if not isinstance(claimed, Denied):
+        return Place.RUNNING
+    return Place.WAITING if claimed in (Denied.PARKED, Denied.AWAITED) else Place.NOT_NEEDED

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from stepline.agents import stored_tasks
-from stepline.agents.driver import Placed
+from stepline.agents.driver import Place, Placed
 from stepline.agents.program import Program
 from stepline.consumers.group.rewinds import Rewinds
 from stepline.schemas.errors import BadEvent, Unavailable, UnusableJournal
@@ -26,7 +28,7 @@ class Followers:
         self._intake, self._store = program.intake, store
         self._scheduler, self._rewinds = scheduler, rewinds
         # By task, the call that lets its key's next record go to Redis.
-        self._held_back: dict[str, Placed] = {}
+        self._held_back: dict[str, Callable[[], None]] = {}
         # Those of them whose followers are records that have not left the worker.
         self._have_fetched: set[str] = set()
 
@@ -35,18 +37,18 @@ class Followers:
         if not (self._may_skip and event.record.key) or placed is has_its_place:
             return placed
 
-        def later(is_queued: bool) -> None:
-            if is_queued:
-                placed(True)
+        def later(place: Place) -> None:
+            if place is Place.WAITING:
+                placed(place)
             else:
-                self._held_back[event.task_id] = placed
+                self._held_back[event.task_id] = partial(placed, place)
 
         return later
 
     def let_go(self, event: Event) -> None:
         self._have_fetched.discard(event.task_id)
         if placed := self._held_back.pop(event.task_id, None):
-            placed(False)
+            placed()
 
     async def of(self, event: Event, most: int) -> list[Event]:
         if not event.record.key:

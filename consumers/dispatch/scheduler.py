@@ -9,7 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
-from stepline.agents.driver import Placed
+from stepline.agents.driver import Place, Placed
 from stepline.consumers.group.progress import Progress
 from stepline.schemas.support import log, stack
 from stepline.schemas.wire import Record
@@ -21,7 +21,7 @@ _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
 
 
-def has_its_place(_: bool) -> None:
+def has_its_place(_: Place) -> None:
     """Is given with a record that is offered again, when others may have followed it."""
 
 
@@ -40,7 +40,7 @@ class _Delivery:
     progress: Progress
     lane: Hashable
     tenant: str | None
-    placed: bool = False
+    place: Place | None = None
     retry_seconds: float = _FIRST_RETRY_SECONDS
 
 
@@ -116,9 +116,9 @@ class Scheduler:
 
     def finish_up_to(self, key: bytes, position: dict[str, Any]) -> None:
         """Count a key's fetched records as handled. The one before them must not be placed yet."""
-        waiting = self._lanes.waiting(without_schema(key))
+        waiting = self._lanes.waiting(lane := without_schema(key))
         count = next((n for n, d in enumerate(waiting, 1) if d.record.position == position), 0)
-        for delivery in (waiting.popleft() for _ in range(count)):
+        for delivery in (self._lanes.drop_first(lane) for _ in range(count)):
             delivery.progress.let_go(delivery.record.size)
             delivery.progress.finish(delivery.record.offset)
         self.room.set()
@@ -182,7 +182,7 @@ class Scheduler:
         progress.let_go(record.size)
         if not progress.full:
             self.room.set()
-        placed = has_its_place if delivery.placed else partial(self._place, delivery)
+        placed = has_its_place if delivery.place else partial(self._place, delivery)
         try:
             safe = not progress.revoked and await self._work.handle(record, placed)
         except Exception as error:
@@ -192,16 +192,18 @@ class Scheduler:
             progress.finish(record.offset)
         if safe or progress.revoked:
             self._place(delivery)
-            self._lanes.ended(delivery.lane)
+            # After a rebalance, the key's next record is this one again.
+            has_run = delivery.place is Place.RUNNING and not progress.revoked
+            self._lanes.ended(delivery.lane, has_run=has_run)
         else:
             progress.hold(record.size)
             asyncio.get_running_loop().call_later(delivery.retry_seconds, self._retry, delivery)
             delivery.retry_seconds = min(2 * delivery.retry_seconds, _LAST_RETRY_SECONDS)
 
-    def _place(self, delivery: _Delivery, queued: bool = False) -> None:
-        if not delivery.placed:
-            delivery.placed = True
-            self._lanes.placed(delivery.lane, queued=queued)
+    def _place(self, delivery: _Delivery, place: Place = Place.NOT_NEEDED) -> None:
+        if not delivery.place:
+            delivery.place = place
+            self._lanes.placed(delivery.lane, queued=place is Place.WAITING)
             if self._crowded:
                 self._fill()
 

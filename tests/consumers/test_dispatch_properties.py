@@ -1,15 +1,19 @@
 """The scheduler and the offset rule, under any order of arrivals, endings and rebalances."""
 
 import asyncio
+from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepline.agents.driver import Place
 from stepline.consumers.dispatch import lanes
 from stepline.consumers.dispatch.scheduler import Scheduler
 from stepline.consumers.group.progress import Progress
 from stepline.schemas.wire.records import Record
+from tests.support.waiting import until
 
 SLOTS = 3
 keys = st.sampled_from([b"a", b"a", b"a", b"b", b"c", None])
@@ -73,7 +77,7 @@ class Simulation:
         record, placed, ending = self.active[index]
         if action != "refuse":
             self.placed.add(record.offset)
-            placed(record.offset % 2 == 0)
+            placed(list(Place)[record.offset % 3])
         if action == "end":
             self.done.add(record.offset)
         if action != "place":
@@ -133,3 +137,41 @@ def test_a_hot_key_whose_records_run_takes_turns_with_the_others():
         waiting.placed(key, queued=False)
         waiting.ended(key)
     assert taken == ["hot", "b", "c", "hot"]
+
+
+async def order_of_starts(keys, place_of):
+    """The offsets of one partition's records, as a worker with one slot starts them."""
+    started, progress = [], Progress(0, 100, 1000)
+
+    async def handle(record, placed):
+        started.append(record.offset)
+        placed(place_of(record.offset))
+        return True
+
+    scheduler = Scheduler(SimpleNamespace(handle=handle, tenant_of=lambda _: None), 1)
+    for offset, key in enumerate(keys):
+        progress.receive(offset)
+        scheduler.offer(Record("t", 0, offset, key=key.encode()), progress)
+    scheduler.start_offered(crowded=False)
+    await until(lambda: progress.safe_offset == len(keys))
+    return started
+
+
+@pytest.mark.parametrize("place", [Place.NOT_NEEDED, Place.WAITING])
+async def test_a_record_that_does_not_run_leaves_the_next_of_its_key_its_place_in_line(place):
+    order = await order_of_starts("aabacd", lambda at: place if at < 2 else Place.RUNNING)
+    assert order == [0, 1, 2, 3, 4, 5]
+
+
+async def test_a_record_that_runs_sends_its_key_to_the_end_of_the_line():
+    assert await order_of_starts("aabacd", lambda _: Place.RUNNING) == [0, 2, 4, 5, 1, 3]
+
+
+async def test_a_run_from_before_a_rebalance_does_not_use_its_keys_turn_up():
+    # Offsets that divide by three are of one tenant, and run.
+    simulation = Simulation([(b"a", 0), *((key, 2) for key in (b"b", b"c", b"d", b"e"))])
+    for action in [("fetch", 5), ("place", 0), ("rebalance", None), ("fetch", 5), ("end", 0)]:
+        await simulation.act(*action)
+    assert [record.key for record, *_ in simulation.active] == [b"b", b"c", b"a"]
+    simulation.scheduler.close()
+    simulation.scheduler.abort()

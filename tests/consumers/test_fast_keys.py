@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from stepline.agents.driver import Place
 from stepline.consumers.dispatch.followers import Followers
 from stepline.consumers.dispatch.scheduler import Scheduler
 from stepline.consumers.group.progress import Progress
@@ -138,7 +139,7 @@ async def test_a_record_that_is_offered_again_holds_nothing_back():
     offers = asyncio.Queue()
 
     async def handle(record, placed):
-        placed(False)
+        placed(Place.RUNNING)
         offers.put_nowait(followers.holding_back(SimpleNamespace(record=record), placed) is placed)
         return False
 

@@ -186,3 +186,23 @@ async def test_other_keys_move_past_a_hot_one_until_its_queue_is_full(stage, sma
     release.set()
     await stage.outcomes(302)
     assert order == list(range(300))
+
+
+async def test_the_oldest_unfinished_event_starts_first_when_finished_ones_are_read_again(stage):
+    started = []
+
+    async def handle(task):
+        started.append(task.event_id)
+
+    def publish(*names):
+        return stage.publish(*({"id": name} for name in names), key=lambda event: event["id"][0])
+
+    definition = app(handler=handle, event_id="/id", max_in_flight=1)
+    await publish("a1", "a2")
+    worker = await stage.run(definition)
+    await stage.lag_is_zero()
+    await worker.stop()
+    await publish("a1", "a2", "a3", "b1", "c1")
+    await stage.run(definition)
+    await stage.lag_is_zero()
+    assert started == ["a1", "a2", "a3", "b1", "c1"]
