@@ -18,7 +18,8 @@ from stepline.schemas.errors import Erased, SteplineError, Unavailable
 from stepline.schemas.support import clock, describe, exact_json
 from stepline.schemas.wire import Event, task_ids
 from stepline.schemas.wire.messages import Skip
-from stepline.state.store import UNFINISHED, Claim, Ending, NewTask, StoredTask
+from stepline.state.redis.store import Marker
+from stepline.state.store import UNFINISHED, Claim, NewTask, StoredTask
 
 from .followers import Followers
 
@@ -42,6 +43,7 @@ class WorkerPeers(Peers):
         self._queue_fetched = queue_fetched
         self._followers = followers
         self._has_topic = program.names.skipped in preflight.own_topics(program.app, program.name)
+        self._window_ms = int(program.agent.deduplicate_seconds * 1000)
         self.reads_since: int | None = None
 
     @property
@@ -60,12 +62,11 @@ class WorkerPeers(Peers):
             await self._create_topic()
         messages = ((event, exact_json.dumps(skip.model_dump())) for event, skip in joined)
         places = await asyncio.gather(*(self._outbox.skip(*each) for each in messages))
-        window_ms = int(self._program.agent.deduplicate_seconds * 1000)
+        markers = []
         for (event, skip), place in zip(joined, places, strict=True):
-            await self._store.restore_ending(
-                *(event.task_id, event.record.key, stored_tasks.fingerprint_of(event)),
-                *(1, clock.from_text(skip.finished_at), Ending("skipped", "", 0, window_ms, place)),
-            )
+            known = (event.task_id, event.record.key, stored_tasks.fingerprint_of(event))
+            markers.append(Marker(*known, "skipped", 1, place, clock.from_text(skip.finished_at)))
+        await self._store.mark_ended(markers, self._window_ms)
 
     def admitted(self, event: Event) -> None:
         self._followers.let_go(event)
@@ -75,16 +76,12 @@ class WorkerPeers(Peers):
 
     async def end_passed(self, event: Event, passed: list[dict[str, Any]]) -> None:
         places = await self._outbox.skips(event, [own["message"].encode() for own in passed])
-        window_ms, now = int(self._program.agent.deduplicate_seconds * 1000), clock.now_ms()
-        await asyncio.gather(
-            *(
-                self._store.restore_ending(
-                    *(own["task_id"], event.record.key, own["fingerprint"]),
-                    *(1, now, Ending("skipped", "", 0, window_ms, place)),
-                )
-                for own, place in zip(passed, places, strict=True)
-            )
+        now, key = clock.now_ms(), event.record.key
+        markers = (
+            Marker(own["task_id"], key, own["fingerprint"], "skipped", 1, place, now)
+            for own, place in zip(passed, places, strict=True)
         )
+        await self._store.mark_ended(markers, self._window_ms)
         self._followers.finish(event, passed[-1]["position"])
 
     async def _create_topic(self) -> None:

@@ -9,8 +9,18 @@ from stepline.producers.kafka import Reader
 from stepline.producers.kafka.archive import ORDERS_KEY, Piece
 from stepline.schemas.settings import KafkaNames
 from stepline.schemas.support import clock, scratch
+from stepline.schemas.wire import Record
 
-TABLES = ("endings (task PRIMARY KEY, generation, status, at, key, usage, archive, fingerprint)",)
+TABLES = (
+    "endings (task PRIMARY KEY, generation, status, at, key, usage, archive, fingerprint) "
+    "WITHOUT ROWID",
+)
+# The latest ending of a task stands.
+_NOTE = (
+    "INSERT INTO endings VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8) ON CONFLICT DO UPDATE SET "
+    "(generation, status, at, key, usage, archive, fingerprint) = (?2, ?3, ?4, ?5, ?6, ?7, ?8) "
+    "WHERE at <= ?4"
+)
 Progress = Callable[[str, int], None]
 
 
@@ -34,12 +44,18 @@ class History:
         self._progress = progress
 
     def note(self, task_id: str, ended: PastEnding) -> None:
-        """The latest ending of a task stands."""
-        self._database.execute(
-            "INSERT OR REPLACE INTO endings SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8 "
-            "WHERE NOT EXISTS (SELECT 1 FROM endings WHERE task = ?1 AND at > ?4)",
-            (task_id, *ended),
+        self._database.execute(_NOTE, (task_id, *ended))
+
+    def note_journal(
+        self, task_id: str, generation: int, ended_in: range, archive: str, fingerprint: str
+    ) -> bool:
+        """Add to an ending what only its journal says. False if there is none at such a time."""
+        update = (
+            "UPDATE endings SET archive = ?, fingerprint = ? "
+            "WHERE task = ? AND generation = ? AND at >= ? AND at < ?"
         )
+        values = (archive, fingerprint, task_id, generation, ended_in.start, ended_in.stop)
+        return self._database.execute(update, values).rowcount > 0
 
     def forget(self, task_id: str) -> None:
         self._database.execute("DELETE FROM endings WHERE task = ?", (task_id,))
@@ -53,20 +69,16 @@ class History:
         async for batch in reader.scan(
             await reader.bounds([names.outcomes, names.skipped], since_ms)
         ):
-            for record in batch:
-                message = orjson.loads(record.value or b"")
-                at, usage = (
-                    clock.from_text(message["finished_at"]),
-                    orjson.dumps(message.get("usage", {})),
-                )
-                archive = (
-                    f"{record.partition}:{record.offset}" if record.topic == names.skipped else ""
-                )
-                ended = PastEnding(
-                    message["generation"], message["status"], at, record.key, usage, archive, ""
-                )
-                self.note(message["task_id"], ended)
+            self._database.executemany(_NOTE, map(self._ending_in, batch))
             self._progress("outcomes", len(batch))
+
+    def _ending_in(self, record: Record) -> tuple[object, ...]:
+        message = orjson.loads(record.value or b"")
+        at, usage = clock.from_text(message["finished_at"]), orjson.dumps(message.get("usage", {}))
+        is_skip = record.topic == self._names.skipped
+        archive = f"{record.partition}:{record.offset}" if is_skip else ""
+        about = (message["task_id"], message["generation"], message["status"])
+        return *about, at, record.key, usage, archive, ""
 
     async def read_archive_places(self, since_ms: int) -> None:
         async for batch in self._reader.scan(

@@ -11,7 +11,7 @@ from stepline.schemas.support import clock
 from stepline.schemas.wire.subjects import NOBODY
 from stepline.state.redis.store import RedisStore
 from stepline.state.vault import seals
-from stepline.state.vault.subject_records import Erasure, SubjectRecord
+from stepline.state.vault.subject_records import Erasure
 
 Json = dict[str, Any]
 _AT_ONCE = 500
@@ -24,9 +24,7 @@ async def restore(store: RedisStore, reader: Reader) -> None:
         await log.catch_up(reader)
         await _each(log.all(key_log.WRITE), store, _restore_write)
         await _each(log.all(key_log.ERASURE), store, _restore_erasure)
-        for is_last in (False, True):
-            keys = (k for k in log.all(key_log.KEY) if k[0].startswith(f"{NOBODY}:") == is_last)
-            await _each(keys, store, _restore_key)
+        await _restore_keys(log.all(key_log.KEY), store)
     await store.vault.refresh(now=True)
     store.vault.forget_seals()
 
@@ -52,11 +50,10 @@ async def _restore_erasure(store: RedisStore, subject: str, value: Json) -> None
     await store.vault.records.note_erasure(subject, Erasure(**value))
 
 
-async def _restore_key(store: RedisStore, label: str, value: Json) -> None:
-    subject, life = seals.parse(label)
-
-    def add(record: SubjectRecord) -> None:
-        if not (record.erasure and record.erasure.is_done and life < record.life):
-            record.keys[label] = value["wrapped"]
-
-    await store.vault.records.update(subject, add)
+async def _restore_keys(found: Iterator[tuple[str, Json]], store: RedisStore) -> None:
+    last: dict[str, str] = {}
+    while batch := list(itertools.islice(found, _AT_ONCE)):
+        keys = {label: value["wrapped"] for label, value in batch}
+        last |= {label: keys.pop(label) for label, _ in batch if label.startswith(f"{NOBODY}:")}
+        await store.vault.records.add_keys(keys)
+    await store.vault.records.add_keys(last)

@@ -6,9 +6,7 @@ A journal reaches Kafka before each write is sent, so a task that has none there
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -35,24 +33,29 @@ from stepline.schemas.support import clock, exact_json, scratch
 from stepline.schemas.wire import Event, Record, subjects
 from stepline.schemas.wire.messages import FORMAT_VERSION
 from stepline.state.journal import codec
-from stepline.state.journal.entries import Ended, Entry, Intent, Joined, Replayed
+from stepline.state.journal.entries import Abandoned, Ended, Entry, Intent, Joined, Replayed
 from stepline.state.redis.leases import while_holding
-from stepline.state.redis.store import RedisStore
-from stepline.state.store import CANCEL, Ending
+from stepline.state.redis.store import Marker, RedisStore
+from stepline.state.store import CANCEL
 from stepline.state.vault import seals
 from stepline.state.vault.vault import BELL
 from stepline.tools.formats.decoding import DecodingIntake
 from stepline.tools.writes import business_keys
 
-from . import history, keys, orders
+from . import copies, history, keys, orders
 from .history import History, PastEnding, Progress
 
 _TABLES = (
-    "pieces (task, begun_at, generation, start, data, place, PRIMARY KEY (task, start))",
+    *history.TABLES,
+    *copies.TABLES,
     "unfinished (task PRIMARY KEY, topic, partition, offset, key, generation, journal)",
 )
-_AT_ONCE = 500
+_AT_ONCE = 1000
 _MOST_TRIES = 3
+# Looking for these is much quicker than decoding a journal.
+_JOINED, _ABANDONED, _INTENT = (
+    f'"kind":"{kind.KIND}"'.encode() for kind in (Joined, Abandoned, Intent)
+)
 
 
 async def is_lost(store: RedisStore, reader: Reader, app: App, name: str, who: str) -> bool:
@@ -66,7 +69,7 @@ async def survey(
 ) -> dict[str, int]:
     """What a rebuild would restore. The data keys come back at once, as this needs them."""
     await keys.restore(store, reader)
-    with scratch.database(*history.TABLES, *_TABLES) as database:
+    with scratch.database(*_TABLES) as database:
         return await _Rebuild(store, reader, app, name, database, progress, writes=False).run()
 
 
@@ -118,7 +121,7 @@ async def _rebuild_all(
     await keys.restore(store, reader)
     await store.bells.ring(BELL)
     for name in names:
-        with scratch.database(*history.TABLES, *_TABLES) as database:
+        with scratch.database(*_TABLES) as database:
             counts.update(await _Rebuild(store, reader, app, name, database, progress).run())
         await store.register_agent(app.agent_id(name), preflight.facts(app, name))
     is_whole = all([await detector.end_recovery() for detector in detectors])
@@ -147,6 +150,7 @@ class _Rebuild:
         self._vault = self._store.vault
         self._window_ms = int(app.agents[name].deduplicate_seconds * 1000)
         self._history = History(self._database, self._reader, self._names, self._progress)
+        self._copies = copies.Copies(self._database, self._vault, self._note_refused)
         self._counts = Counter(finished=0, unfinished=0, memory_changes=0, unreadable=0)
         self._pause: orders.Order | None = None
         # By task and name.
@@ -237,73 +241,40 @@ class _Rebuild:
 
     async def _read_journals(self) -> None:
         async for batch in self._reader.scan(await self._reader.bounds([self._names.journals])):
-            await self._vault.load_ahead(map(archive.stated_label, batch))
-            for record in batch:
-                if record.key != archive.ORDERS_KEY:
-                    await self._take_piece((record.key or b"").decode(), Piece.of(record), record)
-                else:
-                    await self._read_order(record)
+            for record in (record for record in batch if record.key == archive.ORDERS_KEY):
+                await self._read_order(record)
+            pieces = [record for record in batch if record.key != archive.ORDERS_KEY]
+            async for copy in self._copies.finished_in(pieces):
+                await self._take_journal(*copy)
             self._progress("journals", len(batch))
-        for task_id, generation in self._sql(
-            "SELECT task, max(generation) FROM pieces GROUP BY task"
-        ):
-            await self._take_journal(task_id, generation, self._assembled(task_id), "")
+        for copy in self._copies.unfinished():
+            ended = self._history.of(copy.task_id)
+            # A worker that was frozen can send a piece after another has finished the task.
+            if copy.data or not ended or ended.generation < copy.generation:
+                await self._take_journal(*copy)
 
-    async def _take_piece(self, task_id: str, piece: Piece, record: Record) -> None:
-        place = f"{record.partition}:{record.offset}"
-        try:
-            data = await archive.content(self._vault, record)
-        except (Erased, Altered) as error:
-            self._counts["unreadable"] += isinstance(error, Altered)
-            return self._history.note_archive(task_id, piece, place)
-        if len(data) < piece.total or not piece.is_final:
-            # The same event can make a new task once the old one has been forgotten.
-            self._sql(
-                "DELETE FROM pieces WHERE task = ? AND begun_at != ?", (task_id, piece.begun_at)
-            )
-            self._sql(
-                "INSERT INTO pieces VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-                # The later piece stands, unless it is only a late and shorter copy.
-                "data = iif(substr(data, 1, length(excluded.data)) = excluded.data, data, "
-                "excluded.data), "
-                "generation = max(generation, excluded.generation), "
-                "place = coalesce(excluded.place, place)",
-                (task_id, *piece[:3], data, place if piece.is_final else None),
-            )
-            if not piece.is_final or piece.start + len(data) < piece.total:
-                return None
-            data = self._assembled(task_id)[: piece.total]
-            if len(data) < piece.total:
-                return None
-            (place,) = self._sql(
-                "SELECT place FROM pieces WHERE task = ? ORDER BY start", (task_id,)
-            ).fetchone()
-        self._sql(
-            "DELETE FROM pieces WHERE task = ? AND generation <= ?", (task_id, piece.generation)
-        )
-        await self._take_journal(task_id, piece.generation, data, place or "")
-
-    def _assembled(self, task_id: str) -> bytes:
-        whole = bytearray()
-        for start, data in self._sql(
-            "SELECT start, data FROM pieces WHERE task = ? ORDER BY start", (task_id,)
-        ):
-            if start <= len(whole):
-                whole += data[len(whole) - start :]
-        return bytes(whole)
+    def _note_refused(self, task_id: str, piece: Piece, place: str, why: Erased | Altered) -> None:
+        self._counts["unreadable"] += isinstance(why, Altered)
+        self._history.note_archive(task_id, piece, place)
 
     async def _take_journal(self, task_id: str, generation: int, data: bytes, place: str) -> None:
-        """`place` is given for a journal that ends with its outcome."""
         raw = archive.decode(data)
         try:
-            first, last = (codec.decode(raw[at], at) for at in (0, -1))
-            event = stored_tasks.stored_event(task_id, first)
+            event = stored_tasks.stored_event(task_id, first := codec.decode(raw[0], 0))
             if await self._vault.covers(event.subject, event.record):
                 return
             if self.writes and (b'"business_key":' in data or b'"kind":"memory"' in data):
                 await self._restore_effects(event, [codec.decode(line, 1) for line in raw])
-            if f'"kind":"{Joined.KIND}"'.encode() in data:
-                self._note_joined([codec.decode(line, 1) for line in raw])
+            if _JOINED in data:
+                lines = (line for line in raw if _JOINED in line or _ABANDONED in line)
+                self._note_joined([codec.decode(line, 1) for line in lines])
+            fingerprint = stored_tasks.fingerprint_of(event)
+            # Within the window, an outcome cannot be that of a later task with the same ID.
+            window = range(first.at, first.at + self._window_ms)
+            about = (generation, window, place, fingerprint)
+            if place and self._history.note_journal(task_id, *about):
+                return
+            last = codec.decode(raw[-1], -1)
         except Erased:
             return
         except (UnusableJournal, IndexError):
@@ -312,7 +283,7 @@ class _Rebuild:
         ended = self._history.of(task_id)
         if ended and ended.at < first.at:
             is_duplicate = first.at < ended.at + self._window_ms  # Its marker had been evicted.
-            if is_duplicate and not place and f'"kind":"{Intent.KIND}"'.encode() not in data:
+            if is_duplicate and not place and _INTENT not in data:
                 return
             ended = None
             self._history.forget(task_id)
@@ -320,7 +291,6 @@ class _Rebuild:
         is_old = last.at < clock.now_ms() - self._window_ms
         if place and isinstance(last, Ended) and (is_delivered or is_old):
             at = clock.from_text(last.outcome.finished_at)
-            fingerprint = stored_tasks.fingerprint_of(event)
             self._history.note(
                 task_id,
                 PastEnding(generation, last.status, at, event.record.key, b"", place, fingerprint),
@@ -380,8 +350,7 @@ class _Rebuild:
             return
         entries = [stored_tasks.new_task(event, self._version).first_entry]
         # Retention may have taken what it did since, or left only the end of its journal.
-        has_pieces = self._sql("SELECT 1 FROM pieces WHERE task = ?", (event.task_id,)).fetchone()
-        if has_pieces or parked_at < clock.now_ms() - self._window_ms:
+        if self._copies.has_pieces(event.task_id) or parked_at < clock.now_ms() - self._window_ms:
             entries.append(
                 generations.opening(
                     Replayed(id="rebuild", history_known=False, send_writes=False), 1
@@ -435,18 +404,13 @@ class _Rebuild:
                     await self._note_unbegun(decoded, clock.now_ms())
 
     async def _restore_endings(self) -> None:
-        rows: Iterator[tuple[str, ...]] = self._sql("SELECT task FROM endings")
-        while batch := list(itertools.islice(rows, _AT_ONCE)):
-            await asyncio.gather(*(self._restore_ending(task_id) for (task_id,) in batch))
+        rows = self._sql(
+            "SELECT task, key, fingerprint, status, generation, archive, at FROM endings "
+            "WHERE task NOT IN (SELECT task FROM unfinished)"
+        )
+        while batch := rows.fetchmany(_AT_ONCE):
+            await self._store.mark_ended(map(Marker._make, batch), self._window_ms)
             self._progress("finished tasks", len(batch))
-
-    async def _restore_ending(self, task_id: str) -> None:
-        ended = self._history.of(task_id)
-        if ended and not self._is_unfinished(task_id):
-            ending = Ending(ended.status, "", 0, self._window_ms, ended.archive)
-            await self._store.restore_ending(
-                task_id, ended.key, ended.fingerprint, ended.generation, ended.at, ending
-            )
 
 
 def _message(record: Record, newest: int = FORMAT_VERSION) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Journals on Kafka: JSON Lines, cut into pieces of bytes that fit a record."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from .reader import Reader
 from .sender import Outgoing
 
 _HEADER = "stepline-journal"
+# The format, and the fields of a piece.
+_NUMBERS = re.compile(rb"(\d{1,18})((?: \d{1,18}){5})?(?: |\Z)")
 # Format 3 added operators' orders to the topic. No task has this ID.
 ORDERS_KEY = b"orders"
 ORDER_HEADERS = [(_HEADER, b"3 0 0 0 0 0")]
@@ -34,18 +37,17 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, record: Record) -> "Piece":
-        words = (dict(record.headers).get(_HEADER) or b"").split()[:6]
-        numbers = [int(word) for word in words if word.isdigit() and len(word) <= 18]
-        if numbers and numbers[0] not in (FORMAT_VERSION, seals.FORMAT_VERSION):
+        found = _NUMBERS.match(dict(record.headers).get(_HEADER) or b"")
+        if found and (version := int(found[1])) not in (FORMAT_VERSION, seals.FORMAT_VERSION):
             raise SteplineError(
-                f"{record.topic} holds a journal in format {numbers[0]}. Run a newer Stepline."
+                f"{record.topic} holds a journal in format {version}. Run a newer Stepline."
             )
-        if len(numbers) < 6:
+        if not (found and found[2]):
             raise Damaged(
                 f"The record at {record.topic}:{record.partition}:{record.offset} is no piece of "
                 f"a journal: its header {_HEADER} is missing or damaged."
             )
-        _, begun_at, generation, start, total, final = numbers
+        begun_at, generation, start, total, final = map(int, found[2].split())
         return cls(begun_at, generation, start, total, bool(final))
 
 

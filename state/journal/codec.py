@@ -17,7 +17,10 @@ _TYPES: dict[tuple[str, str], type[Entry]] = {
     for found in vars(entries).values()
     if isinstance(found, type) and issubclass(found, Entry) and hasattr(found, "KIND")
 }
-_TELLING = {told_by for _, told_by in _TYPES}
+_VARIANTS = {
+    kind: [(name, own) for (of, name), own in _TYPES.items() if of == kind and name]
+    for kind, _ in _TYPES
+}
 # Fields whose stored names are Python's own words.
 _STORED_AS = {"size": "bytes", "name": "list", "form": "as"}
 _READ_AS = {stored: name for name, stored in _STORED_AS.items()}
@@ -42,11 +45,12 @@ def from_value(kind: str, value: Any, **envelope: Any) -> Entry:
     plain = _TYPES[kind, ""]
     if issubclass(plain, Bare):
         return plain(value=value, **envelope)
-    told = next(filter(None, (_TYPES.get((kind, name)) for name in _TELLING & value.keys())), plain)
-    fields = {_READ_AS.get(name, name): item for name, item in value.items()}
-    if missing := _REQUIRED[told] - fields.keys():
-        raise KeyError(*missing)
-    return told(**fields, **envelope)
+    told = next((own for name, own in _VARIANTS[kind] if name in value), plain)
+    if not _READ_AS.keys().isdisjoint(value.keys()):
+        value = {_READ_AS.get(name, name): item for name, item in value.items()}
+    if not value.keys() >= _REQUIRED[told]:
+        raise KeyError(*(_REQUIRED[told] - value.keys()))
+    return told(**value, **envelope)
 
 
 def encode(entry: Entry) -> bytes:
@@ -70,21 +74,18 @@ def encode(entry: Entry) -> bytes:
 
 def decode(raw: bytes, index: int = 0) -> Entry:
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        match stored := exact_json.load_stored(raw):
-            case {"v": int(version)} if version > NEWEST_FORMAT:
-                raise UnusableJournal(
-                    f"Journal entry {index} has format {version}. Run a newer Stepline."
-                )
-            case {
-                "v": 1 | 2 | 3,
-                "path": str(path),
-                "kind": str(kind),
-                "at": int(at),
-                "value": value,
-            }:
-                took = {"duration_ms": stored.get("ms", 0), "usage": stored.get("usage")}
-                took |= {"branch": stored.get("branch", ""), "format": stored["v"]}
-                return from_value(kind, value, path=path, at=at, index=index, **took)
+        stored = exact_json.load_stored(raw)
+        if isinstance(version := stored["v"], int) and version > NEWEST_FORMAT:
+            raise UnusableJournal(
+                f"Journal entry {index} has format {version}. Run a newer Stepline."
+            )
+        path, at = stored["path"], stored["at"]
+        if version in (1, 2, 3) and isinstance(path, str) and isinstance(at, int):
+            took = {"duration_ms": stored.get("ms", 0), "usage": stored.get("usage")}
+            took |= {"branch": stored.get("branch", ""), "format": version}
+            return from_value(
+                stored["kind"], stored["value"], path=path, at=at, index=index, **took
+            )
     # Without its first entry, the event, a task cannot even be given an outcome.
     fix = "Restore it in Redis, or cancel the task" if index else "Restore it in Redis"
     raise UnusableJournal(f"Journal entry {index} cannot be read. {fix}.")

@@ -1,11 +1,14 @@
 """The store on Redis. The rules are in the Lua scripts; this file only passes values."""
 
+import asyncio
 import contextlib
 import dataclasses
 import math
-from collections.abc import Awaitable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 from redis.asyncio import RedisCluster
 
@@ -42,6 +45,7 @@ from .shared import Shared, memory_arguments
 _KEY_TEXT_CHARS = 64
 _QUEUE_SHOWN = 1001
 _RECHECK_LOCKED_MS = 5000
+_MARKED_AT_ONCE = 100
 # After that, the erasure alone keeps the event from running.
 _ERASED_MARKER_MS = 86_400_000
 # Workers of a release that notes no holdings may go on for this long beside the first that does.
@@ -53,6 +57,18 @@ _MARKED_STATUSES = {
     "x": "cancelled",
     "s": "skipped",
 }
+
+
+class Marker(NamedTuple):
+    """What remains of a finished task."""
+
+    task_id: str
+    key: bytes | None
+    fingerprint: str
+    status: str
+    generation: int
+    archive: str
+    ended_at: int
 
 
 @dataclasses.dataclass(slots=True)
@@ -395,18 +411,21 @@ class RedisStore:
             await self.bells.ring(task_ids.split(task_id)[0])
         return bool(is_queued)
 
-    async def restore_ending(
-        self,
-        task_id: str,
-        key: bytes | None,
-        fingerprint: str,
-        generation: int,
-        at: int,
-        ending: store.Ending,
-    ) -> None:
-        gate = task_ids.key_hash(key) if key else ""
-        details = (ending.status, generation, ending.archive, at, ending.deduplicate_ms)
-        await self._on_task("mark", task_id, fingerprint, gate, *details)
+    async def mark_ended(self, markers: Iterable[Marker], deduplicate_ms: int) -> None:
+        by_bucket: dict[tuple[str, str], list[tuple[Argument, ...]]] = defaultdict(list)
+        for marker in markers:
+            agent_id, bucket, local_id = task_ids.split(marker.task_id)
+            gate = task_ids.key_hash(marker.key) if marker.key else ""
+            by_bucket[agent_id, bucket].append((local_id, gate, *marker[2:]))
+        await asyncio.gather(
+            *(
+                self._buckets.run(
+                    "mark", *place, deduplicate_ms, *chain(*own[at : at + _MARKED_AT_ONCE])
+                )
+                for place, own in by_bucket.items()
+                for at in range(0, len(own), _MARKED_AT_ONCE)
+            )
+        )
 
     async def read(
         self, task_id: str, *, last_entry: int = -1, even_erased: bool = False

@@ -93,26 +93,33 @@ def _spelled(readable: Json) -> str:
 class Seal:
     """Without a data key, it leaves data as it is. Sealed data opens only for the same `place`."""
 
-    __slots__ = ("_cipher", "_head", "_journal", "_root", "label")
+    __slots__ = ("_head", "_journal", "_key", "_siv", "label")
 
     def __init__(self, label: str, data_key: bytes | None = None) -> None:
         self.label = label
-        self._cipher = AESSIV(data_key[:_SIV_KEY_BYTES]) if data_key else None
-        self._root = (data_key or b"")[_SIV_KEY_BYTES:]
+        self._key = data_key or b""
+        self._siv: AESSIV | None = None
         self._journal: tuple[str, AESGCM] | None = None
         self._head = b"%b%b " % (_MARK, label.encode()) if data_key else b""
 
     @property
     def has_key(self) -> bool:
-        return self._cipher is not None
+        return bool(self._key)
+
+    @property
+    def _cipher(self) -> AESSIV:
+        """Made when first needed. A rebuild loads every key, and opens only journals."""
+        if self._siv is None:
+            self._siv = AESSIV(self._key[:_SIV_KEY_BYTES])
+        return self._siv
 
     def close(self, data: bytes, place: str) -> bytes:
-        if self._cipher is None or not data:
+        if not self._key or not data:
             return data
         return self._head + self._cipher.encrypt(data, [self._head + place.encode()])
 
     def open(self, data: bytes, place: str) -> bytes:
-        if self._cipher is None:
+        if not self._key:
             return data
         try:
             if not data.startswith(self._head):
@@ -124,23 +131,24 @@ class Seal:
     def copy(self) -> "Seal":
         """A seal keeps the journal's cipher of one task, so each running task has its own."""
         own = Seal(self.label)
-        own._cipher, own._head, own._root = self._cipher, self._head, self._root
+        own._key, own._head, own._siv = self._key, self._head, self._cipher if self._key else None
         return own
 
     def _cipher_of(self, task_id: str) -> AESGCM:
         if self._journal is None or self._journal[0] != task_id:
-            key = HKDFExpand(SHA256(), _GCM_KEY_BYTES, task_id.encode()).derive(self._root)
+            root = self._key[_SIV_KEY_BYTES:]
+            key = HKDFExpand(SHA256(), _GCM_KEY_BYTES, task_id.encode()).derive(root)
             self._journal = (task_id, AESGCM(key))
         return self._journal[1]
 
     def close_journal(self, task_id: str, data: bytes, place: bytes) -> bytes:
-        if self._cipher is None:
+        if not self._key:
             return data
         nonce = os.urandom(_NONCE_BYTES)
         return self._head + nonce + self._cipher_of(task_id).encrypt(nonce, data, place)
 
     def open_journal(self, task_id: str, data: bytes, place: bytes) -> bytes:
-        if self._cipher is None:
+        if not self._key:
             return data
         start = len(self._head) + _NONCE_BYTES
         try:
@@ -152,14 +160,14 @@ class Seal:
             raise Altered(_ALTERED) from None
 
     def close_as_text(self, data: bytes, place: str) -> bytes:
-        return base64.b64encode(self.close(data, place)) if self._cipher else data
+        return base64.b64encode(self.close(data, place)) if self._key else data
 
     def open_text(self, text: bytes, place: str) -> bytes:
-        return self.open(from_text(text), place) if self._cipher and text else text
+        return self.open(from_text(text), place) if self._key and text else text
 
     def close_message(self, message: bytes, place: str = "") -> bytes:
         """The message keeps its readable fields, and gains `sealed`, which holds all of it."""
-        if self._cipher is None:
+        if not self._key:
             return message
         outer = {
             name: value if name in _READABLE or value is None else _IN_THEIR_PLACE.get(name)

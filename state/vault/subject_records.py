@@ -1,14 +1,17 @@
 """What Redis holds on each subject: its wrapped data keys, and its last erasure."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import orjson
 
 from stepline.schemas.wire import Record
 from stepline.schemas.wire.subjects import NOBODY
-from stepline.state.redis.batching import Batcher, Script, pairs
+from stepline.state.redis.batching import Argument, Batcher, Script, pairs
 
 from . import seals
 
@@ -73,6 +76,11 @@ class SubjectRecords:
     async def get(self, subject: str) -> SubjectRecord:
         return _decoded(await self._raw(subject))
 
+    async def get_all(self, subjects: list[str]) -> list[SubjectRecord]:
+        parts = (subjects[at : at + _AT_ONCE] for at in range(0, len(subjects), _AT_ONCE))
+        found = [await self._batcher.command("HMGET", self._keys[0], *part) for part in parts]
+        return [_decoded(raw) for part in found for raw in part]
+
     async def get_if_on(self, subject: str) -> SubjectRecord | None:
         raw, nobody = await self._batcher.command("HMGET", self._keys[0], subject, NOBODY)
         return _decoded(raw) if nobody or subject == NOBODY else None
@@ -87,6 +95,24 @@ class SubjectRecords:
             raw = await self._batcher.run(Script.of("now", "subject"), self._keys, arguments)
             if raw == new:
                 return record
+
+    async def add_keys(self, wrapped: Mapping[str, str]) -> None:
+        """Takes keys by label, and leaves out those that an erasure has destroyed."""
+        by_subject: dict[str, dict[str, str]] = defaultdict(dict)
+        for label, key in wrapped.items():
+            by_subject[seals.parse(label)[0]][label] = key
+
+        def add(keys: dict[str, str], record: SubjectRecord) -> None:
+            erased_at = record.life if record.erasure and record.erasure.is_done else 0
+            record.keys |= {at: key for at, key in keys.items() if seals.parse(at)[1] >= erased_at}
+
+        new: list[Argument] = []
+        for subject, keys in by_subject.items():
+            new += (subject, orjson.dumps(SubjectRecord(keys)))
+        known = await self._batcher.run(Script.of("new_subjects"), self._keys, new)
+        await asyncio.gather(
+            *(self.update(own, partial(add, by_subject[own])) for own in map(bytes.decode, known))
+        )
 
     async def note_erasure(self, subject: str, erasure: Erasure) -> None:
         """One that is done takes the subject's earlier data keys with it."""

@@ -22,6 +22,7 @@ TRUSTED_SECONDS = 0.5
 # The bell that rings when keys or erasures change. No agent has this ID.
 BELL = ":keys"
 _SEALS_KEPT = 10_000
+_UNWRAPPED_AT_ONCE = 100
 _NOT_ON = (
     f"This process has {VARIABLE}, but Redis has no data keys. A worker that has the setting "
     "creates or restores them."
@@ -195,8 +196,17 @@ class Vault:
 
     async def load_ahead(self, labels: Iterable[str]) -> None:
         """Saves a reader of many records a round trip each. `seal_of` raises any fault later."""
-        missing = {label for label in labels if seals.names_key(label)}.difference(self._seals)
-        await asyncio.gather(*map(self.seal_of, missing), return_exceptions=True)
+        missing = [label for label in set(labels) if label not in self._seals]
+        subjects = {label: label.partition(":")[0] for label in missing if seals.names_key(label)}
+        records = await self.records.get_all(list(subjects.values()))
+        found = (pair for pair in zip(subjects, records, strict=True) if pair[0] in pair[1].keys)
+
+        async def unwrap_some() -> None:
+            for label, record in found:
+                await self._unwrapped(label, record)
+
+        unwrappers = (unwrap_some() for _ in range(min(len(subjects), _UNWRAPPED_AT_ONCE)))
+        await asyncio.gather(*unwrappers, return_exceptions=True)
 
     async def _load(self, label: str) -> Seal:
         subject, life = seals.parse(label)

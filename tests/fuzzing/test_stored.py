@@ -14,7 +14,6 @@ from stepline.producers.kafka import archive, key_log
 from stepline.schemas.errors import Altered, Locked
 from stepline.schemas.wire import Record
 from stepline.state.vault import master, seals
-from stepline.state.vault.subject_records import SubjectRecord
 from tests.fuzzing.dice import examples
 
 LABEL = "abc:17:0123abcd"
@@ -85,13 +84,13 @@ async def test_the_key_log():
     async def nothing(*_, **__):
         return None, None
 
-    async def update(_, change):
-        change(SubjectRecord())
+    async def add_keys(wrapped):
+        assert all(seals.parse(label) and isinstance(key, str) for label, key in wrapped.items())
 
     async def note_erasure(_, erasure):
         erasure.covers(Record("t", 0, 0))
 
-    subjects = SimpleNamespace(update=update, note_erasure=note_erasure)
+    subjects = SimpleNamespace(add_keys=add_keys, note_erasure=note_erasure)
     store = SimpleNamespace(
         vault=SimpleNamespace(namespace="", records=subjects, refresh=nothing, forget_seals=list),
         shared=SimpleNamespace(as_stored=nothing, replace=nothing),

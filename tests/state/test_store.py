@@ -8,7 +8,7 @@ import pytest
 
 from stepline.schemas.errors import OwnershipLost
 from stepline.schemas.wire import task_ids
-from stepline.state.redis.store import RedisStore
+from stepline.state.redis.store import Marker, RedisStore
 from stepline.state.store import (
     CANCEL,
     Append,
@@ -20,6 +20,7 @@ from stepline.state.store import (
     StoredTask,
     Wake,
 )
+from stepline.state.vault.subject_records import Erasure
 from tests.support.waiting import until
 
 LONG = 60_000
@@ -292,3 +293,38 @@ async def test_a_worker_that_keeps_claiming_still_hears_what_it_holds(store):
 async def test_a_cluster_needs_no_namespace(cluster_url):
     async with contextlib.aclosing(await RedisStore.open(cluster_url, "")) as store:
         assert isinstance((await admit(store))[1], StoredTask)
+
+
+async def test_many_endings_are_marked_at_once(store):
+    keys = {f"e{n}": b"busy" if n < 250 else b"%d" % n for n in range(350)}
+    now = store.now_ms()
+    markers = [
+        Marker(claim_of(event, key).task_id, key, "5a", "failed", 2, f"0:{n}", now)
+        for n, (event, key) in enumerate(keys.items())
+    ]
+    await store.mark_ended(markers, LONG)
+    found = await asyncio.gather(*(store.read(marker.task_id) for marker in markers))
+    assert [(t.snapshot.status, t.snapshot.generation, t.snapshot.archive) for t in found] == [
+        ("failed", 2, marker.archive) for marker in markers
+    ]
+    assert (await admit(store, "e0", b"busy"))[1] is Denied.FINISHED
+    assert (await admit(store, "e1", b"busy", "6b"))[1] is Denied.CONFLICT
+
+
+async def test_restored_keys_join_those_that_are_there_unless_an_erasure_destroyed_them(store):
+    records = store.vault.records
+    await records.add_keys({"kept:0:first": "1"})
+    await records.note_erasure("erased", Erasure(5, {}, is_done=True))
+    await records.note_erasure("erasing", Erasure(5, {}))
+    wanted = {
+        "new": ["new:0:b", "new:0:a"],
+        "kept": ["kept:0:first", "kept:0:second"],
+        "erased": ["erased:5:later"],
+        "erasing": ["erasing:0:old"],
+        "unknown": [],
+    }
+    labels = ["kept:0:second", "erased:0:old", *itertools.chain(*wanted.values())]
+    for _ in range(2):
+        await records.add_keys(dict.fromkeys(labels, "1"))
+        found = await records.get_all(list(wanted))
+        assert [list(record.keys) for record in found] == list(wanted.values())

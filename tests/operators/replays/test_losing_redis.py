@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from stepline.producers.kafka.archive import Piece
 from tests.support.apps import app, model_app, read_tool, write_tool
 from tests.support.waiting import until
 from tests.support.world import calls, says
@@ -205,3 +206,24 @@ async def test_a_worker_with_a_mistyped_url_rebuilds_nothing_and_leaves_the_grou
     await stage.outcomes(3)
     await until(lambda: "Check STEPLINE_REDIS" in str(astray.lines("paused")))
     assert (astray.lines("rebuilt redis"), astray.lines("finished")) == ([], [])
+
+
+async def test_a_rebuilt_task_keeps_its_history_and_tells_a_duplicate_from_a_conflict(stage, world):
+    worker = await stage.spawn(desk(world))
+    await send(stage, ("refund", "a"))
+    await stage.outcome()
+    await stage.lag_is_zero()
+    before = await stage.task("refund", status="completed")
+    late = [piece for piece in await stage.records("journals") if Piece.of(piece).start][-1]
+    # As a worker sends it that was frozen while another finished the task.
+    await stage.producer.send_and_wait(late.topic, late.value, late.key, headers=list(late.headers))
+
+    await stage.redis.flushall()
+    (counts,) = await worker.logs("rebuilt redis")
+    assert (counts["finished"], counts["unfinished"], counts["unreadable"]) == (1, 0, 0)
+    assert (await stage.task("refund", status="completed"))["journal"] == before["journal"]
+    await stage.publish({"id": "refund"}, {"id": "refund", "other": "content"}, key="a")
+    await stage.lag_is_zero()
+    (letter,) = await stage.messages("dead-letters", 1)
+    assert (letter["cause"], letter["position"]["offset"]) == ("id_conflict", 2)
+    assert len(world.at("mail")) == 1
