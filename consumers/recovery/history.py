@@ -49,10 +49,11 @@ class History:
     def note_journal(
         self, task_id: str, generation: int, ended_in: range, archive: str, fingerprint: str
     ) -> bool:
-        """Add to an ending what only its journal says. False if there is none at such a time."""
+        """Add to an outcome what only its journal says. False if none at such a time lacks one."""
         update = (
             "UPDATE endings SET archive = ?, fingerprint = ? "
-            "WHERE task = ? AND generation = ? AND at >= ? AND at < ?"
+            "WHERE task = ? AND generation = ? AND at >= ? AND at < ? "
+            "AND archive = '' AND status != 'skipped'"
         )
         values = (archive, fingerprint, task_id, generation, ended_in.start, ended_in.stop)
         return self._database.execute(update, values).rowcount > 0

@@ -33,7 +33,7 @@ from stepline.schemas.support import clock, exact_json, scratch
 from stepline.schemas.wire import Event, Record, subjects
 from stepline.schemas.wire.messages import FORMAT_VERSION
 from stepline.state.journal import codec
-from stepline.state.journal.entries import Abandoned, Ended, Entry, Intent, Joined, Replayed
+from stepline.state.journal.entries import Ended, Entry, Intent, Joined, Replayed
 from stepline.state.redis.leases import while_holding
 from stepline.state.redis.store import Marker, RedisStore
 from stepline.state.store import CANCEL
@@ -53,9 +53,7 @@ _TABLES = (
 _AT_ONCE = 1000
 _MOST_TRIES = 3
 # Looking for these is much quicker than decoding a journal.
-_JOINED, _ABANDONED, _INTENT = (
-    f'"kind":"{kind.KIND}"'.encode() for kind in (Joined, Abandoned, Intent)
-)
+_JOINED, _INTENT = (f'"kind":"{kind.KIND}"'.encode() for kind in (Joined, Intent))
 
 
 async def is_lost(store: RedisStore, reader: Reader, app: App, name: str, who: str) -> bool:
@@ -266,8 +264,7 @@ class _Rebuild:
             if self.writes and (b'"business_key":' in data or b'"kind":"memory"' in data):
                 await self._restore_effects(event, [codec.decode(line, 1) for line in raw])
             if _JOINED in data:
-                lines = (line for line in raw if _JOINED in line or _ABANDONED in line)
-                self._note_joined([codec.decode(line, 1) for line in lines])
+                self._note_joined([codec.decode(line, 1) for line in raw])
             fingerprint = stored_tasks.fingerprint_of(event)
             # Within the window, an outcome cannot be that of a later task with the same ID.
             window = range(first.at, first.at + self._window_ms)
