@@ -48,7 +48,16 @@ _RECHECK_UNUSABLE_MS = 30_000
 class Place(Enum):
     RUNNING = auto()
     WAITING = auto()
+    AWAITED = auto()  # It waits too, and the task that is to take it runs in its slot.
     NOT_NEEDED = auto()  # The event makes no task, or its task has ended or is another worker's.
+
+    @property
+    def is_queued(self) -> bool:
+        return self in (Place.WAITING, Place.AWAITED)
+
+    @property
+    def starts_work(self) -> bool:
+        return self in (Place.RUNNING, Place.AWAITED)
 
 
 # Called once an event's task has its place in the store.
@@ -304,4 +313,6 @@ class Driver:
 def _place_of(claimed: StoredTask | Denied) -> Place:
     if not isinstance(claimed, Denied):
         return Place.RUNNING
-    return Place.WAITING if claimed in (Denied.PARKED, Denied.AWAITED) else Place.NOT_NEEDED
+    if claimed is Denied.AWAITED:
+        return Place.AWAITED
+    return Place.WAITING if claimed is Denied.PARKED else Place.NOT_NEEDED

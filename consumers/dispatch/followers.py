@@ -38,7 +38,7 @@ class Followers:
             return placed
 
         def later(place: Place) -> None:
-            if place is Place.WAITING:
+            if place.is_queued:
                 placed(place)
             else:
                 self._held_back[event.task_id] = partial(placed, place)

@@ -193,7 +193,7 @@ class Scheduler:
         if safe or progress.revoked:
             self._place(delivery)
             # After a rebalance, the key's next record is this one again.
-            has_run = delivery.place is Place.RUNNING and not progress.revoked
+            has_run = bool(delivery.place and delivery.place.starts_work) and not progress.revoked
             self._lanes.ended(delivery.lane, has_run=has_run)
         else:
             progress.hold(record.size)
@@ -203,7 +203,7 @@ class Scheduler:
     def _place(self, delivery: _Delivery, place: Place = Place.NOT_NEEDED) -> None:
         if not delivery.place:
             delivery.place = place
-            self._lanes.placed(delivery.lane, queued=place is Place.WAITING)
+            self._lanes.placed(delivery.lane, queued=place.is_queued)
             if self._crowded:
                 self._fill()
 

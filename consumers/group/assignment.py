@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import heapq
 import time
 from collections.abc import Collection
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
 from stepline.consumers.dispatch.executor import Executor
@@ -33,6 +34,7 @@ POLL_MS = 100
 # An idle agent has no partition to resume, and a new record ends the wait at once.
 _IDLE_POLL_MS = 2000
 _IDLE_AFTER_SECONDS = 3
+_FIRST_FETCH_SECONDS = 0.2
 _RETRY_DAMAGED_SECONDS = 2
 _COMMIT_INTERVAL_SECONDS = 0.2
 _COMMIT_SECONDS = 3
@@ -110,7 +112,7 @@ class Assignment:
             self._consumer.seek(tp, progress.next_offset)
 
     async def _keep_reading(self) -> None:
-        scheduler = self._scheduler
+        scheduler, is_first = self._scheduler, len(self._progress) > 1
         while True:
             # A full partition is paused by not asking for it. aiokafka then stops fetching it,
             # whereas pause() would also throw away what it has fetched.
@@ -118,7 +120,10 @@ class Assignment:
             wanted = [tp for tp in readable if not self._progress[tp].full]
             scheduler.start_offered(crowded=len(wanted) < len(readable))
             try:
-                if self._damaged and time.monotonic() > self._retry_damaged_at:
+                if is_first:
+                    is_first = False
+                    await self._poll_each()
+                elif self._damaged and time.monotonic() > self._retry_damaged_at:
                     await self._retry_damaged()
                 elif wanted or not self._progress:
                     self.polled_at = time.monotonic()
@@ -145,15 +150,27 @@ class Assignment:
         return ms
 
     async def _poll(self, wanted: list[TopicPartition], limit: int, ms: int = POLL_MS) -> int:
-        batches = await poll(self._consumer, wanted, ms, limit)
+        return await self._offer(wanted, await poll(self._consumer, wanted, ms, limit))
+
+    async def _poll_each(self) -> None:
+        """Or the partition that is fetched last would start last after every rebalance."""
+        deadline, batches = time.monotonic() + _FIRST_FETCH_SECONDS, {}
+        for tp, progress in self._progress.items():
+            ms = max(round((deadline - time.monotonic()) * 1000), 0)
+            batches.update(await poll(self._consumer, [tp], ms, progress.max_records))
+        await self._offer(list(self._progress), batches)
+
+    async def _offer(
+        self, wanted: list[TopicPartition], batches: dict[TopicPartition, list[ConsumerRecord]]
+    ) -> int:
         if batches:
             self._received_at = time.monotonic()
             unsupported.set_fetch_wait(self._consumer, POLL_MS)
-        for tp, messages in batches.items():
-            progress = self._progress[tp]
-            for message in messages:
-                if progress.receive(message.offset):
-                    self._scheduler.offer(record_of(message), progress)
+        # Each partition keeps its own order, whatever its timestamps are.
+        for message in heapq.merge(*batches.values(), key=lambda m: m.timestamp or 0):
+            progress = self._progress[message.topic, message.partition]
+            if progress.receive(message.offset):
+                self._scheduler.offer(record_of(message), progress)
         for tp in wanted:
             self._progress[tp].pass_gap(await self._consumer.position(tp))
         return sum(map(len, batches.values()))

@@ -77,7 +77,7 @@ class Simulation:
         record, placed, ending = self.active[index]
         if action != "refuse":
             self.placed.add(record.offset)
-            placed(list(Place)[record.offset % 3])
+            placed((Place.RUNNING, Place.WAITING, Place.NOT_NEEDED)[record.offset % 3])
         if action == "end":
             self.done.add(record.offset)
         if action != "place":
@@ -163,8 +163,9 @@ async def test_a_record_that_does_not_run_leaves_the_next_of_its_key_its_place_i
     assert order == [0, 1, 2, 3, 4, 5]
 
 
-async def test_a_record_that_runs_sends_its_key_to_the_end_of_the_line():
-    assert await order_of_starts("aabacd", lambda _: Place.RUNNING) == [0, 2, 4, 5, 1, 3]
+@pytest.mark.parametrize("place", [Place.RUNNING, Place.AWAITED])
+async def test_a_record_that_runs_sends_its_key_to_the_end_of_the_line(place):
+    assert await order_of_starts("aabacd", lambda _: place) == [0, 2, 4, 5, 1, 3]
 
 
 async def test_a_run_from_before_a_rebalance_does_not_use_its_keys_turn_up():

@@ -206,3 +206,22 @@ async def test_the_oldest_unfinished_event_starts_first_when_finished_ones_are_r
     await stage.run(definition)
     await stage.lag_is_zero()
     assert started == ["a1", "a2", "a3", "b1", "c1"]
+
+
+async def test_a_new_assignment_starts_with_the_oldest_records_of_its_partitions(
+    stage, monkeypatch
+):
+    monkeypatch.setattr(assignment, "_FIRST_FETCH_SECONDS", 30)
+    started = []
+
+    async def handle(task):
+        started.append(task.event["n"])
+
+    await stage.create_topic(3)
+    now = int(datetime.now(UTC).timestamp() * 1000)
+    # The last has a clock that is behind, and must still follow the others of its partition.
+    for n, (partition, at) in enumerate([(2, 1), (0, 2), (1, 3), (2, 4), (1, 5), (0, 6), (0, 0)]):
+        await stage.publish({"n": n}, partition=partition, timestamp_ms=now + at)
+    await stage.run(app(handler=handle, max_in_flight=1))
+    await stage.outcomes(7)
+    assert started == list(range(7))
