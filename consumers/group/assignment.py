@@ -64,6 +64,8 @@ class Assignment:
         self._retry_damaged_at = 0.0
 
     async def run(self) -> None:
+        # An idle worker's long fetch would keep the new partitions from being fetched.
+        unsupported.set_fetch_wait(self._consumer, POLL_MS)
         # The last owner's commits are checked before ours replace them.
         await self._supervisor.check()
         self._executor.stir()  # A member may have died with tasks in hand.

@@ -263,7 +263,7 @@ class _Rebuild:
                 return
             if self.writes and (b'"business_key":' in data or b'"kind":"memory"' in data):
                 await self._restore_effects(event, [codec.decode(line, 1) for line in raw])
-            if _JOINED in data:
+            if _JOINED in data:  # Events count as taken only if their task can be read whole.
                 self._note_joined([codec.decode(line, 1) for line in raw])
             fingerprint = stored_tasks.fingerprint_of(event)
             # Within the window, an outcome cannot be that of a later task with the same ID.

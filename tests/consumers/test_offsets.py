@@ -79,6 +79,24 @@ async def test_records_deleted_before_they_were_read_are_reported_with_their_ran
     assert [line["log_level"] for line in lines if line["event"] == "records lost"] == ["error"]
 
 
+@pytest.mark.parametrize("cut", [0, 1])
+async def test_deleted_records_of_one_partition_cost_the_other_none(stage, monkeypatch, cut):
+    monkeypatch.setattr(assignment, "_FIRST_FETCH_SECONDS", 30)
+    await stage.create_topic(2)
+    worker = await stage.run(app(handler=echo, event_id="/id"))
+    for partition in (0, 1):
+        await stage.publish({"id": f"first{partition}"}, partition=partition)
+    await stage.outcomes(2)
+    await stage.lag_is_zero()
+    await worker.stop()
+    await stage.publish({"id": "deleted"}, {"id": "left"}, partition=cut)
+    await stage.publish({"id": "a"}, {"id": "b"}, partition=1 - cut)
+    await stage.admin.delete_records({TopicPartition(stage.topic, cut): RecordsToDelete(2)})
+    await stage.run(app(handler=echo, event_id="/id"))
+    await stage.lag_is_zero()
+    assert sorted(await stage.outcomes()) == ["a", "b", "first0", "first1", "left"]
+
+
 async def test_a_new_writing_agent_refuses_a_backlog_unless_told_where_to_start(stage, world):
     world.script(says("done"))
     await stage.publish({"id": "old"})
