@@ -1,6 +1,6 @@
 -- The tasks behind this one in its key's queue that have not begun, and so could join it.
 local function newcomers(id, most, passed)
-  local found, queue = {}, queue_key(redis.call('HGET', task_key(id), 'gate'))
+  local found, queue = {}, queue_key(redis.call('HGET', task_key(id), 'gate') or '')
   if redis.call('LINDEX', queue, 0) ~= id then return found end
   local index, other = 1, redis.call('LINDEX', queue, 1)
   while other and #found < most do

@@ -154,6 +154,26 @@ async def test_a_finished_task_is_a_duplicate_until_its_window_ends(store):
     assert await store.claim(claim_of("brief"), LONG) is Denied.GONE
 
 
+async def test_the_owner_of_a_task_that_redis_has_lost_is_refused_and_gets_no_script_error(store):
+    lost = claim_of("lost")
+    await admit(store, "later")
+    await admit(store, "last")
+    assert await store.newcomers(lost.task_id, 10, []) == {}
+    assert (await store.locate(lost.task_id)).key_queue == []
+    assert await store.status_of(lost.task_id, lost.task_id) is None
+    assert await store.signal(lost.task_id, "go", b"{}") is None
+    assert await store.release(lost, Wake(0, "", 0, listens=True)) is None
+    for attempt in (
+        lambda: store.append(lost, Append(1, b"step", "s", "")),
+        lambda: store.attest(lost, 1),
+        lambda: store.explain(lost, "waiting"),
+        lambda: store.reserve(lost, [], [claim_of("later").task_id]),
+    ):
+        with pytest.raises(OwnershipLost):
+            await attempt()
+    assert await store.read(lost.task_id) is None
+
+
 async def test_a_waiting_task_wakes_at_its_time_and_not_before(store):
     late, _ = await admit(store, "late", key=b"late")
     soon, _ = await admit(store, "soon")
