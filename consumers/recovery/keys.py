@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from stepline.producers.kafka import Reader, key_log
 from stepline.schemas.support import clock
+from stepline.schemas.support.iterables import batched
 from stepline.schemas.wire.subjects import NOBODY
 from stepline.state.redis.store import RedisStore
 from stepline.state.vault import seals
@@ -34,7 +34,7 @@ async def _each(
     store: RedisStore,
     restore_one: Callable[[RedisStore, str, Json], Awaitable[None]],
 ) -> None:
-    while batch := list(itertools.islice(found, _AT_ONCE)):
+    for batch in batched(found, _AT_ONCE):
         await asyncio.gather(*(restore_one(store, *item) for item in batch))
 
 
@@ -52,7 +52,7 @@ async def _restore_erasure(store: RedisStore, subject: str, value: Json) -> None
 
 async def _restore_keys(found: Iterator[tuple[str, Json]], store: RedisStore) -> None:
     last: dict[str, str] = {}
-    while batch := list(itertools.islice(found, _AT_ONCE)):
+    for batch in batched(found, _AT_ONCE):
         keys = {label: value["wrapped"] for label, value in batch}
         last |= {label: keys.pop(label) for label, _ in batch if label.startswith(f"{NOBODY}:")}
         await store.vault.records.add_keys(keys)

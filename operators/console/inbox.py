@@ -10,6 +10,7 @@ from stepline.operators import reports
 from stepline.operators.reports import Report
 from stepline.operators.servers import Servers
 from stepline.schemas.support import exact_json
+from stepline.schemas.support.iterables import batched
 from stepline.schemas.wire import task_ids
 from stepline.state.journal import codec
 from stepline.state.journal.entries import Answered
@@ -62,8 +63,7 @@ class Inbox:
             asking = {task_id: at for at, task_id in itertools.chain(*found)}
             self._tasks = {t: own for t, own in self._tasks.items() if asking.get(t) == own[0]}
             due = [*itertools.islice(self._tasks, _READ_AGAIN), *asking.keys() - self._tasks.keys()]
-            for start in range(0, len(due), _READ_AT_ONCE):
-                batch = due[start : start + _READ_AT_ONCE]
+            for batch in batched(due, _READ_AT_ONCE):
                 stored = await asyncio.gather(*(store.read(t, last_entry=0) for t in batch))
                 for task_id, task in zip(batch, stored, strict=True):
                     self._tasks.pop(task_id, None)

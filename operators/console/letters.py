@@ -9,6 +9,7 @@ from aiokafka import TopicPartition
 from stepline.operators import dead_letters
 from stepline.operators.dead_letters import Letter
 from stepline.operators.servers import Servers
+from stepline.schemas.support.iterables import batched
 
 _KEPT = ("id", "at", "agent", "cause", "position", "task_id", "event_id", "generation", "event")
 _REASON_CHARS = 300
@@ -56,8 +57,7 @@ class Letters:
                 self._read_to[tp] = batch[-1].offset + 1 if batch else self._read_to.get(tp, 0)
 
     async def _check(self, letters: list[Letter]) -> None:
-        for start in range(0, len(letters), _CHECKED_AT_ONCE):
-            batch = letters[start : start + _CHECKED_AT_ONCE]
+        for batch in batched(letters, _CHECKED_AT_ONCE):
             states = await asyncio.gather(*(dead_letters.is_open(self._servers, x) for x in batch))
             for letter, letter["is_open"] in zip(batch, states, strict=True):
                 self._letters.pop(_name(letter), None)

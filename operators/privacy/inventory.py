@@ -1,7 +1,6 @@
 """What Redis holds of one subject."""
 
 import asyncio
-import itertools
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from stepline.operators.servers import Servers
 from stepline.producers.kafka import topics
 from stepline.schemas.errors import SteplineError
 from stepline.schemas.settings import KafkaNames
+from stepline.schemas.support.iterables import batched
 from stepline.schemas.wire import subjects
 from stepline.state.redis import sealing
 from stepline.state.redis.holdings import Holding, Kind
@@ -22,8 +22,8 @@ _AT_ONCE = 200
 
 
 async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    rest, results = iter(items), list[R]()
-    while batch := list(itertools.islice(rest, _AT_ONCE)):
+    results: list[R] = []
+    for batch in batched(items, _AT_ONCE):
         results += await asyncio.gather(*map(work, batch))
     return results
 

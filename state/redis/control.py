@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from stepline.schemas.support import clock, exact_json
+from stepline.schemas.support.iterables import batched
 
 from .batching import Argument, Batcher, Script, pairs
 from .bells import Bells
@@ -86,8 +86,8 @@ class Control:
 
     async def draft_replay(self, replay_id: str, terms: Json, items: Iterable[bytes]) -> None:
         """Workers do not see it until it is started."""
-        rest, total = iter(items), 0
-        while batch := list(islice(rest, _ITEMS_AT_ONCE)):
+        total = 0
+        for batch in batched(items, _ITEMS_AT_ONCE):
             total = await self._do("RPUSH", f"items:{replay_id}", *batch)
             await self._do("PEXPIRE", f"items:{replay_id}", 2 * _DRAFT_KEPT_MS)
         state = {"id": replay_id, "total": total, "done": 0, "counts": {}, "cancelled_by": None}

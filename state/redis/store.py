@@ -22,6 +22,7 @@ from stepline.schemas.errors import (
     UnusableJournal,
 )
 from stepline.schemas.support import clock, describe, exact_json
+from stepline.schemas.support.iterables import batched
 from stepline.schemas.wire import task_ids
 from stepline.state import store
 from stepline.state.vault import seals
@@ -419,11 +420,9 @@ class RedisStore:
             by_bucket[agent_id, bucket].append((local_id, gate, *marker[2:]))
         await asyncio.gather(
             *(
-                self._buckets.run(
-                    "mark", *place, deduplicate_ms, *chain(*own[at : at + _MARKED_AT_ONCE])
-                )
+                self._buckets.run("mark", *place, deduplicate_ms, *chain(*batch))
                 for place, own in by_bucket.items()
-                for at in range(0, len(own), _MARKED_AT_ONCE)
+                for batch in batched(own, _MARKED_AT_ONCE)
             )
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from stepline.schemas.support.iterables import batched
 from stepline.schemas.wire import Record
 from stepline.schemas.wire.subjects import NOBODY
 from stepline.state.redis.batching import Argument, Batcher, Script, pairs
@@ -55,6 +56,11 @@ class SubjectRecord:
     def retired_keys(self) -> list[str]:
         return [label for label in self.keys if seals.parse(label)[1] < self.life]
 
+    def drop_destroyed_keys(self) -> None:
+        if self.erasure and self.erasure.is_done:
+            for label in self.retired_keys:
+                del self.keys[label]
+
 
 def _decoded(raw: bytes | None) -> SubjectRecord:
     stored = orjson.loads(raw or b"{}")
@@ -77,7 +83,7 @@ class SubjectRecords:
         return _decoded(await self._raw(subject))
 
     async def get_all(self, subjects: list[str]) -> list[SubjectRecord]:
-        parts = (subjects[at : at + _AT_ONCE] for at in range(0, len(subjects), _AT_ONCE))
+        parts = batched(subjects, _AT_ONCE)
         found = [await self._batcher.command("HMGET", self._keys[0], *part) for part in parts]
         return [_decoded(raw) for part in found for raw in part]
 
@@ -103,8 +109,8 @@ class SubjectRecords:
             by_subject[seals.parse(label)[0]][label] = key
 
         def add(keys: dict[str, str], record: SubjectRecord) -> None:
-            erased_at = record.life if record.erasure and record.erasure.is_done else 0
-            record.keys |= {at: key for at, key in keys.items() if seals.parse(at)[1] >= erased_at}
+            record.keys |= keys
+            record.drop_destroyed_keys()
 
         new: list[Argument] = []
         for subject, keys in by_subject.items():
@@ -121,8 +127,7 @@ class SubjectRecords:
             before = record.erasure
             if before is None or (erasure.at, erasure.is_done) >= (before.at, before.is_done):
                 record.erasure = erasure
-                for label in record.retired_keys if erasure.is_done else ():
-                    del record.keys[label]
+                record.drop_destroyed_keys()
 
         await self.update(subject, note)
 
